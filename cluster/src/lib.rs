@@ -1,0 +1,1 @@
+//! Tidemark's side of the conversation with MongoDB.

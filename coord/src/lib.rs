@@ -1,0 +1,1 @@
+//! Locks, jobs, schedules and agreement among Tidemark's agents.

@@ -1,0 +1,96 @@
+//! The unit in which documents travel between stages.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::{Error, Reservation, Result, raw};
+
+/// Whole documents in one shared buffer. Their framing is checked once, when the batch is made.
+#[derive(Clone, Debug, Default)]
+pub struct Batch {
+    bytes: Bytes,
+    /// Whether a type byte and an index precede each document, as in a server's reply.
+    keyed: bool,
+    count: usize,
+    document_bytes: usize,
+    _reservation: Option<Arc<Reservation>>,
+}
+
+impl Batch {
+    /// Documents that lie back to back.
+    pub fn from_stream(bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes: Bytes = bytes.into();
+        let (mut rest, mut count) = (&bytes[..], 0);
+        while !rest.is_empty() {
+            rest = raw::split_document(rest)?.1;
+            count += 1;
+        }
+        Ok(Self { document_bytes: bytes.len(), bytes, keyed: false, count, _reservation: None })
+    }
+
+    /// The documents of a BSON array, left where they are.
+    pub fn from_array(array: Bytes) -> Result<Self> {
+        let (mut count, mut document_bytes) = (0, 0);
+        for item in raw::elements(&array) {
+            let item = item?;
+            if item.kind != raw::kind::DOCUMENT {
+                return Err(Error::failed("a batch holds a value that is not a document"));
+            }
+            document_bytes += raw::split_document(item.value)?.0.len();
+            count += 1;
+        }
+        Ok(Self {
+            bytes: array.slice(4..array.len() - 1),
+            keyed: true,
+            count,
+            document_bytes,
+            _reservation: None,
+        })
+    }
+
+    /// Keeps `reservation` until the batch and its clones are gone.
+    #[must_use]
+    pub fn paid_by(mut self, reservation: Reservation) -> Self {
+        self._reservation = Some(Arc::new(reservation));
+        self
+    }
+
+    /// The number of documents.
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// The sum of the documents' sizes.
+    pub fn document_bytes(&self) -> usize {
+        self.document_bytes
+    }
+
+    pub fn documents(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = &self.bytes[..];
+        std::iter::from_fn(move || {
+            let start = if self.keyed { rest.iter().position(|&byte| byte == 0)? + 1 } else { 0 };
+            let (document, after) = rest
+                .get(start..)
+                .filter(|rest| !rest.is_empty())
+                .and_then(|rest| raw::split_document(rest).ok())?;
+            rest = after;
+            Some(document)
+        })
+    }
+
+    /// The documents back to back, if that is how they already lie.
+    pub fn as_stream(&self) -> Option<&Bytes> {
+        (!self.keyed).then_some(&self.bytes)
+    }
+
+    /// Appends the documents to `out`, back to back.
+    pub fn append_to(&self, out: &mut Vec<u8>) {
+        out.reserve(self.document_bytes);
+        self.documents().for_each(|document| out.extend_from_slice(document));
+    }
+}

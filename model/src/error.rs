@@ -1,0 +1,134 @@
+//! The one error type: a kind to act on, a cause to read and a hint to follow.
+
+use std::fmt::{self, Display};
+
+/// A result whose failure is Tidemark's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, in the terms that a caller can act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The work failed, and no other kind says more.
+    Failed,
+    /// An option or argument is wrong.
+    Usage,
+    /// Stored data is damaged or missing, or differs from what it was compared with.
+    Damaged,
+    /// The work was refused before anything was changed.
+    Refused,
+    /// The caller cancelled the work.
+    Interrupted,
+    /// A server or store did not answer, or asked to be tried again.
+    Unavailable,
+    /// A login failed, or a right is missing.
+    Denied,
+    /// The thing asked for does not exist.
+    NotFound,
+    /// The thing to be created exists.
+    AlreadyExists,
+}
+
+/// A failure, with its cause and, where there is one, its fix. It never holds a secret.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    hint: Option<String>,
+    server_code: Option<i32>,
+}
+
+impl Error {
+    /// An error of `kind` whose cause is `message`.
+    pub fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string(), hint: None, server_code: None }
+    }
+
+    /// An error of kind [`ErrorKind::Failed`].
+    pub fn failed(message: impl Display) -> Self {
+        Self::new(ErrorKind::Failed, message)
+    }
+
+    /// An error of kind [`ErrorKind::Usage`].
+    pub fn usage(message: impl Display) -> Self {
+        Self::new(ErrorKind::Usage, message)
+    }
+
+    /// An error of kind [`ErrorKind::Damaged`].
+    pub fn damaged(message: impl Display) -> Self {
+        Self::new(ErrorKind::Damaged, message)
+    }
+
+    /// An error of kind [`ErrorKind::Refused`].
+    pub fn refused(message: impl Display) -> Self {
+        Self::new(ErrorKind::Refused, message)
+    }
+
+    /// An error of kind [`ErrorKind::Unavailable`].
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(ErrorKind::Unavailable, message)
+    }
+
+    /// Says what the user can do about it.
+    #[must_use]
+    pub fn with_hint(mut self, hint: impl Display) -> Self {
+        self.hint = Some(hint.to_string());
+        self
+    }
+
+    /// Changes the kind, where the caller knows better what the failure means.
+    #[must_use]
+    pub fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.kind = kind;
+        self
+    }
+
+    /// Records the code that a MongoDB server gave.
+    #[must_use]
+    pub fn with_server_code(mut self, code: i32) -> Self {
+        self.server_code = Some(code);
+        self
+    }
+
+    /// Puts what was being done in front of the cause.
+    #[must_use]
+    pub fn context(mut self, doing: impl Display) -> Self {
+        self.message = format!("{doing}: {}", self.message);
+        self
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What the user can do about it.
+    pub fn hint(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+
+    /// The error code, if a MongoDB server refused a command.
+    pub fn server_code(&self) -> Option<i32> {
+        self.server_code
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<bson::error::Error> for Error {
+    fn from(error: bson::error::Error) -> Self {
+        Self::failed(format!("unexpected BSON: {error}"))
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::failed(format!("a background task ended early: {error}"))
+    }
+}

@@ -1,0 +1,26 @@
+//! The words that every part of Tidemark shares. Nothing here does I/O.
+//!
+//! A [`Point`] names a moment, a [`Namespace`] a collection, and a [`CollectionSpec`] its
+//! definition. Documents travel in a [`Batch`], paid for from a [`Budget`], and are looked into
+//! only through [`raw`].
+
+mod batch;
+mod budget;
+mod catalog;
+mod context;
+mod error;
+mod namespace;
+mod point;
+pub mod raw;
+mod selection;
+mod sharding;
+
+pub use batch::Batch;
+pub use budget::{Budget, Reservation};
+pub use catalog::{CollectionId, CollectionSpec};
+pub use context::{Context, Event};
+pub use error::{Error, ErrorKind, Result};
+pub use namespace::{Namespace, Purpose};
+pub use point::{Break, Moment, OpTime, OplogSpan, Point};
+pub use selection::{Renames, Selection};
+pub use sharding::{Chunk, Sharding, Zone};

@@ -1,0 +1,139 @@
+//! Names of collections, and what a name says about whether it belongs in a backup.
+
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+const BUCKETS_PREFIX: &str = "system.buckets.";
+
+/// The full name of a collection or view.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", from = "String")]
+pub struct Namespace {
+    database: String,
+    collection: String,
+}
+
+/// What a namespace is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Users' documents: saved and restored.
+    Data,
+    /// `admin.system.users` and `admin.system.roles`: saved, and restored on request.
+    Auth,
+    /// `system.views`: never copied, but its oplog entries define views.
+    Views,
+    /// What a sharded cluster knows of who owns what: saved, and never restored as such.
+    Routing,
+    /// Filled by the server and then renamed: saved under any selection, restored only once renamed.
+    Temporary,
+    /// The server's or the agents' own state: never saved.
+    Internal,
+}
+
+impl Namespace {
+    /// The start of the names of the agents' control collections, in any database.
+    pub const CONTROL_PREFIX: &str = "tidemark.control.";
+
+    /// The collection `collection` of `database`.
+    pub fn new(database: impl Into<String>, collection: impl Into<String>) -> Self {
+        Self { database: database.into(), collection: collection.into() }
+    }
+
+    /// Splits `database.collection` at the first dot.
+    pub fn parse(text: &str) -> Self {
+        let (database, collection) = text.split_once('.').unwrap_or((text, ""));
+        Self::new(database, collection)
+    }
+
+    /// The database's name.
+    pub fn database(&self) -> &str {
+        &self.database
+    }
+
+    /// The collection's name within its database.
+    pub fn collection(&self) -> &str {
+        &self.collection
+    }
+
+    /// The name that users know: `X` for the buckets `system.buckets.X`, else this name.
+    #[must_use]
+    pub fn logical(&self) -> Self {
+        Self::new(&*self.database, self.collection.strip_prefix(BUCKETS_PREFIX).unwrap_or(&self.collection))
+    }
+
+    /// The buckets of the time series of this name.
+    #[must_use]
+    pub fn buckets(&self) -> Self {
+        Self::new(&*self.database, format!("{BUCKETS_PREFIX}{}", self.logical().collection))
+    }
+
+    /// Whether this names the buckets of a time series.
+    pub fn is_buckets(&self) -> bool {
+        self.collection.starts_with(BUCKETS_PREFIX)
+    }
+
+    #[doc(hidden)]
+    pub fn purpose(&self) -> Purpose {
+        Purpose::of(&self.database, &self.collection)
+    }
+}
+
+impl Purpose {
+    /// Judges by name alone, without allocating.
+    pub fn of(database: &str, collection: &str) -> Self {
+        let logical = collection.strip_prefix(BUCKETS_PREFIX).unwrap_or(collection);
+        match (database, collection) {
+            (
+                "config",
+                "chunks" | "collections" | "databases" | "shards" | "tags" | "collection_critical_sections",
+            ) => Self::Routing,
+            ("config" | "local", _) => Self::Internal,
+            _ if database.starts_with("__mdb_internal")
+                || collection.starts_with(Namespace::CONTROL_PREFIX) =>
+            {
+                Self::Internal
+            }
+            ("admin", "system.users" | "system.roles") => Self::Auth,
+            (_, "system.views") => Self::Views,
+            _ if is_temporary(collection, logical) => Self::Temporary,
+            _ if collection != "system.js" && logical == collection && collection.starts_with("system.") => {
+                Self::Internal
+            }
+            _ => Self::Data,
+        }
+    }
+}
+
+/// The names are matched in full, so that a user's `tmp_old.renameCollection` stays data.
+fn is_temporary(collection: &str, logical: &str) -> bool {
+    let ends_in_uuid = |name: &str, prefix: &str| {
+        name.strip_prefix(prefix).is_some_and(|rest| bson::Uuid::parse_str(rest).is_ok())
+    };
+    // The server puts five random characters between `tmp` and the dot.
+    let operation = logical.strip_prefix("tmp").and_then(|rest| rest.get(5..));
+    ends_in_uuid(collection, "system.resharding.")
+        || ends_in_uuid(collection, "system.buckets.resharding.")
+        || ends_in_uuid(logical, "tmp.agg_out.")
+        || operation.is_some_and(|name| {
+            matches!(name, ".renameCollection" | ".rename") || name.starts_with(".convertToCapped.")
+        })
+}
+
+impl Display for Namespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.database, self.collection)
+    }
+}
+
+impl From<Namespace> for String {
+    fn from(namespace: Namespace) -> Self {
+        namespace.to_string()
+    }
+}
+
+impl From<String> for Namespace {
+    fn from(text: String) -> Self {
+        Self::parse(&text)
+    }
+}

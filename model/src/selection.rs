@@ -1,0 +1,243 @@
+//! Choosing and renaming collections by pattern.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, Namespace, Result};
+
+/// The longest namespace that MongoDB takes is 255 bytes; this leaves room for escapes.
+const PATTERN_BYTES_MAX: usize = 1024;
+
+/// `db.collection`, with `*` for any text and `\*` for a star. A bare `db` means `db.*`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+struct Pattern {
+    text: String,
+    /// The literal parts between the wildcards.
+    database: Vec<String>,
+    collection: Vec<String>,
+}
+
+impl Pattern {
+    fn parse(text: &str) -> Result<Self> {
+        if text.len() > PATTERN_BYTES_MAX {
+            return Err(Error::usage(format!(
+                "a pattern of {} bytes is longer than the limit of {PATTERN_BYTES_MAX}",
+                text.len()
+            )));
+        }
+        let (database, collection) = text.split_once('.').unwrap_or((text, "*"));
+        if database.is_empty() || collection.is_empty() {
+            return Err(Error::usage(format!("the pattern {text:?} lacks a database or a collection"))
+                .with_hint("write DB, DB.COLLECTION or a pattern such as 'shop.orders_*'"));
+        }
+        Ok(Self {
+            text: format!("{database}.{collection}"),
+            database: literals(database),
+            collection: literals(collection),
+        })
+    }
+
+    /// What each wildcard stood for, if the name matches.
+    fn captures<'a>(&self, database: &'a str, collection: &'a str) -> Option<Vec<&'a str>> {
+        let mut captures = Vec::new();
+        match_literals(&self.database, database, &mut |text| captures.push(text))?;
+        match_literals(&self.collection, collection, &mut |text| captures.push(text))?;
+        Some(captures)
+    }
+
+    fn matches(&self, database: &str, collection: &str) -> bool {
+        self.matches_database(database) && match_literals(&self.collection, collection, &mut |_| ()).is_some()
+    }
+
+    fn matches_database(&self, database: &str) -> bool {
+        match_literals(&self.database, database, &mut |_| ()).is_some()
+    }
+
+    fn wildcards(&self) -> usize {
+        self.database.len() + self.collection.len() - 2
+    }
+
+    fn fill(&self, captures: Vec<&str>) -> Namespace {
+        let mut captures = captures.into_iter();
+        let mut join = |parts: &[String]| {
+            parts[1..]
+                .iter()
+                .fold(parts[0].clone(), |text, part| text + captures.next().unwrap_or_default() + part)
+        };
+        Namespace::new(join(&self.database), join(&self.collection))
+    }
+}
+
+fn literals(text: &str) -> Vec<String> {
+    let (mut parts, mut part) = (Vec::new(), String::new());
+    let mut characters = text.chars().peekable();
+    while let Some(character) = characters.next() {
+        match character {
+            '*' => parts.push(std::mem::take(&mut part)),
+            '\\' => part.push(characters.next_if(|next| matches!(next, '*' | '\\')).unwrap_or('\\')),
+            _ => part.push(character),
+        }
+    }
+    parts.push(part);
+    parts
+}
+
+fn match_literals<'a>(parts: &[String], text: &'a str, capture: &mut dyn FnMut(&'a str)) -> Option<()> {
+    let (first, rest) = parts.split_first()?;
+    let mut text = text.strip_prefix(first.as_str())?;
+    let Some((last, middle)) = rest.split_last() else {
+        return text.is_empty().then_some(());
+    };
+    text = text.strip_suffix(last.as_str())?;
+    for part in middle {
+        let (captured, after) = text.split_once(part.as_str())?;
+        capture(captured);
+        text = after;
+    }
+    capture(text);
+    Some(())
+}
+
+impl From<Pattern> for String {
+    fn from(pattern: Pattern) -> Self {
+        pattern.text
+    }
+}
+
+impl TryFrom<String> for Pattern {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        Self::parse(&text)
+    }
+}
+
+/// The collections that a command works on. The default is all of them.
+///
+/// A pattern is `db.collection`, with `*` for any text and `\*` for a star; a bare `db` means
+/// `db.*`. A time series goes by the name that users know it by.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Selection {
+    include: Vec<Pattern>,
+    exclude: Vec<Pattern>,
+}
+
+impl Selection {
+    /// What matches one of `include`, or everything if that is empty, and none of `exclude`.
+    pub fn new<S: AsRef<str>>(include: &[S], exclude: &[S]) -> Result<Self> {
+        // Sorted, so that the same flags in another order give the same group of backups.
+        let parse = |texts: &[S]| -> Result<Vec<Pattern>> {
+            let patterns: Result<std::collections::BTreeSet<_>> =
+                texts.iter().map(|text| Pattern::parse(text.as_ref())).collect();
+            Ok(patterns?.into_iter().collect())
+        };
+        Ok(Self { include: parse(include)?, exclude: parse(exclude)? })
+    }
+
+    /// Whether nothing is filtered out.
+    pub fn is_everything(&self) -> bool {
+        self.exclude.is_empty()
+            && (self.include.is_empty() || self.include.iter().any(|pattern| pattern.text == "*.*"))
+    }
+
+    /// Whether `namespace` is selected.
+    pub fn contains(&self, namespace: &Namespace) -> bool {
+        self.contains_name(namespace.database(), namespace.collection())
+    }
+
+    #[doc(hidden)]
+    pub fn contains_name(&self, database: &str, collection: &str) -> bool {
+        let collection = collection.strip_prefix("system.buckets.").unwrap_or(collection);
+        let matches = |pattern: &Pattern| pattern.matches(database, collection);
+        (self.include.is_empty() || self.include.iter().any(matches)) && !self.exclude.iter().any(matches)
+    }
+
+    /// Whether any collection of `database` could be selected.
+    #[doc(hidden)]
+    pub fn touches_database(&self, database: &str) -> bool {
+        let whole = |pattern: &Pattern| pattern.collection == ["", ""] && pattern.matches_database(database);
+        (self.include.is_empty() || self.include.iter().any(|pattern| pattern.matches_database(database)))
+            && !self.exclude.iter().any(whole)
+    }
+
+    /// Refuses an include that matches none of `known`: it is most likely a typing error.
+    #[doc(hidden)]
+    pub fn require_matches<'a>(&self, known: impl IntoIterator<Item = &'a Namespace>) -> Result<()> {
+        let known: Vec<Namespace> = known.into_iter().map(Namespace::logical).collect();
+        let unmatched = self
+            .include
+            .iter()
+            .find(|pattern| !known.iter().any(|name| pattern.matches(name.database(), name.collection())));
+        unmatched.map_or(Ok(()), |pattern| {
+            Err(Error::refused(format!("--include {} matches no collection", pattern.text))
+                .with_hint("names are case-sensitive, and each pattern needs its own --include"))
+        })
+    }
+}
+
+impl std::fmt::Display for Selection {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let join = |patterns: &[Pattern]| {
+            patterns.iter().map(|pattern| &*pattern.text).collect::<Vec<_>>().join(", ")
+        };
+        f.write_str(&if self.include.is_empty() { "everything".into() } else { join(&self.include) })?;
+        if self.exclude.is_empty() { Ok(()) } else { write!(f, " except {}", join(&self.exclude)) }
+    }
+}
+
+/// Rules of the form `FROM=TO`, such as `shop.*=copy.*`. The first that matches a name decides.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Renames(Vec<(Pattern, Pattern)>);
+
+impl Renames {
+    /// Reads the rules. Each side is a pattern as in [`Selection`]; `\=` is an equals sign in a name.
+    pub fn new<S: AsRef<str>>(rules: &[S]) -> Result<Self> {
+        rules.iter().map(|rule| parse_rule(rule.as_ref())).collect::<Result<_>>().map(Self)
+    }
+
+    /// The name that `namespace` gets.
+    pub fn apply(&self, namespace: &Namespace) -> Namespace {
+        let logical = namespace.logical();
+        let renamed = self
+            .0
+            .iter()
+            .find_map(|(from, to)| Some(to.fill(from.captures(logical.database(), logical.collection())?)));
+        match renamed {
+            Some(renamed) if namespace.is_buckets() => renamed.buckets(),
+            Some(renamed) => renamed,
+            None => namespace.clone(),
+        }
+    }
+
+    /// Refuses a rule that matches none of `known`, since the data would land under its old name.
+    #[doc(hidden)]
+    pub fn require_matches<'a>(&self, known: impl IntoIterator<Item = &'a Namespace>) -> Result<()> {
+        let known: Vec<Namespace> = known.into_iter().map(Namespace::logical).collect();
+        let unmatched = self
+            .0
+            .iter()
+            .find(|(from, _)| !known.iter().any(|name| from.matches(name.database(), name.collection())));
+        unmatched.map_or(Ok(()), |(from, to)| {
+            Err(Error::refused(format!("--rename {}={} matches no selected collection", from.text, to.text))
+                .with_hint("`tidemark show` lists the names in a backup"))
+        })
+    }
+}
+
+fn parse_rule(rule: &str) -> Result<(Pattern, Pattern)> {
+    let mut separators = rule.match_indices('=').map(|(at, _)| at).filter(|&at| !rule[..at].ends_with('\\'));
+    let (Some(at), None) = (separators.next(), separators.next()) else {
+        return Err(Error::usage(format!("the rename {rule:?} is not of the form FROM=TO"))
+            .with_hint("for example --rename 'shop.*=copy.*'; write \\= for an equals sign in a name"));
+    };
+    let side = |text: &str| Pattern::parse(&text.replace("\\=", "="));
+    let (from, to) = (side(&rule[..at])?, side(&rule[at + 1..])?);
+    if from.wildcards() != to.wildcards() {
+        return Err(Error::usage(format!(
+            "the two sides of the rename {}={} differ in their number of wildcards",
+            from.text, to.text
+        ))
+        .with_hint("each * on the right takes the text of the * in the same position on the left"));
+    }
+    Ok((from, to))
+}

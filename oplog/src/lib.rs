@@ -1,0 +1,1 @@
+//! Oplog entries, and the fold that applies them to a copy.

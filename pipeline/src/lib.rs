@@ -1,0 +1,1 @@
+//! Tidemark's stages, and the flows built from them.

@@ -1,0 +1,1 @@
+//! Fast, exact backup and restore for MongoDB.

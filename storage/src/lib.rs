@@ -1,0 +1,1 @@
+//! Object stores, and Tidemark's repository on them.

@@ -1,0 +1,113 @@
+//! What a backup consists of.
+
+use serde::{Deserialize, Serialize};
+use tidemark_model::{CollectionSpec, OplogSpan, Point, Selection, Sharding};
+
+use crate::{BackupId, FrameRef};
+
+/// How exactly a backup shows one moment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Consistency {
+    /// Each document is as it was at some moment of the copy.
+    None,
+    /// Every read was made at one cluster time.
+    Snapshot,
+    /// The copy and its oplog give one point, and saved oplog gives every later one.
+    Oplog,
+}
+
+/// The shape of the deployment that a backup came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Layout {
+    /// One server with no oplog.
+    Standalone,
+    /// One replica set.
+    ReplicaSet,
+    /// A sharded cluster.
+    Sharded,
+}
+
+/// How a backup came to be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Origin {
+    /// Read from a deployment.
+    Server,
+    /// Folded from another backup and saved oplog.
+    Compaction,
+    /// Read from a mongodump archive or directory.
+    Import,
+}
+
+/// Backups and oplog belong together only within one group.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Group {
+    /// An id that the deployment keeps for life, in hex.
+    pub deployment: String,
+    pub selection: Selection,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub id: BackupId,
+    pub group: Group,
+    /// For people: the replica set's name, or the first host.
+    pub label: String,
+    pub layout: Layout,
+    pub origin: Origin,
+    pub consistency: Consistency,
+    /// `None` with [`Consistency::None`].
+    pub point: Option<Point>,
+    pub server_version: String,
+    pub started: jiff::Timestamp,
+    pub finished: jiff::Timestamp,
+    /// One for each replica set that was read directly; one in all for a read through mongos.
+    pub sets: Vec<SetCopy>,
+    /// What could not be saved, in words for the user.
+    pub omissions: Vec<String>,
+}
+
+/// What a replica set is to its deployment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SetRole {
+    /// The whole deployment: every document in it counts.
+    Whole,
+    /// A shard: only the documents that it owns count.
+    Shard,
+    /// The config servers. They hold the routing and `admin`, and may be the shard `config` too.
+    Config,
+}
+
+/// One replica set's copy, and the oplog that makes it exact.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SetCopy {
+    /// The shard's id in `config.shards`, `config`, or else the replica set's name.
+    pub name: String,
+    pub role: SetRole,
+    pub collections: Vec<CollectionCopy>,
+    pub oplog: Option<SetOplog>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CollectionCopy {
+    pub spec: CollectionSpec,
+    /// In natural order for a capped collection.
+    pub frames: Vec<FrameRef>,
+    /// Only for a copy read through mongos; elsewhere the folded routing says it.
+    pub sharding: Option<Sharding>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SetOplog {
+    /// The copy and its catalog hold every write up to this point, and perhaps some later ones.
+    pub copy_start: Point,
+    /// From before the oldest transaction open at `copy_start`; settled through the backup's point.
+    pub span: OplogSpan,
+    pub frames: Vec<FrameRef>,
+}

@@ -1,0 +1,1 @@
+//! Throw-away servers and data for Tidemark's tests and benchmarks.
