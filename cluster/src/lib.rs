@@ -1,1 +1,26 @@
 //! Tidemark's side of the conversation with MongoDB.
+//!
+//! A [`Connection`] runs raw commands under a timeout, and [`Backoff`] retries those that may
+//! pass. A [`Source`] is a deployment seen as its [`ReplicaSet`]s, each of which chooses the member
+//! that [`scan`] copies from and that a [`Tailer`] reads the oplog of.
+
+pub mod catalog;
+mod connection;
+mod cursor;
+mod errors;
+mod member;
+mod replica_set;
+mod retry;
+pub mod scan;
+mod source;
+mod tail;
+mod uri;
+
+pub use connection::{Connection, Topology, Version};
+pub use cursor::Cursor;
+pub use errors::{code, driver_error, server_error};
+pub use member::Member;
+pub use replica_set::{MemberPolicy, ReplicaSet};
+pub use retry::{Backoff, retry};
+pub use source::{SetKind, ShardLogin, Source, SourceSet};
+pub use tail::{Tailed, Tailer};

@@ -83,6 +83,18 @@ impl Batch {
         })
     }
 
+    /// The documents at the positions in `range`, in the same buffer.
+    #[must_use]
+    pub fn slice(&self, range: std::ops::Range<usize>) -> Self {
+        let end_of = |document: &[u8]| document.as_ptr_range().end.addr() - self.bytes.as_ptr().addr();
+        let start = self.documents().take(range.start).last().map_or(0, end_of);
+        let (mut end, mut count, mut document_bytes) = (start, 0, 0);
+        for document in self.documents().take(range.end).skip(range.start) {
+            (end, count, document_bytes) = (end_of(document), count + 1, document_bytes + document.len());
+        }
+        Self { bytes: self.bytes.slice(start..end), count, document_bytes, ..self.clone() }
+    }
+
     /// The documents back to back, if that is how they already lie.
     pub fn as_stream(&self) -> Option<&Bytes> {
         (!self.keyed).then_some(&self.bytes)

@@ -1,0 +1,150 @@
+//! Lists what a server holds.
+
+use bson::{RawDocument, RawDocumentBuf, rawdoc};
+use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_model::{CollectionId, CollectionSpec, Error, ErrorKind, Namespace, Result, raw};
+
+use crate::{Connection, Topology, code};
+
+const LISTINGS_AT_ONCE: usize = 8;
+
+/// The databases' names, and whether that is all of them or only those that the user may read.
+pub async fn databases(connection: &Connection) -> Result<(Vec<String>, bool)> {
+    let list = |only_authorized: bool| {
+        connection.command(
+            "admin",
+            rawdoc! { "listDatabases": 1, "nameOnly": true, "authorizedDatabases": only_authorized },
+        )
+    };
+    let (reply, complete) = match list(false).await {
+        Err(error) if error.kind() == ErrorKind::Denied => (list(true).await?, false),
+        reply => (reply?, true),
+    };
+    let names = raw::elements(reply.get_array("databases")?.as_bytes())
+        .map(|entry| Ok(RawDocument::from_bytes(entry?.value)?.get_str("name")?.to_owned()));
+    Ok((names.collect::<Result<_>>()?, complete))
+}
+
+/// The collections and views of `databases`, by name and as yet without indexes.
+pub async fn collections(connection: &Connection, databases: &[String]) -> Result<Vec<CollectionSpec>> {
+    let listings: Vec<_> =
+        databases.iter().map(|database| collections_of(connection, database, rawdoc! {})).collect();
+    let mut specs: Vec<CollectionSpec> =
+        stream::iter(listings).buffered(LISTINGS_AT_ONCE).try_concat().await?;
+    specs.sort_by(|a, b| a.namespace.cmp(&b.namespace));
+    Ok(specs)
+}
+
+/// The entries of one database that match `filter`. A time series is listed as its buckets alone.
+pub async fn collections_of(
+    connection: &Connection,
+    database: &str,
+    filter: RawDocumentBuf,
+) -> Result<Vec<CollectionSpec>> {
+    let entries = connection.query(database, rawdoc! { "listCollections": 1, "filter": filter }).await;
+    let mut specs = Vec::new();
+    for entry in
+        entries.map_err(|error| error.context(format!("cannot list the collections of {database}")))?
+    {
+        let namespace = Namespace::new(database, entry.get_str("name")?);
+        let id = raw::path(entry.as_bytes(), "info.uuid")?.and_then(CollectionId::from_element);
+        if entry.get_str("type")? != "timeseries" {
+            specs.push(CollectionSpec {
+                namespace,
+                id,
+                options: entry.get_document("options")?.to_owned(),
+                indexes: Vec::new(),
+            });
+        } else if id.is_some() {
+            return Err(Error::refused(format!(
+                "{namespace} is a time series with no collection of buckets, as MongoDB 9.0 stores them"
+            ))
+            .with_hint("this release supports MongoDB 5.0 to 8.3"));
+        }
+    }
+    Ok(specs)
+}
+
+/// Fills in the finished indexes of `specs`, and returns the names of those still being built.
+/// A collection that has been dropped since it was listed gets none.
+pub async fn add_indexes(connection: &Connection, specs: &mut [CollectionSpec]) -> Result<Vec<String>> {
+    let listings: Vec<_> = specs
+        .iter_mut()
+        .filter(|spec| !spec.is_view())
+        .map(|spec| add_indexes_of(connection, spec))
+        .collect();
+    stream::iter(listings).buffer_unordered(LISTINGS_AT_ONCE).try_concat().await
+}
+
+async fn add_indexes_of(connection: &Connection, spec: &mut CollectionSpec) -> Result<Vec<String>> {
+    let mut command = command_on(connection, "listIndexes", spec)?;
+    command.append(bson::raw::cstr!("includeBuildUUIDs"), true);
+    let entries = match connection.query(spec.namespace.database(), command).await {
+        Err(error) if error.server_code() == Some(code::NAMESPACE_NOT_FOUND) => {
+            // A rename can hide a collection from one command, and it must not lose its indexes to that.
+            if exists(connection, spec).await? {
+                return Err(error.with_kind(ErrorKind::Unavailable));
+            }
+            Vec::new()
+        }
+        entries => entries
+            .map_err(|error| error.context(format!("cannot list the indexes of {}", spec.namespace)))?,
+    };
+    let mut unfinished = Vec::new();
+    for entry in entries {
+        match entry.get_document("spec") {
+            Ok(index) if entry.get("buildUUID")?.is_some() => {
+                unfinished.push(format!("{} of {}", index.get_str("name")?, spec.namespace))
+            }
+            Ok(index) if entry.get("key")?.is_none() => spec.indexes.push(index.to_owned()),
+            _ => spec.indexes.push(entry),
+        }
+    }
+    Ok(unfinished)
+}
+
+/// Whether the collection is still there, under any name.
+pub async fn exists(connection: &Connection, spec: &CollectionSpec) -> Result<bool> {
+    let filter = match spec.id {
+        Some(id) => rawdoc! { "info.uuid": id.to_binary() },
+        None => rawdoc! { "name": spec.namespace.collection() },
+    };
+    Ok(!collections_of(connection, spec.namespace.database(), filter).await?.is_empty())
+}
+
+/// Starts a command on a collection. It goes by UUID, which a rename keeps, except through mongos.
+pub(crate) fn command_on(
+    connection: &Connection,
+    verb: &str,
+    spec: &CollectionSpec,
+) -> Result<RawDocumentBuf> {
+    let (mut command, verb) = (RawDocumentBuf::new(), <&bson::raw::CStr>::try_from(verb)?);
+    match spec.id.filter(|_| connection.layout() != Topology::Sharded) {
+        Some(id) => command.append(verb, id.to_binary()),
+        None => command.append(verb, spec.namespace.collection()),
+    }
+    Ok(command)
+}
+
+/// The search indexes on `specs`. They live outside the server, so a backup can only name them.
+pub async fn search_indexes(connection: &Connection, specs: &[CollectionSpec]) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    let searchable = |spec: &&CollectionSpec| {
+        !spec.is_view() && !spec.is_time_series() && !matches!(spec.namespace.database(), "admin" | "config")
+    };
+    for CollectionSpec { namespace, .. } in specs.iter().filter(searchable) {
+        let command = rawdoc! { "aggregate": namespace.collection(), "pipeline": [{ "$listSearchIndexes": {} }], "cursor": {} };
+        match connection.query(namespace.database(), command).await {
+            Ok(indexes) => names.extend(
+                indexes
+                    .iter()
+                    .map(|index| format!("{} of {namespace}", index.get_str("name").unwrap_or("unnamed"))),
+            ),
+            Err(error) if error.server_code() == Some(code::NAMESPACE_NOT_FOUND) => {}
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
+            // A deployment with no search service refuses the stage itself, on every collection alike.
+            Err(_) => break,
+        }
+    }
+    Ok(names)
+}

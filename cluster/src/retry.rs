@@ -1,0 +1,67 @@
+//! Trying again, for a while, what failed for a passing reason.
+
+use std::time::{Duration, Instant};
+
+use tidemark_model::{Error, ErrorKind, Result};
+
+/// Long enough for an election or a restart.
+const LIMIT_DEFAULT: Duration = Duration::from_secs(90);
+const PAUSE_FIRST: Duration = Duration::from_millis(20);
+const PAUSE_MAX: Duration = Duration::from_secs(2);
+
+/// The patience left for one run of failures.
+#[derive(Clone, Copy, Debug)]
+pub struct Backoff {
+    limit: Duration,
+    failing_since: Option<Instant>,
+    pause: Duration,
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self::for_up_to(LIMIT_DEFAULT)
+    }
+}
+
+impl Backoff {
+    pub fn for_up_to(limit: Duration) -> Self {
+        Self { limit, failing_since: None, pause: PAUSE_FIRST }
+    }
+
+    /// Pauses before the next try, or returns `error` if it will not pass or has lasted too long.
+    pub async fn wait(&mut self, error: Error) -> Result<()> {
+        if error.kind() != ErrorKind::Unavailable {
+            return Err(error);
+        }
+        let failing_for = self.failing_since.get_or_insert_with(Instant::now).elapsed();
+        if failing_for > self.limit {
+            return Err(error.context(format!("gave up after {} s", failing_for.as_secs())));
+        }
+        tracing::debug!(%error, "trying again");
+        tokio::time::sleep(self.pause).await;
+        self.pause = (self.pause * 2).min(PAUSE_MAX);
+        Ok(())
+    }
+
+    /// Notes progress: the next failure starts a new run.
+    pub fn reset(&mut self) {
+        *self = Self::for_up_to(self.limit);
+    }
+
+    pub async fn retry<T, F: Future<Output = Result<T>>>(
+        mut self,
+        mut attempt: impl FnMut() -> F,
+    ) -> Result<T> {
+        loop {
+            match attempt().await {
+                Err(error) => self.wait(error).await?,
+                done => return done,
+            }
+        }
+    }
+}
+
+/// Repeats `attempt` with the default patience.
+pub async fn retry<T, F: Future<Output = Result<T>>>(attempt: impl FnMut() -> F) -> Result<T> {
+    Backoff::default().retry(attempt).await
+}

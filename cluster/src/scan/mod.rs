@@ -1,0 +1,141 @@
+//! Reads a collection in parts that can run side by side and resume after a failure.
+//!
+//! Natural order costs the server half of what the `_id` index does, but its positions are record
+//! ids, which mean something on one member only and which older servers cannot seek to. Where they
+//! do not serve, parts are ranges of `_id`.
+
+mod reader;
+mod split;
+
+use bson::{RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
+use serde::{Deserialize, Serialize};
+use tidemark_model::{CollectionSpec, Point, Result, raw};
+
+use crate::{Connection, catalog};
+pub use reader::Reader;
+pub use split::{Size, first_look, split};
+
+/// The most memory that one read can take.
+pub const READ_BYTES_MAX: usize = crate::cursor::REPLY_BYTES_MAX;
+
+/// Which version of the documents a scan sees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReadAt {
+    /// Whatever the member holds.
+    Local,
+    /// What a majority holds, and at least every write up to the point.
+    MajorityAfter(Point),
+    /// Exactly the point.
+    Snapshot(Point),
+}
+
+/// An `_id` as the document `{_id: …}`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Key(#[serde(with = "raw::opaque")] RawDocumentBuf);
+
+impl Key {
+    fn of(document: &[u8]) -> Result<Option<Self>> {
+        let Some(id) = raw::field(document, "_id")? else { return Ok(None) };
+        let mut key = Vec::new();
+        let start = raw::open_document(&mut key);
+        raw::push_element(&mut key, id.kind, id.name, id.value);
+        raw::close_document(&mut key, start);
+        Ok(Some(Self(RawDocumentBuf::from_bytes(key)?)))
+    }
+
+    fn is_of(&self, document: &[u8]) -> bool {
+        matches!((raw::field(self.0.as_bytes(), "_id"), raw::field(document, "_id")), (Ok(own), Ok(its)) if own == its)
+    }
+}
+
+/// Where a part in natural order ends.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Stop {
+    /// Just before the document at this record id. A reply does not say which record each of its
+    /// documents is, so the place is recognised by the `_id`.
+    Before { record: i64, key: Key },
+    /// With the batch that reaches this record id, the last when the scan was planned. Without it,
+    /// a slow scan could chase inserts for ever.
+    Reaching { record: i64 },
+}
+
+/// What is left to read of one part of a collection.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Part {
+    /// The whole collection in natural order. It cannot resume, only start again.
+    Whole,
+    /// The records after `after` on the member `host`.
+    Records {
+        host: String,
+        /// A resume token of the server's.
+        #[serde(with = "raw::opaque")]
+        after: RawDocumentBuf,
+        stop: Stop,
+    },
+    /// The `_id`s from `min` up to, and not including, `max`.
+    Keys {
+        min: Option<Key>,
+        max: Option<Key>,
+        /// Whether the document at `min` has been read.
+        min_is_read: bool,
+    },
+    /// The document with the greatest `_id` when the scan was planned.
+    Last(Key),
+}
+
+impl Part {
+    /// Whether the position means anything on `host`.
+    pub fn holds_on(&self, host: &str) -> bool {
+        !matches!(self, Self::Records { host: own, .. } if own != host)
+    }
+}
+
+fn find(connection: &Connection, spec: &CollectionSpec, at: ReadAt) -> Result<RawDocumentBuf> {
+    let mut command = catalog::command_on(connection, "find", spec)?;
+    let concern = match at {
+        ReadAt::Local => rawdoc! { "level": "local" },
+        ReadAt::MajorityAfter(point) => {
+            rawdoc! { "level": "majority", "afterClusterTime": Timestamp::from(point) }
+        }
+        ReadAt::Snapshot(point) => rawdoc! { "level": "snapshot", "atClusterTime": Timestamp::from(point) },
+    };
+    command.append(cstr!("readConcern"), concern);
+    Ok(command)
+}
+
+/// `command` with the fields of `more` after its own.
+fn with(mut command: RawDocumentBuf, more: RawDocumentBuf) -> Result<RawDocumentBuf> {
+    for field in &more {
+        let (name, value) = field?;
+        command.append(name, value);
+    }
+    Ok(command)
+}
+
+fn records_after(token: RawDocumentBuf) -> RawDocumentBuf {
+    rawdoc! { "hint": { "$natural": 1 }, "$_requestResumeToken": true, "$_startAt": token }
+}
+
+/// `token` moved to `record`. Its other fields tie it to one life of the member's files.
+fn token_at(token: &RawDocumentBuf, record: i64) -> Result<RawDocumentBuf> {
+    with(rawdoc! { "$recordId": record }, raw::without(token.as_bytes(), &["$recordId"])?)
+}
+
+/// The first document after `token`, as a place to stop.
+async fn stop_after(
+    connection: &Connection,
+    spec: &CollectionSpec,
+    at: ReadAt,
+    token: RawDocumentBuf,
+) -> Result<Option<(i64, Key)>> {
+    let command = with(find(connection, spec, at)?, records_after(token))?;
+    let command = with(command, rawdoc! { "showRecordId": true, "projection": { "_id": 1 }, "limit": 1 })?;
+    let Some(found) = connection.query(spec.namespace.database(), command).await?.pop() else {
+        return Ok(None);
+    };
+    let key = Key::of(found.as_bytes())?.ok_or_else(|| {
+        tidemark_model::Error::failed(format!("a document of {} has no _id", spec.namespace))
+    })?;
+    Ok(Some((found.get_i64("$recordId")?, key)))
+}

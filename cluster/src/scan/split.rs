@@ -1,0 +1,175 @@
+//! Decides how a collection is divided among readers.
+
+use bson::{RawDocumentBuf, rawdoc};
+use serde::{Deserialize, Serialize};
+use tidemark_model::{Batch, CollectionSpec, ErrorKind, Result, raw};
+
+use super::{Key, Part, ReadAt, Stop, find, stop_after, token_at, with};
+use crate::{Member, Topology, Version, code};
+
+/// A collection of up to this many documents, and 16 MiB, takes a single command.
+const FIRST_LOOK_DOCUMENTS: i32 = 1000;
+const PARTS_MAX: u64 = 4096;
+const SAMPLES_PER_PART: usize = 8;
+
+/// The server's estimate of a collection's contents.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Size {
+    pub documents: u64,
+    pub bytes: u64,
+}
+
+/// The start of a collection, and whether that is all of it.
+///
+/// Asking for a collection's size costs the server more than reading a small one, and most
+/// collections are small, so the read comes first.
+pub async fn first_look(member: &Member, spec: &CollectionSpec, at: ReadAt) -> Result<(Batch, bool)> {
+    let command = with(
+        find(&member.connection, spec, at)?,
+        rawdoc! { "hint": { "$natural": 1 }, "batchSize": FIRST_LOOK_DOCUMENTS },
+    )?;
+    let mut cursor = member.connection.cursor(spec.namespace.database(), command, 0).await?;
+    Ok((cursor.next().await?.unwrap_or_default(), cursor.is_exhausted()))
+}
+
+/// Divides a whole collection into parts of about `part_bytes`. `seen` is its start, which stands
+/// in for its size where the server will not tell.
+pub async fn split(
+    member: &Member,
+    spec: &CollectionSpec,
+    at: ReadAt,
+    seen: Size,
+    part_bytes: u64,
+) -> Result<(Size, Vec<Part>)> {
+    let size = size(member, spec)
+        .await?
+        .filter(|size| size.documents >= seen.documents && size.bytes > 0)
+        .unwrap_or(seen);
+    let count = size.bytes.div_ceil(part_bytes).clamp(1, PARTS_MAX);
+    let connection = &member.connection;
+    let has_no_key_order = if spec.is_clustered() {
+        connection.version() < Version::new(6, 0, 0)
+    } else {
+        spec.indexes.is_empty()
+    };
+    if spec.is_capped()
+        || has_no_key_order
+        || (spec.is_time_series() && connection.layout() == Topology::Sharded)
+    {
+        return Ok((size, vec![Part::Whole]));
+    }
+    if !spec.is_clustered() && connection.layout() != Topology::Sharded {
+        match by_record(member, spec, at, count).await {
+            Ok(Some(parts)) => return Ok((size, parts)),
+            Err(error) if error.server_code() != Some(code::UNKNOWN_FIELD) => return Err(error),
+            _ => {}
+        }
+    }
+    Ok((size, by_key(member, spec, at, count).await?))
+}
+
+async fn size(member: &Member, spec: &CollectionSpec) -> Result<Option<Size>> {
+    let stats = member
+        .connection
+        .command(spec.namespace.database(), rawdoc! { "collStats": spec.namespace.collection() })
+        .await;
+    let Some(stats) = unless_refused(stats)? else { return Ok(None) };
+    let number = |path| raw::path(stats.as_bytes(), path).ok().flatten()?.as_integer()?.try_into().ok();
+    Ok(number("count")
+        .or_else(|| number("timeseries.bucketCount"))
+        .zip(number("size"))
+        .map(|(documents, bytes)| Size { documents, bytes }))
+}
+
+/// Statistics and samples go by name and only guide the split, so doing without them is no failure.
+fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() != ErrorKind::Unavailable => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+async fn by_record(
+    member: &Member,
+    spec: &CollectionSpec,
+    at: ReadAt,
+    count: u64,
+) -> Result<Option<Vec<Part>>> {
+    let (connection, database) = (&member.connection, spec.namespace.database());
+    let opening = rawdoc! { "hint": { "$natural": 1 }, "$_requestResumeToken": true, "projection": { "_id": 1 }, "batchSize": 1 };
+    let mut cursor = connection.cursor(database, with(find(connection, spec, at)?, opening)?, 0).await?;
+    cursor.next().await?;
+    let closing =
+        rawdoc! { "hint": { "$natural": -1 }, "showRecordId": true, "projection": { "_id": 1 }, "limit": 1 };
+    let last = connection
+        .query(database, with(find(connection, spec, at)?, closing)?)
+        .await?
+        .pop()
+        .and_then(|last| last.get_i64("$recordId").ok());
+    let (Some(token), Some(first), Some(last)) = (cursor.resume_token(), cursor.record_id(), last) else {
+        return Ok(None);
+    };
+
+    // `$_startAt` is no public promise, so see that it starts just after a record, present or not.
+    let record_after = async |record| {
+        Result::<_>::Ok(
+            stop_after(connection, spec, at, token_at(token, record)?).await?.map(|(record, _)| record),
+        )
+    };
+    if record_after(first - 1).await? != Some(first) || record_after(first).await? == Some(first) {
+        return Ok(None);
+    }
+    let step = (last.saturating_sub(first) / count as i64).max(1);
+    let (mut parts, mut start) = (Vec::new(), first);
+    let mut part = |start: i64, stop| {
+        token_at(token, start - 1)
+            .map(|after| parts.push(Part::Records { host: member.host.clone(), after, stop }))
+    };
+    while count > 1 && start.saturating_add(step + step / 2) < last {
+        let Some((record, key)) = stop_after(connection, spec, at, token_at(token, start + step)?).await?
+        else {
+            break;
+        };
+        part(start, Stop::Before { record, key })?;
+        start = record;
+    }
+    part(start, Stop::Reaching { record: last.max(start) })?;
+    Ok(Some(parts))
+}
+
+async fn by_key(member: &Member, spec: &CollectionSpec, at: ReadAt, count: u64) -> Result<Vec<Part>> {
+    let (connection, database) = (&member.connection, spec.namespace.database());
+    let mut bounds = Vec::new();
+    if count > 1 {
+        // The server sorts, since only it knows the collection's collation.
+        let sample = rawdoc! {
+            "aggregate": spec.namespace.collection(),
+            "pipeline": [{ "$sample": { "size": count as i64 * SAMPLES_PER_PART as i64 } }, { "$group": { "_id": "$_id" } }, { "$sort": { "_id": 1 } }],
+            "cursor": {},
+        };
+        let keys: Vec<RawDocumentBuf> =
+            unless_refused(connection.query(database, sample).await)?.unwrap_or_default();
+        bounds.extend(keys.into_iter().skip(SAMPLES_PER_PART).step_by(SAMPLES_PER_PART).map(Key));
+    }
+    // A snapshot does not grow, and through mongos several documents can have the greatest `_id`.
+    let mut top = None;
+    if !matches!(at, ReadAt::Snapshot(_)) && connection.layout() != Topology::Sharded && !spec.is_clustered()
+    {
+        // Only a key after the last bound will do; the sampled document itself may be the greatest, or gone.
+        let mut greatest =
+            rawdoc! { "hint": { "_id": 1 }, "sort": { "_id": -1 }, "projection": { "_id": 1 }, "limit": 1 };
+        if let Some(bound) = bounds.last() {
+            greatest = with(greatest, rawdoc! { "min": bound.0.clone() })?;
+        }
+        top = connection.query(database, with(find(connection, spec, at)?, greatest)?).await?.pop().map(Key);
+        top = top.filter(|top| bounds.last() != Some(top));
+    }
+    let edges: Vec<Option<Key>> =
+        std::iter::once(None).chain(bounds.into_iter().map(Some)).chain([top.clone()]).collect();
+    let ranges = edges.windows(2).map(|edge| Part::Keys {
+        min: edge[0].clone(),
+        max: edge[1].clone(),
+        min_is_read: false,
+    });
+    Ok(ranges.chain(top.map(Part::Last)).collect())
+}

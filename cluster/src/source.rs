@@ -1,0 +1,215 @@
+//! A deployment, seen as the replica sets that hold its data.
+
+use bson::rawdoc;
+use futures::future::try_join_all;
+use mongodb::options::Credential;
+use tidemark_model::{Error, ErrorKind, Point, Result, raw};
+
+use crate::{Connection, MemberPolicy, ReplicaSet, Topology, Version, catalog};
+
+/// The name of the config servers' set, which is also its id where it is a shard too.
+const CONFIG_SET: &str = "config";
+
+/// A user that exists on each shard itself. A cluster's own users live only on its config servers.
+#[derive(Clone)]
+pub struct ShardLogin {
+    pub user: String,
+    pub password: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetKind {
+    /// The whole deployment.
+    Whole,
+    Shard,
+    Config,
+}
+
+#[derive(Clone)]
+pub struct SourceSet {
+    /// The shard's id, `config`, or else the deployment's label.
+    pub name: String,
+    pub kind: SetKind,
+    pub members: ReplicaSet,
+    /// Whether other shards hold users' data too, which is when 8.0 guards direct reads.
+    is_one_of_several_shards: bool,
+}
+
+#[derive(Clone)]
+pub struct Source {
+    connection: Connection,
+    policy: MemberPolicy,
+    shard_login: Option<ShardLogin>,
+}
+
+impl Source {
+    pub fn new(connection: Connection, policy: MemberPolicy, shard_login: Option<ShardLogin>) -> Self {
+        Self { connection: connection.preferring_primary(), policy, shard_login }
+    }
+
+    pub fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    /// The deployment as one set; for a sharded cluster, read through mongos.
+    pub fn whole(&self) -> SourceSet {
+        // A host's name can change between runs, and only a replica set has an oplog to continue.
+        let name =
+            if self.connection.layout() == Topology::ReplicaSet { self.connection.label() } else { "all" };
+        let members = ReplicaSet::new(self.connection.clone(), &self.connection, &self.policy);
+        SourceSet { name: name.to_owned(), kind: SetKind::Whole, members, is_one_of_several_shards: false }
+    }
+
+    /// The sets that have an oplog of their own, as of now; the config servers come first.
+    pub async fn sets(&self) -> Result<Vec<SourceSet>> {
+        if self.connection.layout() != Topology::Sharded {
+            return Ok(vec![self.whole()]);
+        }
+        let status = self.connection.command("admin", rawdoc! { "serverStatus": 1, "metrics": 0 }).await?;
+        let config_address = status.get_document("sharding")?.get_str("configsvrConnectionString")?;
+        let shards = self
+            .connection
+            .query(
+                "config",
+                rawdoc! { "find": "shards", "sort": { "_id": 1 }, "readConcern": { "level": "majority" } },
+            )
+            .await?;
+        let holds_data = shards.iter().any(|shard| shard.get_str("_id").is_ok_and(|id| id == CONFIG_SET));
+        let mut sets = vec![self.set_at(CONFIG_SET, config_address, holds_data && shards.len() > 1)?];
+        for shard in &shards {
+            if shard.get_str("_id")? != CONFIG_SET {
+                sets.push(self.set_at(shard.get_str("_id")?, shard.get_str("host")?, shards.len() > 1)?);
+            }
+        }
+        Ok(sets)
+    }
+
+    /// `address` is `SET/HOST,HOST`.
+    fn set_at(&self, name: &str, address: &str, is_one_of_several_shards: bool) -> Result<SourceSet> {
+        let (set, hosts) = address
+            .split_once('/')
+            .ok_or_else(|| Error::failed(format!("the shard {name} is not a replica set")))?;
+        let kind = if name == CONFIG_SET { SetKind::Config } else { SetKind::Shard };
+        let connection =
+            self.connection.redirect(Some(set), &hosts.split(',').collect::<Vec<_>>(), |options| {
+                if let (SetKind::Shard, Some(ShardLogin { user, password })) =
+                    (kind, self.shard_login.clone())
+                {
+                    options.credential = Some(
+                        Credential::builder()
+                            .username(user)
+                            .password(password)
+                            .source("admin".to_owned())
+                            .build(),
+                    );
+                }
+            })?;
+        let members = ReplicaSet::new(connection, &self.connection, &self.policy);
+        Ok(SourceSet { name: name.to_owned(), kind, members, is_one_of_several_shards })
+    }
+
+    /// The sets, once each has shown that it can be read directly, oplog included.
+    pub async fn readable_sets(&self) -> Result<Vec<SourceSet>> {
+        if self.connection.layout() == Topology::Standalone {
+            return Err(Error::refused("a standalone server has no oplog")
+                .with_hint("restart it as a replica set of one member, with --replSet"));
+        }
+        let sets = self.sets().await?;
+        try_join_all(sets.iter().map(SourceSet::check_access)).await?;
+        Ok(sets)
+    }
+
+    /// An id that every member and every mongos of a deployment gives alike, for its whole life.
+    ///
+    /// It is the UUID of `admin.system.version`, since the role `backup` may not read the replica
+    /// set's own id. A user who may not list `admin` cannot read the oplog of others either, and
+    /// gets an id made from the deployment's label.
+    pub async fn deployment_id(&self) -> Result<String> {
+        let id =
+            match catalog::collections_of(&self.connection, "admin", rawdoc! { "name": "system.version" })
+                .await
+            {
+                Err(error) if error.server_code() == Some(crate::code::UNAUTHORIZED) => None,
+                listed => listed?.first().and_then(|spec| spec.id),
+            };
+        Ok(match id {
+            Some(id) => id.to_string(),
+            None => {
+                let hello = self.connection.command("admin", rawdoc! { "hello": 1 }).await?;
+                let hosts =
+                    raw::field(hello.as_bytes(), "hosts")?.map(|hosts| hosts.value).unwrap_or_default();
+                format!(
+                    "{:032x}",
+                    xxhash_rust::xxh3::xxh3_128(&[self.connection.label().as_bytes(), hosts].concat())
+                )
+            }
+        })
+    }
+
+    /// Gets `set` to log an entry at or after `point`, which may come from another set's clock.
+    pub async fn push_past(&self, set: &SourceSet, point: Point) -> Result<()> {
+        if set.kind != SetKind::Whole {
+            self.whole().members.now().await?;
+            set.members.learn_time_from(&self.connection).await?;
+        }
+        set.members.push_past(point).await
+    }
+}
+
+impl SourceSet {
+    async fn check_access(&self) -> Result<()> {
+        let connection = self.members.connection();
+        let needs_direct_role =
+            self.is_one_of_several_shards && connection.version() >= Version::new(8, 0, 0);
+        let check = async {
+            connection
+                .query("local", rawdoc! { "find": "oplog.rs", "projection": { "ts": 1 }, "limit": 1 })
+                .await?;
+            connection.query("config", rawdoc! { "find": "transactions", "limit": 1 }).await?;
+            if needs_direct_role && !may_read_shards_directly(connection).await? {
+                return Err(Error::new(ErrorKind::Denied, "the user lacks the role directShardOperations"));
+            }
+            Ok(())
+        };
+        check.await.map_err(|error| {
+            let error = error.context(format!("cannot read {} directly", self.name));
+            if error.kind() == ErrorKind::Denied {
+                error.with_hint(self.how_to_grant(connection.version()))
+            } else {
+                error
+            }
+        })
+    }
+
+    fn how_to_grant(&self, version: Version) -> String {
+        let roles = if version >= Version::new(8, 0, 0) {
+            r#"["backup", "directShardOperations"]"#
+        } else {
+            r#"["backup"]"#
+        };
+        match self.kind {
+            SetKind::Whole => {
+                r#"grant the role: db.getSiblingDB("admin").grantRolesToUser("USER", ["backup"])"#.into()
+            }
+            SetKind::Config => {
+                format!(r#"through mongos, run db.getSiblingDB("admin").grantRolesToUser("USER", {roles})"#)
+            }
+            SetKind::Shard => format!(
+                "on the primary of each shard, run\n  db.getSiblingDB(\"admin\").createUser({{ user: \"tidemark\", pwd: passwordPrompt(), roles: {roles} }})\n\
+                 then pass --shard-user tidemark, with the password in TIDEMARK_SHARD_PASSWORD or --shard-password-file"
+            ),
+        }
+    }
+}
+
+async fn may_read_shards_directly(connection: &Connection) -> Result<bool> {
+    Ok(connection.privileges().await?.is_none_or(|privileges| {
+        let actions = privileges.iter().filter_map(|privilege| privilege.get_array("actions").ok());
+        actions.flat_map(|actions| raw::elements(actions.as_bytes())).any(|action| {
+            matches!(
+                action.ok().and_then(|action| action.as_str()),
+                Some("issueDirectShardOperations" | "anyAction")
+            )
+        })
+    }))
+}
