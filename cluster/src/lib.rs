@@ -14,6 +14,7 @@ mod retry;
 pub mod scan;
 mod source;
 mod tail;
+pub mod target;
 mod uri;
 
 pub use connection::{Connection, Topology, Version};

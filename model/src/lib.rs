@@ -10,6 +10,7 @@ mod catalog;
 mod context;
 mod error;
 mod namespace;
+pub mod order;
 mod point;
 pub mod raw;
 mod selection;

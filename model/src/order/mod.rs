@@ -1,0 +1,1 @@
+//! The server's order and hash of BSON values.

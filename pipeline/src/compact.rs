@@ -1,0 +1,1 @@
+//! Making a full backup from another and the saved oplog.

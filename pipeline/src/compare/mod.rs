@@ -1,0 +1,1 @@
+//! Comparing a state with a deployment.

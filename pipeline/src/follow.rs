@@ -1,0 +1,1 @@
+//! Saving the oplog as it grows.

@@ -1,0 +1,1 @@
+//! Choosing documents by their fields.

@@ -1,0 +1,1 @@
+//! Writing a state into a deployment.

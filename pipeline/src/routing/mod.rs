@@ -1,0 +1,1 @@
+//! Who owned what in a sharded cluster.

@@ -1,0 +1,1 @@
+//! Sharding the collections of a restore's target.

@@ -1,0 +1,1 @@
+//! The documents and the catalog at one point.
