@@ -1,1 +1,29 @@
-//! Oplog entries, and the fold that applies them to a copy.
+//! Oplog entries, and the fold that applies them to a copy. Nothing here knows a server or a store.
+//!
+//! A [`Capture`] picks the entries worth storing. A [`Window`] reads stored entries once, evolves the
+//! catalog and sorts the writes by collection and `_id`. What it yields, [`Folded`], makes a [`Fold`]
+//! for each touched collection, through which the documents of the copy then stream.
+
+mod capture;
+mod catalog;
+mod command;
+mod entry;
+mod filter;
+mod fold;
+mod key;
+mod sort;
+mod transactions;
+mod update;
+mod window;
+mod writes;
+
+pub use capture::{Capture, is_saved};
+pub use command::Command;
+pub use entry::{Action, Entry, Operation};
+pub use fold::{Fold, Rest, Yield};
+pub use key::push_key;
+pub use sort::{Cipher, Scratch};
+pub use transactions::{Step, Transactions};
+pub use update::apply_update;
+pub use window::{Bounds, Folded, FoldedCollection, Window};
+pub use writes::Tally;

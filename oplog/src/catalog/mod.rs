@@ -1,0 +1,179 @@
+//! The catalog as the oplog changes it.
+//!
+//! The catalog of a copy was listed at some time during the window, so it may already show any of
+//! the window's commands. Each command therefore sets what it sets and asks nothing of the state
+//! before it, and a collection is followed by its UUID, never by its name.
+
+mod definition;
+mod views;
+
+use std::collections::HashMap;
+
+use bson::RawDocumentBuf;
+use tidemark_model::{CollectionId, CollectionSpec, Namespace, Purpose, Result, raw};
+
+use crate::{Command, Operation};
+pub(crate) use definition::check;
+use views::Views;
+
+/// Where a collection's documents come from, besides the window's writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Start {
+    /// The copy's collection at this position.
+    Copy(usize),
+    /// Nowhere: the window holds its whole life.
+    Empty,
+    /// The oplog names it, but the copy does not. Only a later drop makes that right.
+    Missing,
+}
+
+/// One life of a collection. Its position in the catalog is the number under which its writes are kept.
+pub(crate) struct Life {
+    pub spec: CollectionSpec,
+    pub start: Start,
+    pub is_dropped: bool,
+    /// False while only transactions that may yet abort have named it.
+    pub is_certain: bool,
+}
+
+pub(crate) struct Catalog {
+    lives: Vec<Life>,
+    living: HashMap<CollectionId, usize>,
+    /// Most writes go to the same collection as the one before.
+    recent: Option<(CollectionId, usize)>,
+    pub views: Views,
+}
+
+impl Catalog {
+    pub fn new<'a>(copy: impl IntoIterator<Item = &'a CollectionSpec>) -> Self {
+        let mut catalog =
+            Self { lives: Vec::new(), living: HashMap::new(), recent: None, views: Views::default() };
+        for (position, spec) in copy.into_iter().enumerate() {
+            if spec.is_view() {
+                catalog.views.add(spec);
+            } else {
+                catalog.begin(spec.clone(), Start::Copy(position));
+            }
+        }
+        catalog
+    }
+
+    fn begin(&mut self, spec: CollectionSpec, start: Start) -> usize {
+        self.living.extend(spec.id.map(|id| (id, self.lives.len())));
+        self.lives.push(Life { spec, start, is_dropped: false, is_certain: start != Start::Missing });
+        self.lives.len() - 1
+    }
+
+    fn end(&mut self, number: usize) {
+        self.lives[number].is_dropped = true;
+        self.lives[number].spec.id.and_then(|id| self.living.remove(&id));
+        self.recent = None;
+    }
+
+    /// The number of the collection that `operation` acts on.
+    #[inline]
+    pub fn find(&mut self, operation: &Operation<'_>) -> usize {
+        match (self.recent, operation.collection_id) {
+            (Some((recent, number)), Some(id)) if recent == id => number,
+            (_, id) => {
+                let known = id.and_then(|id| self.living.get(&id).copied());
+                let number = known.unwrap_or_else(|| self.find_unlisted(operation));
+                self.recent = id.map(|id| (id, number));
+                number
+            }
+        }
+    }
+
+    /// A client's own `applyOps` may carry no UUID, and a dump lists none for some collections.
+    fn find_unlisted(&mut self, operation: &Operation<'_>) -> usize {
+        let (namespace, id) = (operation.namespace(), operation.collection_id);
+        let Some(number) = self.named(&namespace, |own| id.is_none() || own.is_none()) else {
+            let spec = CollectionSpec { namespace, id, options: RawDocumentBuf::new(), indexes: Vec::new() };
+            return self.begin(spec, Start::Missing);
+        };
+        if let Some(id) = id {
+            self.lives[number].spec.id = Some(id);
+            self.living.insert(id, number);
+        }
+        number
+    }
+
+    fn named(&self, namespace: &Namespace, fits: impl Fn(Option<CollectionId>) -> bool) -> Option<usize> {
+        let is_it = |life: &Life| !life.is_dropped && fits(life.spec.id) && life.spec.namespace == *namespace;
+        self.lives.iter().rposition(is_it)
+    }
+
+    #[inline]
+    pub fn confirm(&mut self, number: usize) {
+        self.lives[number].is_certain = true;
+    }
+
+    /// Notes that writes to the collection were passed over, so that it cannot be yielded short.
+    pub fn mark_incomplete(&mut self, operation: &Operation<'_>) {
+        let number = self.find(operation);
+        self.lives[number].start = Start::Missing;
+    }
+
+    pub fn apply(&mut self, command: Command<'_>, operation: &Operation<'_>) -> Result<()> {
+        if command == Command::DropDatabase {
+            self.views.clear(operation.database);
+            for number in 0..self.lives.len() {
+                let life = &self.lives[number];
+                if !life.is_dropped && life.spec.namespace.database() == operation.database {
+                    self.end(number);
+                }
+            }
+            return Ok(());
+        }
+        if Purpose::of(operation.database, operation.collection) == Purpose::Views {
+            if command == Command::Drop {
+                self.views.clear(operation.database);
+            }
+            return Ok(());
+        }
+        let number = self.find(operation);
+        self.confirm(number);
+        match command {
+            Command::Drop => self.end(number),
+            Command::Empty => {
+                self.end(number);
+                self.begin(self.lives[number].spec.clone(), Start::Empty);
+            }
+            Command::Rename(database, collection) => {
+                self.rename(number, Namespace::new(database, collection), operation.object)?;
+            }
+            // The life goes on under its number: a transaction's writes arrive before its commands.
+            Command::Create => {
+                self.lives[number].start = Start::Empty;
+                self.lives[number].spec.namespace = operation.namespace();
+                definition::change(&mut self.lives[number].spec, command, operation)?;
+            }
+            _ => definition::change(&mut self.lives[number].spec, command, operation)?,
+        }
+        Ok(())
+    }
+
+    fn rename(&mut self, number: usize, to: Namespace, command: &[u8]) -> Result<()> {
+        let replaced = raw::field(command, "dropTarget")?.and_then(|target| {
+            let Some(id) = CollectionId::from_element(target) else {
+                return self.named(&to, |_| target.is_true());
+            };
+            self.living.get(&id).copied().or_else(|| self.named(&to, |own| own.is_none()))
+        });
+        if let Some(replaced) = replaced.filter(|&replaced| replaced != number) {
+            self.end(replaced);
+        }
+        let spec = &mut self.lives[number].spec;
+        spec.namespace = to;
+        if !raw::field(command, "stayTemp")?.is_some_and(|stay| stay.is_true()) {
+            spec.options = raw::without(spec.options.as_bytes(), &["temp"])?;
+        }
+        Ok(())
+    }
+
+    /// The collections that exist, with their numbers, and the views.
+    pub fn finish(self) -> (impl Iterator<Item = (usize, Life)>, impl Iterator<Item = CollectionSpec>) {
+        let lives = self.lives.into_iter().enumerate();
+        (lives.filter(|(_, life)| !life.is_dropped && life.is_certain), self.views.into_specs())
+    }
+}

@@ -1,0 +1,91 @@
+//! Records in memory: one block of bytes, and a small index that is what gets sorted.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+const PREFIX_BYTES: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Buffer {
+    bytes: Vec<u8>,
+    index: Vec<Place>,
+}
+
+struct Place {
+    /// The start of the key, which settles nearly every comparison without a look at the bytes.
+    prefix: [u64; 2],
+    start: usize,
+    group: u32,
+    key_bytes: u32,
+    value_bytes: u32,
+}
+
+impl Place {
+    #[inline]
+    fn key<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
+        &bytes[self.start..][..self.key_bytes as usize]
+    }
+
+    /// Orders two keys that have the same prefix.
+    fn compare_rest(&self, other: &Self, bytes: &[u8]) -> Ordering {
+        if self.key_bytes.max(other.key_bytes) as usize <= PREFIX_BYTES {
+            self.key_bytes.cmp(&other.key_bytes)
+        } else {
+            self.key(bytes).cmp(other.key(bytes))
+        }
+    }
+}
+
+impl Buffer {
+    #[inline]
+    pub fn push(&mut self, group: u32, key: &[u8], head: &[u8], body: &[u8]) {
+        let (mut padded, known) = ([0; PREFIX_BYTES], key.len().min(PREFIX_BYTES));
+        padded[..known].copy_from_slice(&key[..known]);
+        let prefix = u128::from_be_bytes(padded);
+        self.index.push(Place {
+            prefix: [(prefix >> 64) as u64, prefix as u64],
+            start: self.bytes.len(),
+            group,
+            key_bytes: key.len() as u32,
+            value_bytes: (head.len() + body.len()) as u32,
+        });
+        for part in [key, head, body] {
+            self.bytes.extend_from_slice(part);
+        }
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.bytes.len() + self.index.len() * size_of::<Place>()
+    }
+
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.index.clear();
+    }
+
+    pub fn sort(&mut self) {
+        self.index.sort_unstable_by(|a, b| {
+            (a.group, a.prefix[0], a.prefix[1])
+                .cmp(&(b.group, b.prefix[0], b.prefix[1]))
+                .then_with(|| a.compare_rest(b, &self.bytes).then(a.start.cmp(&b.start)))
+        });
+    }
+
+    /// The positions of a group's records, once they are sorted.
+    pub fn positions(&self, group: u32) -> Range<usize> {
+        self.index.partition_point(|place| place.group < group)
+            ..self.index.partition_point(|place| place.group <= group)
+    }
+
+    #[inline]
+    pub fn record(&self, position: usize) -> (u32, &[u8], &[u8]) {
+        let place = &self.index[position];
+        let (key, rest) = self.bytes[place.start..].split_at(place.key_bytes as usize);
+        (place.group, key, &rest[..place.value_bytes as usize])
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = (u32, &[u8], &[u8])> {
+        (0..self.index.len()).map(|position| self.record(position))
+    }
+}
