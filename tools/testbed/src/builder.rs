@@ -101,7 +101,7 @@ impl Builder {
         Self { programs: folder.into(), ..self }
     }
 
-    /// Leaves out test commands and the long snapshot history, which would distort a benchmark.
+    /// Leaves out test commands, the long snapshot history and the savings that would distort a benchmark.
     pub fn like_production(self) -> Self {
         Self { for_tests: false, ..self }
     }
@@ -148,7 +148,7 @@ impl Builder {
     }
 
     fn site(self) -> Site {
-        let temporary = Folder::create();
+        let temporary = if self.for_tests { Folder::create_for_server() } else { Folder::create() };
         let folder = self.kept_in.clone().unwrap_or_else(|| temporary.path().into());
         Site {
             security: Security::create(temporary.path(), self.auth, self.tls),
@@ -189,6 +189,8 @@ impl Site {
         let mut parameters = self.settings.parameters.clone();
         if self.settings.for_tests {
             parameters.entry("minSnapshotHistoryWindowInSeconds".into()).or_insert("3600".into());
+            // Else each start writes hundreds of megabytes of empty journal.
+            arguments.push("--wiredTigerEngineConfigString=log=(prealloc=false,file_max=20MB)".into());
         }
         arguments.push(format!("--dbpath={}", self.folder.join(name).display()));
         arguments.push("--setParameter=shutdownTimeoutMillisForSignaledShutdown=0".into());

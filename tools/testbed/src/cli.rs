@@ -3,6 +3,7 @@
 use std::{
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
+    process::Command,
     sync::Arc,
 };
 
@@ -51,14 +52,23 @@ impl Cli {
     }
 
     pub fn spawn(&self, arguments: &[&str]) -> Process {
-        Process::start(&self.binary, |command| {
-            for (name, _) in std::env::vars_os() {
-                if HIDDEN_VARIABLES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
-                    command.env_remove(name);
-                }
+        Process::start(&self.binary, |command| self.configure(command).args(arguments))
+    }
+
+    /// For a caller that needs pipes, or the process itself.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.binary);
+        self.configure(&mut command).args(arguments);
+        command
+    }
+
+    fn configure<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        for (name, _) in std::env::vars_os() {
+            if HIDDEN_VARIABLES.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+                command.env_remove(name);
             }
-            command.args(arguments).envs(self.environment.clone()).current_dir(self.folder())
-        })
+        }
+        command.envs(self.environment.clone()).current_dir(self.folder())
     }
 
     /// Runs to the end, whatever the exit status.

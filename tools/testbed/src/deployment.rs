@@ -1,6 +1,6 @@
 //! A running MongoDB of any layout.
 
-use bson::{Bson, Document, Timestamp, doc};
+use bson::{Bson, Document, RawArrayBuf, RawDocumentBuf, Timestamp, doc, rawdoc};
 use futures::future::join_all;
 use mongodb::Client;
 
@@ -10,6 +10,9 @@ use crate::{
     member::{admin, connect},
     security::{create_user, escape},
 };
+
+const INSERT_BYTES_MAX: usize = 4 << 20;
+const INSERT_DOCUMENTS_MAX: usize = 100_000;
 
 /// A standalone server, a replica set or a sharded cluster, on loopback.
 ///
@@ -82,7 +85,40 @@ impl Deployment {
 
     /// Runs a command on `admin` that must succeed.
     pub async fn admin(&self, command: Document) -> Document {
-        admin(&self.client, command).await
+        self.run("admin", command).await
+    }
+
+    /// Runs a command that must succeed, in each of its writes too.
+    pub async fn run(&self, database: &str, command: Document) -> Document {
+        let reply = self.client.database(database).run_command(command.clone()).await;
+        let reply = reply.unwrap_or_else(|error| panic!("{command} failed: {error}"));
+        assert!(!reply.contains_key("writeErrors"), "{command} failed: {reply}");
+        reply
+    }
+
+    /// Inserts into `database.name`, in order, with no decoding on the way.
+    pub async fn insert(&self, namespace: &str, documents: impl IntoIterator<Item = RawDocumentBuf>) {
+        let (database, name) = namespace.split_once('.').unwrap();
+        let mut documents = documents.into_iter().peekable();
+        while let Some(first) = documents.next() {
+            let (mut batch, mut count) = (RawArrayBuf::from_iter([first]), 1);
+            while let Some(next) =
+                documents.next_if(|next| batch.as_bytes().len() + next.as_bytes().len() < INSERT_BYTES_MAX)
+            {
+                batch.push(next);
+                count += 1;
+                if count == INSERT_DOCUMENTS_MAX {
+                    break;
+                }
+            }
+            self.write(database, rawdoc! { "insert": name, "documents": batch }).await;
+        }
+    }
+
+    /// Like [`run`](Self::run), for a command that is too large to decode or print.
+    pub async fn write(&self, database: &str, command: RawDocumentBuf) {
+        let reply = self.client.database(database).run_raw_command(command).await.unwrap();
+        assert!(!reply.contains_key("writeErrors"), "a write to {database} failed: {reply}");
     }
 
     /// A cluster time at or after every write that has been acknowledged through [`uri`](Self::uri).

@@ -9,11 +9,16 @@ mod cli;
 mod compare;
 mod deployment;
 mod member;
+pub mod orders;
 mod port;
 mod process;
+mod proxy;
 mod replica_set;
+mod s3;
 mod security;
+pub mod traffic;
 mod wait;
+pub mod zoo;
 
 pub use builder::Builder;
 pub use cli::Cli;
@@ -22,8 +27,10 @@ pub use deployment::Deployment;
 pub use member::Member;
 pub use port::Port;
 pub use process::{Finished, Folder, Process};
+pub use proxy::{Direction, Fault, Link, Proxy};
 pub use replica_set::ReplicaSet;
 pub use rustix::process::Signal;
+pub use s3::S3Server;
 pub use security::Certificates;
 pub use wait::{wait_for, wait_until};
 

@@ -16,6 +16,7 @@ use tempfile::TempDir;
 
 /// `kill 0` ends the watcher's own process group, which holds nothing but it and the program.
 const WATCHED: &str = r#"exec 3<&0; (read _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec "$@" </dev/null 3<&-"#;
+const AMPLE_BYTES: u64 = 8 << 30;
 const RUN_LIMIT: Duration = Duration::from_secs(600);
 
 /// A running program. It is killed on drop.
@@ -126,7 +127,18 @@ pub struct Folder {
 
 impl Folder {
     pub fn create() -> Self {
-        let folder = TempDir::with_prefix("tidemark-").unwrap();
+        Self::create_in(&std::env::temp_dir())
+    }
+
+    /// In memory if there is ample room. A server then creates collections three times as fast.
+    pub(crate) fn create_for_server() -> Self {
+        let memory = Path::new("/dev/shm");
+        let free_bytes = rustix::fs::statvfs(memory).map_or(0, |room| room.f_bavail * room.f_frsize);
+        if free_bytes > AMPLE_BYTES { Self::create_in(memory) } else { Self::create() }
+    }
+
+    fn create_in(parent: &Path) -> Self {
+        let folder = TempDir::with_prefix_in("tidemark-", parent).unwrap();
         // The pause lets the servers that write there die first.
         let sweeper = Command::new("/bin/sh")
             .args(["-c", r#"read _; sleep 1; rm -rf "$1""#, "sh"])

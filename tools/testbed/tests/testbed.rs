@@ -1,13 +1,21 @@
 //! The test bed itself: a comparison that cannot fail would prove nothing.
 
 use bson::{Document, doc};
-use tidemark_testbed::{Deployment, assert_same, assert_same_at, differences};
+use tidemark_testbed::{
+    Deployment, Direction, Fault, S3Server, assert_same, assert_same_at, differences, documents, namespaces,
+    traffic::{self, Kind},
+    zoo,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 #[tokio::test]
 async fn the_comparison_sees_types_order_options_indexes_and_the_past() {
     let (source, target) = tokio::join!(Deployment::replica_set(1), Deployment::standalone());
     let run = async |deployment: &Deployment, command: Document| {
-        deployment.client().database("d").run_command(command).await.unwrap();
+        deployment.run("d", command).await;
     };
     for side in [&source, &target] {
         run(side, doc! { "insert": "same", "documents": [{ "_id": 1 }, { "_id": 2 }] }).await;
@@ -67,4 +75,41 @@ async fn a_secured_cluster_grows() {
     cluster.add_shard().await;
     cluster.create_shard_user("local", "p@ss", &["backup"]).await;
     assert_eq!(cluster.admin(doc! { "listShards": 1 }).await.get_array("shards").unwrap().len(), 2);
+    traffic::prepare(&cluster).await;
+    let running = traffic::start(
+        &cluster,
+        &[Kind::Transfers, Kind::Edits, Kind::Readings, Kind::Ddl, Kind::Migrations],
+    );
+    running.advance(3).await;
+    running.stop().await;
+    let accounts = documents(&cluster, "bank.accounts", None).await;
+    assert_eq!(
+        accounts.iter().map(|account| account.get_i32("balance").unwrap()).sum::<i32>(),
+        traffic::TOTAL_BALANCE
+    );
+}
+
+#[tokio::test]
+async fn the_zoo_loads_and_can_be_compared() {
+    let server = Deployment::standalone().await;
+    zoo::load(&server).await;
+    assert!(namespaces(&server).await.len() > 25);
+    assert_same(&server, &server).await;
+}
+
+#[tokio::test]
+async fn the_proxy_spoils_one_request_to_the_s3_server() {
+    let s3 = S3Server::start().await;
+    let (proxy, _) = s3.behind_proxy().await;
+    proxy.inject([Fault::Status(503), Fault::Cut(Direction::ToClient, 6)]);
+    for expected in ["HTTP/1.1 503", "HTTP/1", "HTTP/1.1 200"] {
+        let (mut stream, mut reply) = (TcpStream::connect(proxy.host()).await.unwrap(), String::new());
+        stream
+            .write_all(b"GET /minio/health/live HTTP/1.1\r\nHost: s3\r\nConnection: close\r\n\r\n")
+            .await
+            .unwrap();
+        stream.read_to_string(&mut reply).await.unwrap();
+        assert_eq!(reply.get(..12).unwrap_or(&reply), expected);
+    }
+    assert_eq!(proxy.take_requests(), ["GET /minio/health/live"; 3]);
 }
