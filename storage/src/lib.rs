@@ -1,1 +1,42 @@
-//! Object stores, and Tidemark's repository on them.
+//! Object stores, and Tidemark's repository on them. Nothing here knows a MongoDB server.
+//!
+//! A [`Repository`] lives on a [`Store`]. A [`FrameWriter`] turns batches of documents into frames
+//! in packs, a [`Manifest`] names them, and publishing it makes the backup exist. The [`Timeline`]
+//! says what can be restored, and gives the [`Plan`] for a moment. `docs/format.md` has the bytes.
+
+mod activity;
+mod background;
+mod buffers;
+mod catalog;
+mod checkpoint;
+mod checks;
+pub mod format;
+mod frames;
+mod id;
+mod manifest;
+mod open;
+mod outcome;
+mod passwords;
+mod repository;
+mod segments;
+mod store;
+mod summary;
+mod timeline;
+mod workers;
+
+pub use activity::Activity;
+pub use background::settle;
+pub use checks::{Check, CheckKind, LastCheck};
+pub use format::cipher::SpillKey;
+pub use frames::{FrameRef, FrameWriter, PendingFrame};
+pub use id::BackupId;
+pub use manifest::{
+    CollectionCopy, Consistency, Group, Layout, Manifest, Origin, SetCopy, SetOplog, SetRole,
+};
+pub use open::OpenOptions;
+pub use passwords::Password;
+pub use repository::Repository;
+pub use segments::SegmentRef;
+pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, open_store};
+pub use summary::{BackupSummary, SetSummary};
+pub use timeline::{Plan, Range, Timeline, Wanted};

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tidemark_model::{CollectionSpec, OplogSpan, Point, Selection, Sharding};
 
+use crate::format::cipher::Secrets;
 use crate::{BackupId, FrameRef};
 
 /// How exactly a backup shows one moment.
@@ -52,6 +53,20 @@ pub struct Group {
     pub selection: Selection,
 }
 
+impl Group {
+    /// The same group, with one spelling for "everything".
+    pub(crate) fn canonical(&self) -> Self {
+        let selection =
+            if self.selection.is_everything() { Selection::default() } else { self.selection.clone() };
+        Self { deployment: self.deployment.clone(), selection }
+    }
+
+    /// What stands for the group in keys.
+    pub(crate) fn token(&self, secrets: &Secrets) -> String {
+        secrets.token(serde_json::json!(self.canonical()).to_string().as_bytes())
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub id: BackupId,
@@ -70,6 +85,16 @@ pub struct Manifest {
     pub sets: Vec<SetCopy>,
     /// What could not be saved, in words for the user.
     pub omissions: Vec<String>,
+}
+
+impl Manifest {
+    /// Every frame of the backup, its oplog's too.
+    pub fn frames(&self) -> impl Iterator<Item = &FrameRef> {
+        self.sets.iter().flat_map(|set| {
+            let copied = set.collections.iter().flat_map(|collection| &collection.frames);
+            copied.chain(set.oplog.iter().flat_map(|oplog| &oplog.frames))
+        })
+    }
 }
 
 /// What a replica set is to its deployment.

@@ -1,0 +1,86 @@
+//! Large buffers, used again so that their pages are not faulted in for every frame.
+
+use std::collections::VecDeque;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+
+/// The allocator reuses smaller buffers well by itself.
+const POOLED_BYTES_MIN: usize = 128 << 10;
+const IDLE_BYTES_MAX: usize = 36 << 20;
+
+static IDLE: Mutex<VecDeque<Vec<u8>>> = Mutex::new(VecDeque::new());
+
+fn idle() -> MutexGuard<'static, VecDeque<Vec<u8>>> {
+    IDLE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A `Vec` that goes back to the process's pool when it is dropped.
+pub struct Buffer(Vec<u8>);
+
+impl Buffer {
+    /// An empty buffer with room for `bytes`, and at most half as much again.
+    pub fn with_capacity(bytes: usize) -> Self {
+        if bytes < POOLED_BYTES_MIN {
+            return Self(Vec::with_capacity(bytes));
+        }
+        let mut idle = idle();
+        let fitting =
+            idle.iter().rposition(|buffer| (bytes..=bytes + bytes / 2).contains(&buffer.capacity()));
+        // The spare room lets the next, slightly larger frame use the same buffer.
+        Self(fitting.and_then(|at| idle.remove(at)).unwrap_or_else(|| Vec::with_capacity(bytes + bytes / 8)))
+    }
+
+    pub fn freeze(self) -> Bytes {
+        Bytes::from_owner(self)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if !(POOLED_BYTES_MIN..=IDLE_BYTES_MAX).contains(&self.0.capacity()) {
+            return;
+        }
+        self.0.clear();
+        let mut idle = idle();
+        idle.push_back(std::mem::take(&mut self.0));
+        while idle.iter().map(Vec::capacity).sum::<usize>() > IDLE_BYTES_MAX {
+            idle.pop_front();
+        }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = Vec<u8>;
+
+    fn deref(&self) -> &Vec<u8> {
+        &self.0
+    }
+}
+
+impl DerefMut for Buffer {
+    fn deref_mut(&mut self) -> &mut Vec<u8> {
+        &mut self.0
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// The same bytes, which keep `payment` until the last slice of them is gone.
+pub(crate) fn paid(bytes: impl AsRef<[u8]> + Send + 'static, payment: impl Send + 'static) -> Bytes {
+    struct Paid<B, P> {
+        bytes: B,
+        _payment: P,
+    }
+    impl<B: AsRef<[u8]>, P> AsRef<[u8]> for Paid<B, P> {
+        fn as_ref(&self) -> &[u8] {
+            self.bytes.as_ref()
+        }
+    }
+    Bytes::from_owner(Paid { bytes, _payment: payment })
+}

@@ -1,0 +1,195 @@
+//! Everything under `catalog/`, read with one listing and an index of what was read before.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use serde::{Deserialize, Serialize};
+use tidemark_model::{Break, Error, ErrorKind, Point, Result};
+
+use crate::format::keys::{self, Key};
+use crate::format::object;
+use crate::outcome::Outcome;
+use crate::repository::{Listed, damage, each};
+use crate::{BackupId, BackupSummary, Check, CheckKind, LastCheck, Repository};
+
+/// A new index is written once this many records are not in the last one.
+const UNINDEXED_MAX: usize = 8;
+
+/// A copy of the catalog's records. Only what a listing confirms is taken from it.
+#[derive(Default, Serialize, Deserialize)]
+struct Index {
+    records: Vec<Record>,
+    last_checks: Vec<Checked>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    key: String,
+    /// The object's length, which shows the one replacement there is: see `copy`.
+    bytes: u64,
+    /// Neither is set for a check or an abandoned backup.
+    backup: Option<BackupSummary>,
+    oplog_break: Option<Break>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Checked {
+    backup: BackupId,
+    kind: CheckKind,
+    /// The key of the check's record.
+    pub key: String,
+    pub last: LastCheck,
+}
+
+#[derive(Default)]
+pub(crate) struct Catalog {
+    /// Deleted ones too, until their data is gone.
+    pub published: BTreeMap<BackupId, BackupSummary>,
+    pub abandoned: BTreeSet<BackupId>,
+    /// When each tombstone was written, by the store's clock.
+    pub deleted: BTreeMap<BackupId, jiff::Timestamp>,
+    /// The newest change of each pin: its serial, and whether it is on.
+    pub pins: BTreeMap<BackupId, (u64, bool)>,
+    /// By group.
+    pub breaks: HashMap<String, Vec<Break>>,
+    pub trims: HashMap<String, Point>,
+    pub last_checks: BTreeMap<(BackupId, CheckKind), Checked>,
+    pub unreadable: Vec<(Key, Error)>,
+}
+
+impl Repository {
+    pub(crate) async fn catalog(&self) -> Result<Catalog> {
+        self.catalog_of(&self.list(keys::CATALOG).await?).await
+    }
+
+    /// The catalog that a listing shows. Other objects in it are ignored.
+    pub(crate) async fn catalog_of(&self, listed: &[Listed]) -> Result<Catalog> {
+        let mut catalog = Catalog::default();
+        let (index, _) = self.read_records(listed, &mut catalog.unreadable).await?;
+        let mut records: HashMap<_, _> =
+            index.records.into_iter().map(|record| (record.key.clone(), record)).collect();
+        for Listed { key, info } in listed {
+            match (key, records.remove(&info.key)) {
+                (Key::Outcome(id), Some(Record { backup: Some(summary), .. })) => {
+                    catalog.published.insert(id.clone(), summary);
+                }
+                (Key::Outcome(id), Some(_)) => drop(catalog.abandoned.insert(id.clone())),
+                (Key::Tombstone(id), _) => drop(catalog.deleted.insert(id.clone(), info.modified)),
+                (Key::Pin { backup, serial, pinned }, _) => {
+                    let newest = catalog.pins.entry(backup.clone()).or_default();
+                    *newest = (*serial, *pinned).max(*newest);
+                }
+                (Key::Break { group, at }, record) => {
+                    // The key alone ends the range.
+                    let unknown = || Break { at: *at, reason: format!("see the damaged object {key}") };
+                    let found = record.and_then(|record| record.oplog_break).unwrap_or_else(unknown);
+                    catalog.breaks.entry(group.clone()).or_default().push(found);
+                }
+                (Key::Trim { group, through }, _) => {
+                    let newest = catalog.trims.entry(group.clone()).or_default();
+                    *newest = (*through).max(*newest);
+                }
+                _ => (),
+            }
+        }
+        let by_backup = |checked: Checked| ((checked.backup.clone(), checked.kind), checked);
+        catalog.last_checks = index.last_checks.into_iter().map(by_backup).collect();
+        Ok(catalog)
+    }
+
+    /// Writes a new index if the last has fallen behind. Nothing depends on its success.
+    pub(crate) async fn refresh_index(&self) {
+        let refresh = async {
+            let listed = self.list(keys::CATALOG).await?;
+            if listed.iter().filter(|object| is_indexed(&object.key)).count() < UNINDEXED_MAX {
+                return Ok(());
+            }
+            let (index, unindexed) = self.read_records(&listed, &mut Vec::new()).await?;
+            if unindexed >= UNINDEXED_MAX {
+                let name =
+                    format!("{:016x}{:08x}", jiff::Timestamp::now().as_microsecond(), rand::random::<u32>());
+                self.create(&Key::Index(name), &index).await?;
+                let older =
+                    listed.into_iter().map(|object| object.key).filter(|key| matches!(key, Key::Index(_)));
+                self.tidy(older.collect()).await;
+            }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = refresh.await {
+            tracing::debug!(%error, "cannot refresh the index");
+        }
+    }
+
+    /// An index of all listed records, and the number that had to be read for it.
+    async fn read_records(
+        &self,
+        listed: &[Listed],
+        unreadable: &mut Vec<(Key, Error)>,
+    ) -> Result<(Index, usize)> {
+        let mut old = Index::default();
+        if let Some(newest) = listed.iter().rfind(|object| matches!(object.key, Key::Index(_))) {
+            match self.read(&newest.key).await {
+                Err(error) if error.kind() == ErrorKind::Damaged => (),
+                read => old = read?.unwrap_or_default(),
+            }
+        }
+        let mut known: HashMap<_, _> =
+            old.records.into_iter().map(|record| (record.key.clone(), record)).collect();
+        let (mut records, mut unknown) = (Vec::new(), Vec::new());
+        for object in listed.iter().filter(|object| is_indexed(&object.key)) {
+            match known.remove(&object.info.key).filter(|record| record.bytes == object.info.bytes) {
+                Some(record) => records.push(record),
+                None => unknown.push(object.clone()),
+            }
+        }
+        let (indexed, mut checks) = (records.len(), old.last_checks);
+        let read =
+            each(unknown, |object: Listed| async move { Ok((self.read_record(&object).await, object.key)) });
+        for (read, key) in read.await? {
+            match read {
+                Ok(Some((record, checked))) => {
+                    records.push(record);
+                    checks.extend(checked);
+                }
+                Ok(None) => (),
+                Err(error) if error.kind() == ErrorKind::Damaged => unreadable.push((key, error)),
+                Err(error) => return Err(error),
+            }
+        }
+        let live: BTreeSet<_> =
+            records.iter().filter_map(|record| Some(&record.backup.as_ref()?.id)).collect();
+        checks.retain(|checked| live.contains(&checked.backup));
+        checks.sort_by(|a, b| (&a.backup, a.kind, b.last.at).cmp(&(&b.backup, b.kind, a.last.at)));
+        checks.dedup_by(|a, b| (&a.backup, a.kind) == (&b.backup, b.kind));
+        let unindexed = records.len() - indexed;
+        Ok((Index { records, last_checks: checks }, unindexed))
+    }
+
+    async fn read_record(&self, Listed { key, info }: &Listed) -> Result<Option<(Record, Vec<Checked>)>> {
+        let Some(document) = self.read_document(key).await? else { return Ok(None) };
+        let mut record = Record { key: info.key.clone(), bytes: info.bytes, backup: None, oplog_break: None };
+        let (mut checks, named) = (Vec::new(), |error| damage(key, error));
+        match key {
+            Key::Outcome(_) => {
+                let outcome: Outcome = object::from_bson(&document).map_err(named)?;
+                record.backup = outcome.published.map(|published| published.summary);
+            }
+            Key::Break { .. } => record.oplog_break = Some(object::from_bson(&document).map_err(named)?),
+            _ => {
+                let Check { kind, at, seconds, passed, failed, .. } =
+                    object::from_bson(&document).map_err(named)?;
+                for (backups, ok) in [(passed, true), (failed, false)] {
+                    let last = LastCheck { at, ok, seconds };
+                    let checked =
+                        |backup| Checked { backup, kind, key: info.key.clone(), last: last.clone() };
+                    checks.extend(backups.into_iter().map(checked));
+                }
+            }
+        }
+        Ok(Some((record, checks)))
+    }
+}
+
+/// Whether the object says more than its key does.
+fn is_indexed(key: &Key) -> bool {
+    matches!(key, Key::Outcome(_) | Key::Break { .. } | Key::Check(_))
+}

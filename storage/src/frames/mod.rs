@@ -1,0 +1,62 @@
+//! Documents on their way into packs and out of them.
+
+mod read;
+mod write;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidemark_model::{Batch, Error, Result};
+
+pub use write::{FrameWriter, PendingFrame};
+
+use crate::buffers::paid;
+use crate::format::cipher::{Cipher, Secrets};
+use crate::format::frame::{self, Place};
+
+/// Where one batch of documents is stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FrameRef {
+    pub(crate) pack: Arc<str>,
+    pub(crate) offset: u64,
+    /// Its number among its writer's frames, and so its nonce.
+    serial: u64,
+    /// The frame's own checksum, so that no other sound frame passes for it.
+    checksum: i64,
+    pub documents: u64,
+    /// The sum of the documents' sizes.
+    pub bytes: u64,
+    pub stored_bytes: u64,
+}
+
+impl FrameRef {
+    pub(crate) fn end(&self) -> u64 {
+        self.offset.saturating_add(self.stored_bytes)
+    }
+
+    /// Checks `stored` against this reference. The documents keep `payment` while they live.
+    pub(crate) fn decode(
+        &self,
+        stored: &Bytes,
+        cipher: Option<&Cipher>,
+        payment: impl Send + 'static,
+    ) -> Result<Batch> {
+        if frame::stated_checksum(stored) != self.checksum
+            || frame::content_length(stored)? as u64 != self.bytes
+        {
+            return Err(Error::damaged("a frame is not the one that the manifest names"));
+        }
+        let content = frame::decode(stored, Place { cipher, serial: self.serial })?;
+        let batch = Batch::from_stream(paid(content, payment))?;
+        if batch.len() as u64 != self.documents {
+            return Err(Error::damaged("a frame does not hold as many documents as the manifest says"));
+        }
+        Ok(batch)
+    }
+}
+
+/// All packs of one writer share a key, since a frame is sealed before its pack is known.
+pub(crate) fn pack_cipher(secrets: &Secrets, pack: &str) -> Result<Option<Cipher>> {
+    secrets.cipher(pack.rsplit_once('-').map_or(pack, |(writer, _)| writer).as_bytes())
+}

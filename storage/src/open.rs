@@ -1,0 +1,142 @@
+//! Opening a repository, and creating one.
+
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use serde::{Deserialize, Serialize};
+use tidemark_model::{Error, ErrorKind, Result};
+
+use crate::format::cipher::{Secrets, random_key};
+use crate::format::keys::Key;
+use crate::id::random_name;
+use crate::repository::missing;
+use crate::{Password, Repository, Store, open_store};
+
+/// How to open a repository.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct OpenOptions {
+    /// Create it if the place is empty.
+    pub create: bool,
+    /// Encrypts a new repository, and opens an encrypted one.
+    pub password: Option<Password>,
+    /// Refuse a repository that is not encrypted, and do not create one.
+    pub require_encryption: bool,
+}
+
+/// The object that makes a place a repository.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Marker {
+    pub id: String,
+    encrypted: bool,
+    created: jiff::Timestamp,
+}
+
+impl Repository {
+    /// Opens the repository in a folder, or at a location such as `s3://bucket/prefix`.
+    pub async fn open(location: &str, options: &OpenOptions) -> Result<Self> {
+        Self::on_store(open_store(location).await?, options).await
+    }
+
+    pub async fn on_store(store: Arc<dyn Store>, options: &OpenOptions) -> Result<Self> {
+        if options.require_encryption && options.password.is_none() {
+            return Err(needs_password("encryption is required, and no password was given"));
+        }
+        let locked = Self::locked(store);
+        if let Some(marker) = locked.marker().await? {
+            return locked.unlock(marker, options).await;
+        }
+        if !options.create {
+            return Err(Error::new(
+                ErrorKind::NotFound,
+                format!("there is no repository at {}", locked.location()),
+            )
+            .with_hint("check --repo or TIDEMARK_REPO; the first `tidemark backup` creates one"));
+        }
+        locked.initialize(options).await
+    }
+
+    /// Reads and writes only the objects that need no password.
+    pub(crate) fn locked(store: Arc<dyn Store>) -> Self {
+        Self {
+            store,
+            secrets: Arc::new(Secrets::plain("")),
+            id: "".into(),
+            created: false,
+            written: Arc::default(),
+        }
+    }
+
+    /// `None` if the place is empty, and so fit for a new repository.
+    pub(crate) async fn marker(&self) -> Result<Option<Marker>> {
+        if let Some(marker) = self.read(&Key::Marker).await? {
+            return Ok(Some(marker));
+        }
+        // A creation writes its key file first, so one alone means nothing.
+        let mut others = self.store.list("").try_filter(|object| {
+            std::future::ready(!matches!(Key::parse(&object.key), Some(Key::Password(_))))
+        });
+        let Some(other) = others.try_next().await? else { return Ok(None) };
+        // Another process may have created the repository since the first look.
+        match (self.read(&Key::Marker).await?, Key::parse(&other.key)) {
+            (Some(marker), _) => Ok(Some(marker)),
+            (None, Some(_)) => Err(missing(format!("the marker {}/{}", self.location(), Key::Marker))),
+            (None, None) => Err(Error::refused(format!(
+                "{} is not a repository, and holds other files, such as {:?}",
+                self.location(),
+                other.key
+            ))
+            .with_hint("give --repo an existing repository, or a new or empty folder or prefix")),
+        }
+    }
+
+    async fn initialize(self, options: &OpenOptions) -> Result<Self> {
+        let id = random_name();
+        let secrets = match options.password {
+            Some(_) => Secrets::encrypted(random_key()?),
+            None => Secrets::plain(&id),
+        };
+        let new = Self { secrets: Arc::new(secrets), id: id.as_str().into(), created: true, ..self };
+        let key_file = match &options.password {
+            Some(password) => Some(Key::Password(new.write_key_file(password).await?)),
+            None => None,
+        };
+        let marker = Marker { id, encrypted: new.is_encrypted(), created: jiff::Timestamp::now() };
+        if new.create(&Key::Marker, &marker).await? {
+            return Ok(new);
+        }
+        let winner: Marker = new.read(&Key::Marker).await?.ok_or_else(|| missing(Key::Marker))?;
+        // A write whose reply was lost finds its own object when it is sent again.
+        if winner.id == marker.id {
+            return Ok(new);
+        }
+        if let Some(key_file) = key_file {
+            // If it stays, it is ignored: it names another repository.
+            let _ = new.store.delete(&key_file.to_string()).await;
+        }
+        Self::locked(new.store).unlock(winner, options).await
+    }
+
+    async fn unlock(mut self, marker: Marker, options: &OpenOptions) -> Result<Self> {
+        self.id = marker.id.into();
+        let location = self.location();
+        let secrets = match (marker.encrypted, &options.password) {
+            (true, Some(password)) => Secrets::encrypted(self.find_master_key(password).await?),
+            (false, None) => Secrets::plain(&self.id),
+            (true, None) => return Err(needs_password(format!("the repository {location} is encrypted"))),
+            (false, Some(_)) => {
+                return Err(Error::refused(format!(
+                    "a password was given, but the repository {location} is not encrypted"
+                ))
+                .with_hint(
+                    "unset TIDEMARK_PASSWORD and --password-file, or back up to a new repository to encrypt",
+                ));
+            }
+        };
+        Ok(Self { secrets: Arc::new(secrets), ..self })
+    }
+}
+
+fn needs_password(message: impl std::fmt::Display) -> Error {
+    Error::refused(message).with_hint("set TIDEMARK_PASSWORD, or give --password-file")
+}

@@ -1,0 +1,144 @@
+//! Key files: the repository's master key, locked once under each password.
+
+use std::sync::Arc;
+
+use argon2::{Algorithm, Argon2, Params, Version};
+use serde::{Deserialize, Serialize};
+use tidemark_model::{Error, ErrorKind, Result};
+use zeroize::Zeroizing;
+
+use crate::format::cipher::{Cipher, KeyBytes};
+use crate::format::keys::{self, Key};
+use crate::id::random_name;
+use crate::repository::{damage, missing};
+use crate::{Repository, workers};
+
+const MEMORY_KIB: u32 = 19 << 10;
+const PASSES: u32 = 2;
+/// A key file cannot make a reader spend more than this.
+const MEMORY_KIB_MAX: u32 = 1 << 20;
+const PASSES_MAX: u32 = 64;
+
+/// A password, or the content of a key file. It is wiped from memory, and never printed.
+#[derive(Clone)]
+pub struct Password(Arc<Zeroizing<Vec<u8>>>);
+
+impl Password {
+    /// Takes the bytes exactly as they are.
+    pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(Arc::new(Zeroizing::new(bytes.into())))
+    }
+}
+
+impl std::fmt::Debug for Password {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Password(..)")
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct KeyFile {
+    pub repository: String,
+    created: jiff::Timestamp,
+    memory_kib: u32,
+    passes: u32,
+    salt: String,
+    sealed_key: String,
+}
+
+impl KeyFile {
+    async fn cipher(&self, password: &Password) -> Result<Cipher> {
+        let params = Params::new(self.memory_kib, self.passes, 1, None)
+            .ok()
+            .filter(|_| self.memory_kib <= MEMORY_KIB_MAX && self.passes <= PASSES_MAX)
+            .ok_or_else(|| Error::damaged("it asks for an impossible amount of work"))?;
+        let (password, salt) = (password.clone(), [&*self.salt, &self.repository].concat());
+        workers::run(move || {
+            let mut key = KeyBytes::default();
+            Argon2::new(Algorithm::Argon2id, Version::V0x13, params)
+                .hash_password_into(&password.0, salt.as_bytes(), &mut *key)
+                .map_err(|error| Error::failed(format!("cannot derive a key from the password: {error}")))?;
+            Cipher::new(&*key)
+        })
+        .await
+    }
+
+    /// The master key, or `None` if this file is for another password.
+    async fn open(&self, password: &Password) -> Result<Option<KeyBytes>> {
+        let mut key = Zeroizing::new(hex::decode(&self.sealed_key).map_err(Error::damaged)?);
+        let opened = self.cipher(password).await?.open(0, &[], &mut key);
+        Ok(opened.ok().and_then(|()| key[..].try_into().ok()).map(Zeroizing::new))
+    }
+}
+
+/// The key files that are in force.
+#[derive(Default)]
+struct KeyRing {
+    files: Vec<(String, KeyFile)>,
+    damage: Option<Error>,
+}
+
+impl Repository {
+    /// Locks the master key under `password` too, and gives the new file's name.
+    pub(crate) async fn write_key_file(&self, password: &Password) -> Result<String> {
+        let master = self.secrets.master().ok_or_else(|| self.not_encrypted())?;
+        if password.0.is_empty() {
+            return Err(Error::usage("the password is empty").with_hint(
+                "check TIDEMARK_PASSWORD or the password file; leave both out for no encryption",
+            ));
+        }
+        let mut file = KeyFile {
+            repository: self.id().into(),
+            created: jiff::Timestamp::now(),
+            memory_kib: MEMORY_KIB,
+            passes: PASSES,
+            salt: random_name(),
+            sealed_key: String::new(),
+        };
+        let mut key = Zeroizing::new(master.to_vec());
+        file.cipher(password).await?.seal(0, &mut key, 0)?;
+        file.sealed_key = hex::encode(&*key);
+        let name = file.salt[..16].to_owned();
+        self.create(&Key::Password(name.clone()), &file).await?;
+        Ok(name)
+    }
+
+    pub(crate) async fn find_master_key(&self, password: &Password) -> Result<KeyBytes> {
+        let ring = self.key_ring().await?;
+        for (name, file) in &ring.files {
+            let opened = file.open(password).await;
+            if let Some(master) = opened.map_err(|error| damage(Key::Password(name.clone()), error))? {
+                return Ok(master);
+            }
+        }
+        Err(match ring.damage {
+            Some(damage) => damage,
+            None if ring.files.is_empty() => missing(format!("every key file of {}", self.location())),
+            None => Error::refused(format!("wrong password for the repository {}", self.location()))
+                .with_hint("check TIDEMARK_PASSWORD or --password-file"),
+        })
+    }
+
+    async fn key_ring(&self) -> Result<KeyRing> {
+        let (listed, mut ring) = (self.list(keys::PASSWORDS).await?, KeyRing::default());
+        for object in &listed {
+            let Key::Password(name) = &object.key else { continue };
+            if listed.iter().any(|other| other.key == Key::RemovedPassword(name.clone())) {
+                continue;
+            }
+            match self.read::<KeyFile>(&object.key).await {
+                Ok(Some(file)) if file.repository == self.id() => ring.files.push((name.clone(), file)),
+                Ok(_) => (),
+                Err(error) if error.kind() == ErrorKind::Damaged => ring.damage = Some(error),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(ring)
+    }
+
+    fn not_encrypted(&self) -> Error {
+        Error::refused(format!("the repository {} is not encrypted", self.location())).with_hint(
+            "encryption is chosen when a repository is created: back up to a new one with a password",
+        )
+    }
+}

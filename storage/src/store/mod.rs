@@ -1,0 +1,115 @@
+//! Places that hold objects.
+
+#[cfg(any(feature = "gcs", feature = "azure"))]
+mod cloud;
+#[cfg(debug_assertions)]
+mod failpoints;
+mod folder;
+mod memory;
+#[cfg_attr(not(target_os = "linux"), path = "no_ring.rs")]
+mod ring;
+mod upload;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::stream::BoxStream;
+use tidemark_model::{Error, ErrorKind, Result};
+
+pub use folder::FolderStore;
+pub use memory::MemoryStore;
+pub(crate) use upload::Upload;
+
+/// The content of an object on its way to a store. An error means that it must not be stored.
+pub type Pieces = BoxStream<'static, Result<Bytes>>;
+
+/// What a listing says of one object.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ObjectInfo {
+    /// The object's whole key.
+    pub key: String,
+    /// Its length.
+    pub bytes: u64,
+    /// When it was written, by the store's clock.
+    pub modified: jiff::Timestamp,
+}
+
+impl ObjectInfo {
+    /// Describes one object.
+    pub fn new(key: impl Into<String>, bytes: u64, modified: jiff::Timestamp) -> Self {
+        Self { key: key.into(), bytes, modified }
+    }
+}
+
+/// Holds objects by key. Implement it to keep a repository somewhere else.
+///
+/// Keys are ASCII words joined by `/`. An object appears whole or not at all, and is durable and
+/// visible to every reader and listing once its write has returned. A store retries what is worth
+/// retrying by itself, and reports a missing right as [`ErrorKind::Denied`].
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    /// Where the store is, for messages. It holds no secret.
+    fn location(&self) -> &str;
+
+    /// Writes an object unless it exists, which is [`ErrorKind::AlreadyExists`]. Of any number of
+    /// callers at once, on any machines, exactly one succeeds.
+    async fn create(&self, key: &str, content: Bytes) -> Result<()>;
+
+    /// Writes or replaces an object as its pieces arrive.
+    ///
+    /// Each piece counts against the caller's memory until it is dropped, and the next may not come
+    /// before that. So never keep one while only waiting for another.
+    async fn upload(&self, key: &str, pieces: Pieces) -> Result<()>;
+
+    /// The length that [`upload`](Self::upload) needs of every piece but the last, if it needs one.
+    /// The last is then shorter, and may be empty.
+    fn piece_bytes(&self) -> Option<usize> {
+        None
+    }
+
+    /// Reads an object, or as much of a non-empty `range` as it has, which may be nothing. A
+    /// missing object is [`ErrorKind::NotFound`].
+    async fn read(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes>;
+
+    /// Every object whose key starts with `prefix`, in any order. `prefix` is empty or ends in `/`.
+    fn list<'a>(&'a self, prefix: &'a str) -> BoxStream<'a, Result<ObjectInfo>>;
+
+    /// Removes an object if it exists. One that may not be removed yet is [`ErrorKind::Refused`].
+    async fn delete(&self, key: &str) -> Result<()>;
+
+    /// Removes what uploads that began before `before` and never ended left behind, and counts them.
+    async fn clear_uploads(&self, _before: jiff::Timestamp) -> Result<u64> {
+        Ok(0)
+    }
+}
+
+/// The store at a folder's path, or at `s3://bucket/prefix`. Nothing is created.
+pub async fn open_store(location: &str) -> Result<Arc<dyn Store>> {
+    let store = store_at(location).await;
+    #[cfg(debug_assertions)]
+    let store = store.map(failpoints::wrap);
+    store
+}
+
+async fn store_at(location: &str) -> Result<Arc<dyn Store>> {
+    let Some((scheme, rest)) = location.split_once("://") else {
+        return Ok(Arc::new(FolderStore::new(location)?));
+    };
+    match scheme.to_ascii_lowercase().as_str() {
+        "file" => Ok(Arc::new(FolderStore::new(rest)?)),
+        // The rest is not shown: a connection string given by mistake holds a password.
+        _ => Err(Error::usage(format!("this build cannot keep a repository at {scheme}://"))
+            .with_hint("give a folder, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix")),
+    }
+}
+
+pub(crate) fn not_found(key: &str) -> Error {
+    Error::new(ErrorKind::NotFound, format!("{key} does not exist"))
+}
+
+pub(crate) fn already_exists(key: &str) -> Error {
+    Error::new(ErrorKind::AlreadyExists, format!("{key} exists already"))
+}

@@ -1,0 +1,84 @@
+//! What a listing needs to know of a backup, without its manifest.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use tidemark_model::{OplogSpan, Point, Purpose};
+
+use crate::{BackupId, Consistency, Group, Layout, Manifest, Origin};
+
+/// The head of a [`Manifest`], and its totals.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackupSummary {
+    pub id: BackupId,
+    pub group: Group,
+    pub label: String,
+    pub layout: Layout,
+    pub origin: Origin,
+    pub consistency: Consistency,
+    pub point: Option<Point>,
+    pub server_version: String,
+    pub started: jiff::Timestamp,
+    pub finished: jiff::Timestamp,
+    /// Users' collections and views.
+    pub collections: u64,
+    /// Users' documents as they were copied, before the oplog and ownership are applied.
+    pub documents: u64,
+    /// The size of those documents.
+    pub bytes: u64,
+    /// The size of all frames in the repository.
+    pub stored_bytes: u64,
+    pub sets: Vec<SetSummary>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetSummary {
+    pub name: String,
+    /// The oplog that the backup itself holds.
+    pub span: Option<OplogSpan>,
+}
+
+impl Manifest {
+    pub fn summary(&self) -> BackupSummary {
+        let copies = self.sets.iter().flat_map(|set| &set.collections);
+        let data = copies.filter(|copy| copy.spec.purpose() == Purpose::Data);
+        let frames = data.clone().flat_map(|copy| &copy.frames);
+        let set = |set: &crate::SetCopy| SetSummary {
+            name: set.name.clone(),
+            span: set.oplog.as_ref().map(|oplog| oplog.span),
+        };
+        BackupSummary {
+            id: self.id.clone(),
+            group: self.group.canonical(),
+            label: self.label.clone(),
+            layout: self.layout,
+            origin: self.origin,
+            consistency: self.consistency,
+            point: self.point,
+            server_version: self.server_version.clone(),
+            started: self.started,
+            finished: self.finished,
+            collections: data.map(|copy| &copy.spec.namespace).collect::<BTreeSet<_>>().len() as u64,
+            documents: frames.clone().map(|frame| frame.documents).sum(),
+            bytes: frames.map(|frame| frame.bytes).sum(),
+            stored_bytes: self.frames().map(|frame| frame.stored_bytes).sum(),
+            sets: self.sets.iter().map(set).collect(),
+        }
+    }
+}
+
+impl BackupSummary {
+    /// When the data was as the backup has it, to the second if it has a point.
+    pub fn time(&self) -> jiff::Timestamp {
+        self.point.map_or(self.started, time_of)
+    }
+
+    /// Whether saved oplog can carry it to later points.
+    pub fn is_base(&self) -> bool {
+        self.point.is_some() && !self.sets.is_empty() && self.sets.iter().all(|set| set.span.is_some())
+    }
+}
+
+pub(crate) fn time_of(point: Point) -> jiff::Timestamp {
+    jiff::Timestamp::UNIX_EPOCH + jiff::SignedDuration::from_secs(point.seconds().into())
+}

@@ -1,0 +1,78 @@
+//! One replica set's segments, and the stretches that they cover with no gap.
+
+use tidemark_model::{OpTime, OplogSpan, Point};
+
+use crate::SegmentRef;
+use crate::segments::joins;
+
+pub(crate) struct Chain {
+    /// By their start, the longest first.
+    pub segments: Vec<SegmentRef>,
+    /// The spans of segments that join, oldest first.
+    pub stretches: Vec<OplogSpan>,
+}
+
+impl Chain {
+    pub fn new(mut segments: Vec<SegmentRef>) -> Self {
+        segments.sort_by_key(|SegmentRef { span, .. }| {
+            (span.after, std::cmp::Reverse((span.last, span.settled)))
+        });
+        let mut stretches: Vec<OplogSpan> = Vec::new();
+        for SegmentRef { span, .. } in &segments {
+            match stretches.last_mut() {
+                Some(stretch) if joins(stretch.last, span.after) => extend(stretch, span),
+                _ => stretches.push(*span),
+            }
+        }
+        Self { segments, stretches }
+    }
+
+    /// The last point that `own`, a backup's oplog, can be carried to.
+    pub fn reach(&self, mut own: OplogSpan) -> Point {
+        for stretch in &self.stretches {
+            if continues(&own, stretch) {
+                extend(&mut own, stretch);
+            }
+        }
+        own.settled.point
+    }
+
+    /// The fewest segments that carry `own` until `point` is settled, or as far as they can.
+    pub fn path(&self, mut own: OplogSpan, point: Point) -> Vec<SegmentRef> {
+        let (mut path, mut rest) = (Vec::new(), &self.segments[..]);
+        while own.settled.point < point {
+            let (begun, later) =
+                rest.split_at(rest.partition_point(|next| next.span.after.point <= own.last.point));
+            let joining = begun.iter().filter(|next| continues(&own, &next.span));
+            // The furthest adds the most entries, but another may know more of them to be settled.
+            let most_settled = joining.clone().max_by_key(|next| (next.span.settled, next.span.last));
+            let furthest = joining.max_by_key(|next| (next.span.last, next.span.settled));
+            let steps = path.len();
+            for next in most_settled.into_iter().chain(furthest) {
+                if own.settled.point < point && continues(&own, &next.span) {
+                    extend(&mut own, &next.span);
+                    path.push(next.clone());
+                }
+            }
+            if path.len() == steps {
+                break;
+            }
+            rest = later;
+        }
+        path
+    }
+
+    pub fn settled(&self) -> Option<OpTime> {
+        self.stretches.iter().map(|stretch| stretch.settled).max()
+    }
+}
+
+fn continues(own: &OplogSpan, next: &OplogSpan) -> bool {
+    joins(own.last, next.after)
+        && (next.last.point > own.last.point || next.settled.point > own.settled.point)
+}
+
+pub(crate) fn extend(span: &mut OplogSpan, by: &OplogSpan) {
+    span.last = span.last.max(by.last);
+    span.settled = span.settled.max(by.settled);
+}
