@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 
 use bson::{Decimal128, RawDocumentBuf, doc};
 use futures::TryStreamExt;
+use mongodb::options::Hint;
 use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
 use tidemark_model::order;
 use tidemark_model::raw::{self, Element, kind::*};
@@ -92,7 +93,8 @@ impl Values {
             REGEX => {
                 format!("{}\0{}\0", self.pick(&["", "a", "ab", "é"]), self.pick(&["", "i", "im", "x"])).into()
             }
-            DB_POINTER => [self.string(), self.bytes(12)].concat(),
+            // A namespace holds no NUL, and the server's indexes would cut it there.
+            DB_POINTER => [encoded(self.pick(&["", "a.b", "a.é", "b"])), self.bytes(12)].concat(),
             CODE_WITH_SCOPE => {
                 let parts = [self.string(), self.document(DOCUMENT, depth)].concat();
                 [&(parts.len() as i32 + 4).to_le_bytes()[..], &parts].concat()
@@ -143,7 +145,7 @@ impl Values {
     fn string(&mut self) -> Vec<u8> {
         let text: String =
             (0..self.0.random_range(0..4)).map(|_| self.pick(&['a', 'B', '\0', 'é', '😀'])).collect();
-        [&(text.len() as i32 + 1).to_le_bytes(), text.as_bytes(), &[0]].concat()
+        encoded(&text)
     }
 
     fn document(&mut self, kind: u8, depth: u32) -> Vec<u8> {
@@ -157,6 +159,10 @@ impl Values {
         });
         document(fields.collect::<Vec<_>>().iter().map(|(name, value)| (&**name, value)))
     }
+}
+
+fn encoded(text: &str) -> Vec<u8> {
+    [&(text.len() as i32 + 1).to_le_bytes(), text.as_bytes(), &[0]].concat()
 }
 
 fn document<'a>(fields: impl IntoIterator<Item = (&'a str, &'a Value)>) -> Vec<u8> {
@@ -188,41 +194,48 @@ async fn order_and_hash_equal_the_servers() {
 
         // An index sorts as the chunk map does, and breaks ties by the order of insertion. Every value
         // goes in twice, so equal ones interleave. The wrapper keeps an array from being taken apart.
-        let name = format!("seed{seed}");
+        let wrapped = |value: &Value| (DOCUMENT, document([("v", value)]));
+        let hashable = |value: &Value| if value.0 == ARRAY { wrapped(value) } else { value.clone() };
         let stored = values.iter().chain(&values).enumerate().map(|(n, value)| {
-            let (id, wrapper) =
-                ((INT32, (n as i32).to_le_bytes().into()), (DOCUMENT, document([("v", value)])));
-            RawDocumentBuf::from_bytes(document([("_id", &id), ("w", &wrapper)])).unwrap()
+            let id = (INT32, (n as i32).to_le_bytes().into());
+            let fields = [("_id", &id), ("sorted", &wrapped(value)), ("hashed", &hashable(value))];
+            RawDocumentBuf::from_bytes(document(fields)).unwrap()
         });
-        server
-            .run("keys", doc! { "createIndexes": &name, "indexes": [{ "name": "w", "key": { "w": 1 } }] })
-            .await;
+        let name = format!("seed{seed}");
+        let indexes = [
+            doc! { "name": "sorted", "key": { "sorted": 1 } },
+            doc! { "name": "hashed", "key": { "hashed": "hashed" } },
+        ];
+        server.run("keys", doc! { "createIndexes": &name, "indexes": indexes.to_vec() }).await;
         server.insert(&format!("keys.{name}"), stored).await;
         let collection = server.client().database("keys").collection::<RawDocumentBuf>(&name);
-        let hashing = doc! { "$project": { "hash": { "$toHashedIndexKey": "$w.v" } } };
-        let rows =
-            collection.aggregate([hashing]).hint(mongodb::options::Hint::Name("w".into())).await.unwrap();
-        let rows: Vec<_> = rows.try_collect().await.unwrap();
-        let rows: Vec<_> = rows
-            .iter()
-            .map(|row| (row.get_i32("_id").unwrap() as usize, row.get_i64("hash").unwrap()))
-            .collect();
-        assert_eq!(rows.len(), 2 * VALUES);
+        let scan = async |index: &str, projection| -> Vec<RawDocumentBuf> {
+            let rows = collection.find(doc! {}).projection(projection).hint(Hint::Name(index.into()));
+            let rows: Vec<_> = rows.await.unwrap().try_collect().await.unwrap();
+            assert_eq!(rows.len(), 2 * VALUES);
+            rows
+        };
+        let number = |row: &RawDocumentBuf| row.get_i32("_id").unwrap() as usize;
 
-        let (mut rank, mut ranks) = (0, vec![0; VALUES]);
-        for (position, &(n, hash)) in rows.iter().enumerate() {
-            let value = &values[n % VALUES];
+        for row in scan("hashed", doc! { "_id": 1, "key": { "$meta": "indexKey" } }).await {
+            let value = hashable(&values[number(&row) % VALUES]);
+            let hash = row.get_document("key").unwrap().get_i64("hashed").unwrap();
             assert_eq!(
-                order::hash(element(value)).unwrap(),
+                order::hash(element(&value)).unwrap(),
                 hash,
                 "seed {seed}: the hash of {}",
-                show(value)
+                show(&value)
             );
-            // A run of equal values ends where the second copies give way to a first one.
-            rank += usize::from(position > 0 && rows[position - 1].0 >= VALUES && n < VALUES);
-            ranks[n % VALUES] = rank;
         }
-        let neighbours = rows.windows(2).map(|pair| (pair[0].0 % VALUES, pair[1].0 % VALUES));
+
+        let rows: Vec<_> = scan("sorted", doc! { "_id": 1 }).await.iter().map(number).collect();
+        let (mut rank, mut ranks) = (0, vec![0; VALUES]);
+        for pair in rows.windows(2) {
+            // A run of equal values ends where the second copies give way to a first one.
+            rank += usize::from(pair[0] >= VALUES && pair[1] < VALUES);
+            ranks[pair[1] % VALUES] = rank;
+        }
+        let neighbours = rows.windows(2).map(|pair| (pair[0] % VALUES, pair[1] % VALUES));
         let strangers =
             (0..20 * VALUES).map(|_| (source.0.random_range(0..VALUES), source.0.random_range(0..VALUES)));
         for (a, b) in neighbours.chain(strangers) {
