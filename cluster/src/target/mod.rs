@@ -1,1 +1,235 @@
-//! Writing into a deployment.
+//! The writes of a restore. Each waits for a majority and can be repeated after a failure.
+
+mod definition;
+mod insert;
+mod rights;
+mod users;
+
+use std::time::Instant;
+
+use bson::raw::cstr;
+use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
+use tidemark_model::{CollectionSpec, Error, ErrorKind, Namespace, Result, raw};
+
+pub use definition::{Definition, Index, document_of};
+pub use insert::{Insert, InsertBuilder, Inserted};
+pub use rights::Rights;
+pub use users::{Account, AccountKind, Standing};
+
+use crate::{Connection, Topology, Version, catalog, code};
+
+const ILLEGAL_OPERATION: i32 = 20;
+const INDEX_NOT_FOUND: i32 = 27;
+/// NoProgressMade, WriteResultsUnavailable and ConflictingOperationInProgress: a router's ways to
+/// say that its shards were busy or changing.
+const PASSING_FOR_WRITES: [i32; 3] = [82, 83, 117];
+/// An attempt that ran this long before it failed had a working server, so patience starts anew.
+const HEALTHY_ATTEMPT_SECONDS: u64 = 600;
+
+/// A deployment that is being restored into.
+#[derive(Clone)]
+pub struct Target {
+    connection: Connection,
+}
+
+impl Target {
+    /// Refuses a connection that can never take writes.
+    pub async fn new(connection: &Connection) -> Result<Self> {
+        let target = Self { connection: connection.clone() };
+        let hello = target.read("admin", rawdoc! { "hello": 1 }).await?;
+        if !hello.get_bool("isWritablePrimary").unwrap_or(false) {
+            return Err(Error::refused(format!(
+                "the URI names a member of {} that is not its primary",
+                connection.label()
+            ))
+            .with_hint("name the primary, or list the members and add replicaSet=NAME"));
+        }
+        Ok(target)
+    }
+
+    pub fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    /// The names of the databases that the user can see.
+    pub async fn databases(&self) -> Result<Vec<String>> {
+        Ok(self.connection.backoff().retry(|| catalog::databases(&self.connection)).await?.0)
+    }
+
+    /// The collections and views of `database` that match `filter`, without their indexes.
+    pub async fn collections(&self, database: &str, filter: RawDocumentBuf) -> Result<Vec<CollectionSpec>> {
+        let list = || catalog::collections_of(&self.connection, database, filter.clone());
+        self.connection.backoff().retry(list).await
+    }
+
+    /// The server's estimate of the documents, or `None` if the user may not read them.
+    pub async fn estimate(&self, namespace: &Namespace) -> Result<Option<u64>> {
+        let reply =
+            if_allowed(self.read(namespace.database(), rawdoc! { "count": namespace.collection() }).await)?;
+        reply.map(|reply| count_in(&reply, "n")).transpose()
+    }
+
+    /// Whether there are more than `count` documents, or `None` if the user may not read them.
+    pub async fn holds_more_than(&self, namespace: &Namespace, count: u64) -> Result<Option<bool>> {
+        let find = rawdoc! {
+            "find": namespace.collection(),
+            "projection": { "_id": 1 },
+            "skip": count as i64,
+            "limit": 1,
+            "singleBatch": true,
+        };
+        let reply = if_allowed(self.read(namespace.database(), find).await)?;
+        reply.map(|reply| Ok(!reply.get_document("cursor")?.get_array("firstBatch")?.is_empty())).transpose()
+    }
+
+    /// Creates the collection or view, with `indexes` and without expiry. Returns the name of an
+    /// index that the server added and the user may not remove.
+    pub async fn create(&self, definition: &Definition, indexes: &[&Index]) -> Result<Option<String>> {
+        // An index creates a plain collection by itself, which saves a wait for the majority.
+        if !definition.is_plain() || indexes.is_empty() {
+            let name = definition.namespace.logical();
+            let (mut backoff, mut is_repeat) = (self.connection.backoff(), false);
+            while let Err(error) = self.write_once(name.database(), definition.create_command()?).await {
+                // Where `system.js` cannot be dropped, it has only been emptied.
+                let may_exist = is_repeat || name.collection() == "system.js";
+                if may_exist && error.server_code() == Some(code::NAMESPACE_EXISTS) {
+                    break;
+                }
+                backoff.wait(error).await.map_err(|error| error.context(format!("cannot create {name}")))?;
+                is_repeat = true;
+            }
+        }
+        let kept = self.remove_automatic_index(definition).await?;
+        self.create_indexes(&definition.namespace, indexes).await?;
+        Ok(kept)
+    }
+
+    /// From 6.3 a new time series gets an index unasked. Removes it unless `definition` has it
+    /// too, and returns its name if the user may not.
+    async fn remove_automatic_index(&self, definition: &Definition) -> Result<Option<String>> {
+        let has_one = self.connection.version() >= Version::new(6, 3, 0);
+        let Some(index) = definition.unwanted_automatic_index().filter(|_| has_one) else { return Ok(None) };
+        let name = definition.namespace.logical();
+        match self
+            .write(name.database(), rawdoc! { "dropIndexes": name.collection(), "index": &*index })
+            .await
+        {
+            Err(error) if error.kind() == ErrorKind::Denied => Ok(Some(index)),
+            Err(error) if error.server_code() != Some(INDEX_NOT_FOUND) => Err(error),
+            _ => Ok(None),
+        }
+    }
+
+    /// Builds `indexes` in one scan of the collection.
+    pub async fn create_indexes(&self, namespace: &Namespace, indexes: &[&Index]) -> Result<()> {
+        for (name, in_series_fields) in [(namespace.clone(), false), (namespace.logical(), true)] {
+            let chosen = || indexes.iter().filter(|index| index.is_in_series_fields == in_series_fields);
+            if chosen().next().is_none() {
+                continue;
+            }
+            let mut command = rawdoc! {
+                "createIndexes": name.collection(),
+                "indexes": chosen().map(|index| index.spec.clone()).collect::<RawArrayBuf>(),
+                "ignoreUnknownIndexOptions": true,
+            };
+            // By default a build waits for every member, and so for ever for one that is down.
+            if self.connection.layout() != Topology::Standalone {
+                command.append(cstr!("commitQuorum"), "majority");
+            }
+            let names = chosen().map(|index| &*index.name).collect::<Vec<_>>().join(", ");
+            let failure = |error: Error| error.context(format!("cannot build {names} on {}", name.logical()));
+            self.write(name.database(), command).await.map_err(failure)?;
+        }
+        Ok(())
+    }
+
+    /// Turns on the expiry of a time series or a clustered collection.
+    pub async fn set_expiry(&self, namespace: &Namespace, seconds: i64) -> Result<()> {
+        let name = namespace.logical();
+        let command = rawdoc! { "collMod": name.collection(), "expireAfterSeconds": seconds };
+        let failure = |error: Error| error.context(format!("cannot set the expiry of {name}"));
+        self.write(name.database(), command).await.map(drop).map_err(failure)
+    }
+
+    pub async fn drop_collection(&self, namespace: &Namespace) -> Result<()> {
+        let name = namespace.logical();
+        let outcome = match self.write(name.database(), rawdoc! { "drop": name.collection() }).await {
+            Err(error) if error.server_code() == Some(code::NAMESPACE_NOT_FOUND) => Ok(()),
+            Err(error)
+                if error.server_code() == Some(ILLEGAL_OPERATION) && name.collection() == "system.js" =>
+            {
+                let delete = rawdoc! { "delete": "system.js", "deletes": [{ "q": {}, "limit": 0 }] };
+                self.write(name.database(), delete).await.map(drop).map_err(|error| {
+                    error.with_hint(
+                        "this server cannot drop system.js: grant the action remove on it, or --exclude it",
+                    )
+                })
+            }
+            outcome => outcome.map(drop),
+        };
+        outcome.map_err(|error| error.context(format!("cannot drop {name}")))
+    }
+
+    async fn read(&self, database: &str, command: RawDocumentBuf) -> Result<RawDocumentBuf> {
+        self.connection.backoff().retry(|| self.connection.command(database, command.clone())).await
+    }
+
+    /// Runs a command that does no harm if it runs twice. A write error is a failure.
+    async fn write(&self, database: &str, command: RawDocumentBuf) -> Result<RawDocumentBuf> {
+        let mut backoff = self.connection.backoff();
+        loop {
+            let started = Instant::now();
+            let error = match self.write_once(database, command.clone()).await {
+                Ok(reply) => return Ok(reply),
+                Err(error) => error,
+            };
+            if started.elapsed().as_secs() >= HEALTHY_ATTEMPT_SECONDS {
+                backoff.reset();
+            }
+            backoff.wait(error).await?;
+        }
+    }
+
+    async fn write_once(&self, database: &str, mut command: RawDocumentBuf) -> Result<RawDocumentBuf> {
+        command.append(cstr!("writeConcern"), majority());
+        let reply = self.connection.command(database, command).await.map_err(mark_passing)?;
+        match raw::path(reply.as_bytes(), "writeErrors.0")? {
+            Some(failure) => Err(write_error(failure.value)?),
+            None => Ok(reply),
+        }
+    }
+}
+
+fn majority() -> RawDocumentBuf {
+    rawdoc! { "w": "majority" }
+}
+
+fn mark_passing(error: Error) -> Error {
+    match error.server_code() {
+        Some(code) if PASSING_FOR_WRITES.contains(&code) => error.with_kind(ErrorKind::Unavailable),
+        _ => error,
+    }
+}
+
+/// Reads an item of `writeErrors`. Its message can quote a document, and so need not be UTF-8.
+fn write_error(failure: &[u8]) -> Result<Error> {
+    let code = raw::field(failure, "code")?.and_then(|code| code.as_integer()).unwrap_or_default();
+    let text =
+        raw::field(failure, "errmsg")?.and_then(|text| text.value.get(4..text.value.len().checked_sub(1)?));
+    let message: String = String::from_utf8_lossy(text.unwrap_or_default()).chars().take(500).collect();
+    Ok(mark_passing(crate::server_error(code as i32, &message)))
+}
+
+fn count_in(reply: &RawDocumentBuf, name: &str) -> Result<u64> {
+    raw::field(reply.as_bytes(), name)?
+        .and_then(|count| count.as_integer())
+        .map(|count| count.max(0) as u64)
+        .ok_or_else(|| Error::failed(format!("the server's reply lacks the count {name}")))
+}
+
+fn if_allowed<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.server_code() == Some(code::UNAUTHORIZED) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

@@ -1,0 +1,249 @@
+//! Batched inserts of raw documents, with every document accounted for.
+//!
+//! When a reply is lost, the whole batch is sent again. The `_id` index then turns away what the
+//! first attempt stored, so nothing is doubled, and the caller is told which documents those were.
+
+use std::io::Write;
+
+use bson::raw::cstr;
+use bson::{RawDocumentBuf, rawdoc};
+use tidemark_model::raw::{self, kind};
+use tidemark_model::{Error, ErrorKind, Namespace, Result};
+
+use super::definition::document_of;
+use super::{Target, count_in, majority, mark_passing, write_error};
+use crate::{Version, code};
+
+const MIXED_SCHEMA_BUCKET: i32 = 408;
+/// The type byte, the index and the terminator in front of a document in an array.
+const ITEM_BYTES_MAX: usize = 8;
+
+/// An `insert` command that is being filled.
+pub struct InsertBuilder {
+    bytes: Vec<u8>,
+    array_start: usize,
+    count: usize,
+    document_bytes: usize,
+}
+
+/// A whole `insert` command.
+pub struct Insert {
+    command: RawDocumentBuf,
+    count: usize,
+    document_bytes: usize,
+}
+
+/// What became of a batch. A majority holds every document that is not listed here.
+#[derive(Debug, Default)]
+pub struct Inserted {
+    /// The positions of the documents whose `_id` the collection already held.
+    pub present: Vec<usize>,
+    /// The positions of those that another unique index refused, with the server's words.
+    pub clashes: Vec<(usize, String)>,
+    /// Whether an earlier attempt may have stored some of the documents.
+    pub was_repeated: bool,
+}
+
+impl InsertBuilder {
+    pub fn len(&self) -> usize {
+        self.count
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// The size of the command once `document` is in it.
+    pub fn bytes_with(&self, document: &[u8]) -> usize {
+        self.bytes.len() + ITEM_BYTES_MAX + document.len()
+    }
+
+    pub fn push(&mut self, document: &[u8]) {
+        // With room for the closing bytes, so that a huge document is not copied again for them.
+        self.bytes.reserve(ITEM_BYTES_MAX + document.len() + 2);
+        self.bytes.push(kind::DOCUMENT);
+        // Writing to a vector cannot fail.
+        let _ = write!(self.bytes, "{}\0", self.count);
+        self.bytes.extend_from_slice(document);
+        self.count += 1;
+        self.document_bytes += document.len();
+    }
+
+    pub fn finish(mut self) -> Result<Insert> {
+        raw::close_document(&mut self.bytes, self.array_start);
+        raw::close_document(&mut self.bytes, 0);
+        let command = RawDocumentBuf::from_bytes(self.bytes)?;
+        Ok(Insert { command, count: self.count, document_bytes: self.document_bytes })
+    }
+}
+
+impl Insert {
+    /// How often a command is in memory while it is sent: once for a retry, three times in the driver.
+    pub const COPIES: usize = 4;
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    pub fn document_bytes(&self) -> usize {
+        self.document_bytes
+    }
+
+    pub fn documents(&self) -> impl Iterator<Item = &[u8]> {
+        let array = raw::field(self.command.as_bytes(), "documents").ok().flatten();
+        raw::elements(array.map_or(&[], |array| array.value)).flatten().map(|item| item.value)
+    }
+
+    /// Fails if sending it a second time could double a document.
+    pub fn check_repeatable(&self) -> Result<()> {
+        if self.documents().all(|document| matches!(raw::field(document, "_id"), Ok(Some(_)))) {
+            return Ok(());
+        }
+        Err(Error::failed(
+            "some documents have no _id, so there is no telling whether they are already stored",
+        )
+        .with_hint("restore this collection again, with --drop"))
+    }
+}
+
+impl Target {
+    /// An empty command with room for `capacity` bytes.
+    pub fn begin_insert(
+        &self,
+        namespace: &Namespace,
+        bypass_validation: bool,
+        capacity: usize,
+    ) -> InsertBuilder {
+        // Unordered, so that a document that is already there does not hold up the rest. A server
+        // still stores them in order, as a capped collection needs.
+        let mut head =
+            rawdoc! { "insert": namespace.collection(), "ordered": false, "writeConcern": majority() };
+        if bypass_validation {
+            head.append(cstr!("bypassDocumentValidation"), true);
+        }
+        if self.keeps_empty_timestamps() {
+            head.append(cstr!("bypassEmptyTsReplacement"), true);
+        }
+        let mut bytes = head.into_bytes();
+        bytes.pop();
+        bytes.reserve(capacity);
+        raw::push_element(&mut bytes, kind::ARRAY, b"documents", &[]);
+        let array_start = raw::open_document(&mut bytes);
+        InsertBuilder { bytes, array_start, count: 0, document_bytes: 0 }
+    }
+
+    /// Sends `insert` until a majority has acknowledged it. Any write error but a duplicate key fails it.
+    pub async fn insert(&self, namespace: &Namespace, insert: &Insert) -> Result<Inserted> {
+        let (mut backoff, mut was_repeated, mut allows_mixed_schema) =
+            (self.connection.backoff(), false, false);
+        loop {
+            let reply = self.connection.command(namespace.database(), insert.command.clone()).await;
+            match reply.map_err(mark_passing).and_then(|reply| read_reply(&reply, insert.count)) {
+                Ok(inserted) => return Ok(Inserted { was_repeated, ..inserted }),
+                Err(error) if error.server_code() == Some(MIXED_SCHEMA_BUCKET) && !allows_mixed_schema => {
+                    let name = namespace.logical();
+                    let allow = rawdoc! { "collMod": name.collection(), "timeseriesBucketsMayHaveMixedSchemaData": true };
+                    self.write(name.database(), allow).await?;
+                    allows_mixed_schema = true;
+                }
+                Err(error) => backoff.wait(error).await?,
+            }
+            insert.check_repeatable()?;
+            was_repeated = true;
+        }
+    }
+
+    /// Older servers turn a top-level `Timestamp(0, 0)` into the time of the insert. This puts
+    /// back the ones of `documents`, which have been inserted.
+    pub async fn restore_empty_timestamps(
+        &self,
+        namespace: &Namespace,
+        documents: impl Iterator<Item = &[u8]>,
+        bypass_validation: bool,
+    ) -> Result<()> {
+        if self.keeps_empty_timestamps() {
+            return Ok(());
+        }
+        for document in documents {
+            let is_empty = |field: raw::Element| {
+                field.kind == kind::TIMESTAMP && field.value == [0; 8] && field.name != b"_id"
+            };
+            if !raw::elements(document).flatten().any(is_empty) {
+                continue;
+            }
+            let id = raw::field(document, "_id")?.map(|id| Ok(raw::Element { name: b"$eq", ..id }));
+            let update = rawdoc! {
+                "update": namespace.collection(),
+                "updates": [{
+                    "q": { "_id": document_of(id.into_iter())? },
+                    "u": [{ "$replaceWith": { "$literal": raw::to_owned(document)? } }],
+                }],
+                "bypassDocumentValidation": bypass_validation,
+            };
+            let outcome = self.write(namespace.database(), update).await.and_then(|reply| {
+                match count_in(&reply, "n")? {
+                    1 => Ok(()),
+                    _ => Err(Error::failed("the document was not found again")),
+                }
+            });
+            outcome.map_err(|error| {
+                let error = error.context(format!("MongoDB {} changed a Timestamp(0, 0), and it cannot be put back", self.connection.version()));
+                if error.kind() != ErrorKind::Denied {
+                    return error;
+                }
+                error.with_hint("grant the action update too and run again with --resume, or use MongoDB 5.0.29, 6.0.17, 7.0.13, 8.0 or later")
+            })?;
+        }
+        Ok(())
+    }
+
+    fn keeps_empty_timestamps(&self) -> bool {
+        let Version { major, minor, patch } = self.connection.version();
+        matches!((major, minor, patch), (5, 0, 29..) | (6, 0, 17..) | (7, 0, 13..) | (8.., _, _))
+    }
+}
+
+fn read_reply(reply: &RawDocumentBuf, sent: usize) -> Result<Inserted> {
+    let mut inserted = Inserted::default();
+    if let Some(failures) = raw::field(reply.as_bytes(), "writeErrors")? {
+        for failure in raw::elements(failures.value) {
+            let failure = failure?.value;
+            let number =
+                |name| Ok::<_, Error>(raw::field(failure, name)?.and_then(|number| number.as_integer()));
+            let position = match (number("code")?, number("index")?) {
+                (Some(found), Some(position)) if found == i64::from(code::DUPLICATE_KEY) => position as usize,
+                _ => return Err(write_error(failure)?),
+            };
+            let key = raw::field(failure, "keyPattern")?.map_or(&[][..], |key| key.value);
+            if raw::elements(key).flatten().map(|part| part.name).eq([&b"_id"[..]]) {
+                inserted.present.push(position);
+            } else {
+                inserted.clashes.push((position, write_error(failure)?.to_string()));
+            }
+        }
+    }
+    // A router lists its shards' errors in the order of their replies.
+    inserted.present.sort_unstable();
+    inserted.clashes.sort_unstable();
+    let accounted = count_in(reply, "n")? as usize + inserted.present.len() + inserted.clashes.len();
+    if accounted != sent {
+        return Err(Error::failed(format!("the server accounted for {accounted} of {sent} documents")));
+    }
+    Ok(inserted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_count_is_a_failure() {
+        let duplicate = rawdoc! { "index": 1, "code": 11000, "keyPattern": { "_id": 1 }, "errmsg": "E11000" };
+        let reply = rawdoc! { "n": 2, "writeErrors": [duplicate] };
+        assert_eq!(read_reply(&reply, 3).unwrap().present, [1]);
+        assert_eq!(
+            read_reply(&reply, 4).unwrap_err().to_string(),
+            "the server accounted for 3 of 4 documents"
+        );
+    }
+}
