@@ -95,6 +95,12 @@ impl Capture {
                 let view = Namespace::parse(operation.document_id()?.as_str().unwrap_or_default());
                 saved(database, collection) && self.selection.contains(&view)
             }
+            Action::Insert | Action::Delete if (database, collection) == ("config", "shards") => {
+                let shard = operation.document_id()?.as_str().unwrap_or_default();
+                let change = if operation.action == Action::Insert { "added" } else { "removed" };
+                reasons.push(format!("the shard {shard} was {change}"));
+                true
+            }
             Action::Insert | Action::Update | Action::Delete => saved(database, collection),
             Action::Command(Command::DropDatabase) => self.selection.touches_database(database),
             Action::Command(Command::Rename(to_database, to)) => {

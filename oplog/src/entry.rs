@@ -42,7 +42,7 @@ pub struct Operation<'a> {
     /// `o`: the document, the change or the command.
     pub object: &'a [u8],
     /// `o2`: for an update, what selects the document.
-    target: &'a [u8],
+    pub target: &'a [u8],
     depth: usize,
 }
 

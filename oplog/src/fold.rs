@@ -69,7 +69,8 @@ impl Fold {
                 writes.advance()?;
             }
         }
-        let is_capped = of.spec.is_capped();
+        // A clustered collection is in order of `_id`, capped or not.
+        let is_capped = of.spec.is_capped() && !of.spec.is_clustered();
         let sorter = |scratch: &Scratch| Sorter::new(scratch, memory_bytes / (1 + usize::from(is_capped)));
         let (namespace, writes) = (of.spec.namespace.clone(), Arc::clone(&folded.writes));
         Ok(Self {
@@ -84,19 +85,7 @@ impl Fold {
 
     /// Returns the documents that are already final: `batch` itself, if that is all of them.
     pub fn sift(&mut self, batch: Batch) -> Result<Batch> {
-        let mut passed: Option<Vec<u8>> = None;
-        for (position, document) in batch.documents().enumerate() {
-            match (self.passes(document)?, &mut passed) {
-                (true, None) | (false, Some(_)) => {}
-                (true, Some(passed)) => passed.extend_from_slice(document),
-                (false, None) => {
-                    let mut earlier = Vec::with_capacity(batch.document_bytes() - document.len());
-                    batch.documents().take(position).for_each(|document| earlier.extend_from_slice(document));
-                    passed = Some(earlier);
-                }
-            }
-        }
-        passed.map_or(Ok(batch), Batch::from_stream)
+        retain(batch, |document| self.passes(document))
     }
 
     #[inline]
@@ -143,6 +132,25 @@ impl Fold {
         }
         Ok(Rest(Source::Ranked(ranked.finish()?.read(0)?)))
     }
+}
+
+/// The documents for which `keeps` holds: `batch` itself, with no copy, if that is all of them.
+pub fn retain(batch: Batch, mut keeps: impl FnMut(&[u8]) -> Result<bool>) -> Result<Batch> {
+    let mut kept: Option<Vec<u8>> = None;
+    for (position, document) in batch.documents().enumerate() {
+        match (keeps(document)?, &mut kept) {
+            (true, None) | (false, Some(_)) => {}
+            (true, Some(kept)) => kept.extend_from_slice(document),
+            (false, None) => {
+                let mut earlier = Vec::with_capacity(batch.document_bytes() - document.len());
+                batch.documents().take(position).for_each(|document| earlier.extend_from_slice(document));
+                kept = Some(earlier);
+            }
+        }
+    }
+    let Some(mut kept) = kept else { return Ok(batch) };
+    kept.shrink_to_fit();
+    Batch::from_stream(kept)
 }
 
 /// The second half of a fold: the documents that [`Fold::sift`] held back, and the new ones.

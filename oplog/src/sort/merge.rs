@@ -34,7 +34,8 @@ impl Source {
     }
 }
 
-pub(crate) struct Cursor {
+/// Stands on one record of a group.
+pub struct Cursor {
     /// Oldest first.
     sources: Vec<Source>,
     /// The sources that have records left, by their next key and then by age.

@@ -14,7 +14,7 @@ use std::thread::JoinHandle;
 use tidemark_model::{Error, Result};
 
 use buffer::Buffer;
-pub(crate) use merge::Cursor;
+pub use merge::Cursor;
 use run::{Run, RunWriter};
 pub use scratch::{Cipher, Scratch};
 
@@ -22,7 +22,8 @@ pub use scratch::{Cipher, Scratch};
 const FAN_IN: usize = 16;
 const BUFFER_BYTES_MIN: usize = 64 << 10;
 
-pub(crate) struct Sorter {
+/// Takes records in any order.
+pub struct Sorter {
     scratch: Scratch,
     buffer: Buffer,
     buffer_bytes: usize,
@@ -33,7 +34,7 @@ pub(crate) struct Sorter {
 type Spilled = (Vec<Arc<Run>>, Buffer);
 
 /// Records in order of key, and in order of arrival within a key.
-pub(crate) struct Sorted {
+pub struct Sorted {
     runs: Vec<Arc<Run>>,
     newest: Arc<Buffer>,
 }

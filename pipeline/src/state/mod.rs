@@ -1,1 +1,167 @@
-//! The documents and the catalog at one point.
+//! The documents of one point: a backup's copy, folded with the oplog and cut to what each shard owned.
+
+mod assemble;
+pub(crate) mod entries;
+pub(crate) mod markers;
+pub(crate) mod sets;
+mod stream;
+
+use std::sync::Arc;
+
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use tidemark_model::{
+    Batch, Budget, CollectionSpec, Context, Error, Moment, Point, Result, Selection, Sharding,
+};
+use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Wanted};
+
+use assemble::Share;
+use sets::Sets;
+
+/// Every selected collection as it was at one point. Clones share it.
+///
+/// While it lives, it holds up to a quarter of its context's memory, and a prune leaves its data alone.
+#[derive(Clone)]
+pub struct State(Arc<Inner>);
+
+struct Inner {
+    sets: Sets,
+    collections: Vec<StateCollection>,
+    /// For each collection.
+    shares: Vec<Vec<Share>>,
+    context: Context,
+    _activity: Option<Activity>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StateCollection {
+    pub spec: CollectionSpec,
+    pub sharding: Option<Sharding>,
+    /// An estimate unless `is_count_exact`: even 0 does not then mean that there are none.
+    pub documents: u64,
+    pub bytes: u64,
+    pub is_count_exact: bool,
+}
+
+impl State {
+    /// Reads the oplog up to the wanted point once. Refuses a point that is not covered or not safe,
+    /// and an include that matches nothing.
+    pub async fn open(
+        repository: &Repository,
+        wanted: Wanted,
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<Self> {
+        context
+            .interruptible(async {
+                let timeline = repository.timeline().await?;
+                let (sets, _, activity) =
+                    Sets::open(repository, &timeline, &wanted, None, selection, context).await?;
+                Self::assemble(sets, selection, Some(activity), context).await
+            })
+            .await
+    }
+
+    /// Only the documents that users deleted after `from` and that are still gone at `to`, each as
+    /// it last was. Collections that are capped, or gone at `to`, are left out.
+    pub async fn open_deleted(
+        repository: &Repository,
+        from: Point,
+        to: Point,
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<Self> {
+        if from >= to {
+            return Err(Error::usage(format!("{from} is not before {to}"))
+                .with_hint("give a point before the delete, then one after it; `tidemark log` shows both"));
+        }
+        context
+            .interruptible(async {
+                let timeline = repository.timeline().await?;
+                let base = timeline.plan(&Wanted::Point(from), selection)?.base;
+                let wanted = Wanted::From(base.id, Moment::At(to));
+                let (sets, _, activity) =
+                    Sets::open(repository, &timeline, &wanted, Some(from), selection, context).await?;
+                Self::assemble(sets, selection, Some(activity), context).await
+            })
+            .await
+    }
+
+    /// A backup at its own point, whether or not it has been published.
+    pub async fn of_manifest(repository: &Repository, manifest: Manifest, context: &Context) -> Result<Self> {
+        context
+            .interruptible(async {
+                let (selection, manifest) = (Selection::default(), Arc::new(manifest));
+                let sets = Sets::fold(repository, manifest, None, None, &selection, context).await?;
+                Self::assemble(sets, &selection, None, context).await
+            })
+            .await
+    }
+
+    async fn assemble(
+        sets: Sets,
+        selection: &Selection,
+        activity: Option<Activity>,
+        context: &Context,
+    ) -> Result<Self> {
+        let (collections, shares) =
+            assemble::collections(&sets, selection, context).await?.into_iter().unzip();
+        Ok(Self(Arc::new(Inner { sets, collections, shares, context: context.clone(), _activity: activity })))
+    }
+
+    /// `None` for a backup that is not of one moment.
+    pub fn point(&self) -> Option<Point> {
+        self.0.sets.point
+    }
+
+    /// The backup that the state starts from.
+    pub fn manifest(&self) -> &Manifest {
+        &self.0.sets.manifest
+    }
+
+    /// By name: the selected collections and views, and the users and roles whatever the selection.
+    pub fn collections(&self) -> &[StateCollection] {
+        &self.0.collections
+    }
+
+    /// Each document of a collection once; those of a capped one in order. The batches are the same
+    /// on every run, whatever the memory, and none is empty.
+    ///
+    /// Each stream needs a `budget` of its own. Batches count against it until they are dropped.
+    pub fn read(&self, index: usize, budget: Budget) -> BoxStream<'static, Result<Batch>> {
+        let state = self.clone();
+        let read_share = move |share: Share| {
+            let documents = state.0.sets.read(share.place, share.wanted, budget.clone());
+            match share.ownership {
+                Some(ownership) => stream::owned(documents, ownership, budget.part(1, 4)),
+                None => documents,
+            }
+        };
+        futures::stream::iter(self.0.shares[index].clone()).flat_map(read_share).boxed()
+    }
+
+    /// Checks that every needed object exists and is long enough, without reading any.
+    pub async fn check_present(&self) -> Result<()> {
+        let frames: Vec<&FrameRef> = (0..self.0.shares.len()).flat_map(|index| self.frames(index)).collect();
+        self.0.context.interruptible(self.0.sets.repository.check_present(frames)).await
+    }
+
+    /// Reads and checks every frame that these collections need.
+    pub async fn check_frames(&self, indexes: &[usize]) -> Result<()> {
+        let frames: Vec<FrameRef> = indexes.iter().flat_map(|&index| self.frames(index)).cloned().collect();
+        let context = &self.0.context;
+        context.phase("checking", frames.iter().map(|frame| frame.bytes).sum());
+        let mut batches = self.0.sets.repository.read_frames(frames, context.budget().part(1, 2));
+        context
+            .interruptible(async {
+                while let Some(batch) = batches.try_next().await? {
+                    context.progress(batch.len() as u64, batch.document_bytes() as u64);
+                }
+                Ok(())
+            })
+            .await
+    }
+
+    fn frames(&self, index: usize) -> impl Iterator<Item = &FrameRef> {
+        self.0.shares[index].iter().flat_map(|share| self.0.sets.frames(share.place))
+    }
+}

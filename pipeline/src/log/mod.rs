@@ -1,0 +1,175 @@
+//! Searches the saved oplog for the changes that users made.
+
+mod change;
+mod search;
+mod summary;
+
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use tidemark_model::{Batch, Context, Error, Moment, Point, Result, Selection};
+use tidemark_oplog::{Cursor, Sorter};
+use tidemark_storage::{BackupId, BackupSummary, Layout, Origin, Plan, Repository, Timeline, Wanted};
+
+use crate::routing::DdlSpans;
+use crate::state::entries::{self, blocking};
+use crate::state::markers::{self, Markers};
+use change::Found;
+pub use change::{Change, ChangeKind};
+use search::{Search, Sink};
+pub use summary::Interval;
+use summary::Seconds;
+
+/// Reading starts this long before `since`, for the first parts of transactions that commit after it.
+const LOOK_BACK_SECONDS: u32 = 3600;
+const CHANGES_AT_ONCE: usize = 1024;
+
+/// Which changes are wanted.
+#[derive(Clone, Debug)]
+pub struct Filter {
+    pub selection: Selection,
+    /// Empty for every kind.
+    pub kinds: Vec<ChangeKind>,
+    /// An `_id` as a user writes it.
+    pub id: Option<String>,
+    pub since: Option<Moment>,
+    pub until: Option<Moment>,
+    /// Names the deployment and selection whose oplog is meant.
+    pub backup: Option<BackupId>,
+}
+
+/// The matching changes, oldest first. Any number of them fits, since they spill as the fold does.
+pub async fn changes(
+    repository: &Repository,
+    filter: &Filter,
+    context: &Context,
+) -> Result<BoxStream<'static, Result<Change>>> {
+    let sorter = Sorter::new(&entries::scratch(repository, context)?, context.budget().part(1, 2).bytes());
+    let (sorter, unsafe_points) = context.interruptible(scan(repository, filter, sorter, context)).await?;
+    let cursor = blocking(move || sorter.finish()?.read(0)).await?;
+    let next = |(mut cursor, unsafe_points): (Cursor, UnsafePoints)| {
+        blocking(move || {
+            let mut changes = Vec::new();
+            while let Some((_, value)) = cursor.record()?.filter(|_| changes.len() < CHANGES_AT_ONCE) {
+                changes.push(Ok(bson::deserialize_from_slice::<Found>(value)?.into_change(&unsafe_points)));
+                cursor.advance()?;
+            }
+            Ok((!changes.is_empty()).then(|| (stream::iter(changes), (cursor, unsafe_points))))
+        })
+    };
+    Ok(stream::try_unfold((cursor, unsafe_points), next).try_flatten().boxed())
+}
+
+impl Sink for Sorter {
+    const WANTS_IDS: bool = true;
+
+    fn take(&mut self, found: &Found) -> Result<()> {
+        let key = u64::from(found.point.seconds()) << 32 | u64::from(found.point.increment());
+        self.push(0, &key.to_be_bytes(), &[], &bson::serialize_to_vec(found)?)
+    }
+}
+
+/// The matching changes, counted in a few dozen intervals of equal length.
+pub async fn summary(repository: &Repository, filter: &Filter, context: &Context) -> Result<Vec<Interval>> {
+    let (seconds, unsafe_points) =
+        context.interruptible(scan(repository, filter, Seconds::default(), context)).await?;
+    Ok(seconds.into_intervals(&unsafe_points))
+}
+
+/// For each stretch that was read: the point after which it begins, and its cluster-wide DDL.
+struct UnsafePoints(Vec<(Point, DdlSpans)>);
+
+impl UnsafePoints {
+    /// The last point at or before `before` that can be restored.
+    fn avoid(&self, before: Point) -> Point {
+        let Some((_, spans)) = self.0.iter().rfind(|(after, _)| *after <= before) else { return before };
+        spans.around(before).map_or(before, |span| span.before)
+    }
+}
+
+async fn scan<S: Sink>(
+    repository: &Repository,
+    filter: &Filter,
+    sink: S,
+    context: &Context,
+) -> Result<(S, UnsafePoints)> {
+    let mut search = Search::new(filter, sink)?;
+    let stretches = stretches(&repository.timeline().await?, filter, context)?;
+    let _activity = repository
+        .begin_activity("log", stretches.iter().map(|(_, plan)| plan.base.id.clone()).collect())
+        .await;
+    context.phase("reading the oplog", 0);
+    let (budget, mut unsafe_points) = (context.budget().part(1, 4), Vec::new());
+    for (after, plan) in stretches {
+        let (manifest, mut all_markers) = (repository.manifest(&plan.base.id).await?, Vec::new());
+        for set in &manifest.sets {
+            let mut segments = plan.segments(&set.name);
+            // Whether a point of a sharded cluster is safe depends on all that came before it.
+            if manifest.layout != Layout::Sharded {
+                let start = Point::new(after.seconds().saturating_sub(LOOK_BACK_SECONDS), 0);
+                segments = &segments[segments.iter().take_while(|old| old.span.last.point < start).count()..];
+            }
+            search.begin(set, after, plan.point.unwrap_or(after));
+            let take = |(search, markers): &mut (Search<S>, Markers), batch: &Batch| {
+                markers.accept(batch)?;
+                search.accept(batch).map(|()| false)
+            };
+            let (stored, markers) = (entries::read(repository, set, segments, &budget), Markers::new(set));
+            let read = entries::feed(stored, (search, markers), take, context).await?;
+            search = read.0;
+            all_markers.push(read.1);
+        }
+        let spans = markers::spans(repository, &manifest, &all_markers, &filter.selection, context).await?;
+        unsafe_points.push((after, spans));
+    }
+    Ok((search.finish()?, UnsafePoints(unsafe_points)))
+}
+
+/// Plans that cover each restorable point of the wanted time once, each with the point after which it counts.
+fn stretches(timeline: &Timeline, filter: &Filter, context: &Context) -> Result<Vec<(Point, Plan)>> {
+    let bases = timeline.backups().iter().filter(|backup| backup.is_base());
+    let mut bases: Vec<_> = bases.filter_map(|backup| Some((backup, timeline.range_of(backup)?))).collect();
+    let fitness = |backup: &BackupSummary| {
+        let saved = &backup.group.selection;
+        (backup.origin != Origin::Import, saved.is_everything() || *saved == filter.selection)
+    };
+    let chosen = match &filter.backup {
+        Some(id) => Some(timeline.backup(id)?),
+        None => {
+            bases.iter().max_by_key(|(backup, range)| (fitness(backup), range.to)).map(|(backup, _)| *backup)
+        }
+    };
+    bases.retain(|(backup, _)| chosen.is_some_and(|chosen| chosen.group == backup.group));
+    let Some(end) = bases.iter().map(|(_, range)| range.to).max() else {
+        return Err(Error::refused("the repository holds no oplog to search")
+            .with_hint("back up a replica set or a sharded cluster, then run `tidemark follow`"));
+    };
+    let resolve = |moment| if let Moment::At(point) = moment { point } else { end };
+    let (since, until) = (filter.since.map_or(Point::MIN, resolve), filter.until.map_or(Point::MAX, resolve));
+    if since > until {
+        return Err(Error::usage(format!("--since {since} is after --until {until}")));
+    }
+    if until > end {
+        context.notice(format!(
+            "The saved oplog ends at {end} ({}); `tidemark follow --once` saves what the server has since",
+            end.utc()
+        ));
+    }
+
+    let (mut covered, mut stretches) = (since.previous(), Vec::new());
+    loop {
+        let ahead = bases.iter().filter(|(_, range)| range.to.min(until) > range.from.max(covered));
+        // The newest base that is old enough needs the least oplog; past a gap, the next one begins anew.
+        let next = ahead.min_by_key(|(_, range)| (range.from.max(covered), std::cmp::Reverse(range.from)));
+        let Some((backup, range)) = next else { return Ok(stretches) };
+        if range.from > covered && (filter.since.is_some() || !stretches.is_empty()) {
+            context.notice(format!(
+                "No oplog can be searched from {} to {}",
+                covered.utc(),
+                range.from.utc()
+            ));
+        }
+        let through = range.to.min(until);
+        let plan = timeline.plan(&Wanted::From(backup.id.clone(), Moment::At(through)), &filter.selection)?;
+        stretches.push((range.from.max(covered), plan));
+        covered = through;
+    }
+}

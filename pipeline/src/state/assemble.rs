@@ -1,0 +1,140 @@
+//! From what each replica set held to the collections that a client saw.
+
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+use tidemark_model::{CollectionSpec, Context, Purpose, Result, Selection, Sharding};
+use tidemark_oplog::Yield;
+use tidemark_storage::SetRole;
+
+use super::StateCollection;
+use super::sets::{Place, Sets};
+use crate::routing::{Held, Ownership, Routing};
+
+/// One replica set's part of a collection.
+#[derive(Clone)]
+pub struct Share {
+    pub place: Place,
+    pub wanted: Option<Yield>,
+    pub ownership: Option<Arc<Ownership>>,
+}
+
+struct Found {
+    spec: CollectionSpec,
+    sharding: Option<Sharding>,
+    shares: Vec<Share>,
+}
+
+pub async fn collections(
+    sets: &Sets,
+    selection: &Selection,
+    context: &Context,
+) -> Result<Vec<(StateCollection, Vec<Share>)>> {
+    let is_sharded = sets.manifest.sets.iter().any(|set| set.role != SetRole::Whole);
+    let mut all = if is_sharded { routed(sets, selection, context).await? } else { whole(sets, selection) };
+    // The oplog of a filtered backup does not follow a collection that is renamed out of its selection.
+    let saved = &sets.manifest.group.selection;
+    all.retain(|found| saved.contains(&found.spec.namespace));
+    all.sort_by(|a, b| a.spec.namespace.cmp(&b.spec.namespace));
+    if !saved.is_everything() && saved != selection {
+        context.notice(format!("Backup {} holds only {saved}", sets.manifest.id));
+    }
+    selection.require_matches(all.iter().map(|found| &found.spec.namespace)).map_err(|error| {
+        match sets.point {
+            Some(point) => error.context(format!("at {point}")),
+            None => error,
+        }
+    })?;
+
+    let mut collections = Vec::new();
+    for found in all {
+        let are_whole = found.shares.iter().map(|share| sets.is_whole(share.place, context));
+        if are_whole.collect::<Result<Vec<_>>>()?.contains(&false) {
+            continue;
+        }
+        collections.extend(if sets.deleted_after.is_some() {
+            deleted(sets, found)
+        } else {
+            Some(present(sets, found))
+        });
+    }
+    Ok(collections)
+}
+
+fn share(sets: &Sets, place: Place, ownership: Option<Arc<Ownership>>) -> Share {
+    Share { place, wanted: sets.present(place), ownership }
+}
+
+fn whole(sets: &Sets, selection: &Selection) -> Vec<Found> {
+    let find = |place: Place| {
+        let spec = &sets.collection(place).spec;
+        let is_wanted = match spec.purpose() {
+            Purpose::Data => selection.contains(&spec.namespace),
+            purpose => purpose == Purpose::Auth,
+        };
+        is_wanted.then(|| Found {
+            spec: spec.clone(),
+            sharding: sets.copy(place).and_then(|copy| copy.sharding.clone()),
+            shares: vec![share(sets, place, None)],
+        })
+    };
+    sets.places().into_iter().filter_map(find).collect()
+}
+
+async fn routed(sets: &Sets, selection: &Selection, context: &Context) -> Result<Vec<Found>> {
+    let (mut routing, mut places, mut held) = (Routing::default(), Vec::new(), Vec::new());
+    for place in sets.places() {
+        let (spec, set) = (&sets.collection(place).spec, sets.set(place));
+        match spec.purpose() {
+            Purpose::Routing if set.role == SetRole::Config && sets.is_whole(place, context)? => {
+                let mut batches = sets.read(place, sets.present(place), context.budget().part(1, 2));
+                while let Some(batch) = batches.try_next().await? {
+                    batch
+                        .documents()
+                        .try_for_each(|document| routing.add(spec.namespace.collection(), document))?;
+                }
+            }
+            Purpose::Data | Purpose::Auth | Purpose::Temporary => {
+                let (documents, bytes) = sets.estimate(place);
+                held.push(Held { set: &set.name, spec, documents, bytes });
+                places.push(place);
+            }
+            _ => {}
+        }
+    }
+    let names: Vec<&str> = sets.manifest.sets.iter().map(|set| set.name.as_str()).collect();
+    let routes = routing.route(&held, &names, selection)?;
+    routes.warnings.iter().for_each(|warning| context.warn(warning));
+    let found = routes.collections.into_iter().map(|routed| {
+        let mut shares: Vec<_> =
+            routed.parts.into_iter().map(|part| share(sets, places[part.held], part.ownership)).collect();
+        // A user's delete happens where the document is owned then, which need not be so at the point.
+        if sets.deleted_after.is_some() && routed.sharding.is_some() {
+            let copies = places.iter().filter(|&&place| sets.collection(place).spec.id == routed.spec.id);
+            shares = copies.map(|&place| share(sets, place, None)).collect();
+        }
+        Found { spec: routed.spec, sharding: routed.sharding, shares }
+    });
+    Ok(found.collect())
+}
+
+fn present(sets: &Sets, Found { spec, sharding, shares }: Found) -> (StateCollection, Vec<Share>) {
+    let estimates = shares.iter().map(|share| sets.estimate(share.place));
+    let (documents, bytes) = estimates.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+    let is_count_exact = shares.iter().all(|share| share.wanted.is_none() && share.ownership.is_none());
+    (StateCollection { spec, sharding, documents, bytes, is_count_exact }, shares)
+}
+
+/// A capped collection's deletes are evictions: to undo them would evict what is newer.
+fn deleted(
+    sets: &Sets,
+    Found { spec, sharding, mut shares }: Found,
+) -> Option<(StateCollection, Vec<Share>)> {
+    let deletes = |share: &Share| sets.collection(share.place).tally.deletes;
+    shares.retain(|share| deletes(share) > 0);
+    shares.iter_mut().for_each(|share| share.wanted = Some(Yield::Deleted));
+    let documents = shares.iter().map(deletes).sum();
+    let is_wanted = documents > 0 && !spec.is_capped() && spec.purpose() == Purpose::Data;
+    is_wanted
+        .then_some((StateCollection { spec, sharding, documents, bytes: 0, is_count_exact: false }, shares))
+}

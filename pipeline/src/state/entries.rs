@@ -1,0 +1,58 @@
+//! Reading one replica set's stored oplog.
+
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use tidemark_model::{Batch, Budget, Context, Result};
+use tidemark_oplog::{Cipher, Scratch};
+use tidemark_storage::{Repository, SegmentRef, SetCopy, SpillKey};
+
+/// The backup's own oplog of `set`, and then `segments`. Entries can repeat.
+pub fn read(
+    repository: &Repository,
+    set: &SetCopy,
+    segments: &[SegmentRef],
+    budget: &Budget,
+) -> BoxStream<'static, Result<Batch>> {
+    let frames = set.oplog.iter().flat_map(|oplog| oplog.frames.clone()).collect();
+    let own = repository.read_frames(frames, budget.clone());
+    own.chain(repository.read_segments(segments.to_vec(), budget.clone())).boxed()
+}
+
+/// Hands each batch to `take` on a thread that may block, until it says that it has seen enough.
+pub async fn feed<T: Send + 'static>(
+    mut batches: BoxStream<'static, Result<Batch>>,
+    mut reader: T,
+    take: fn(&mut T, &Batch) -> Result<bool>,
+    context: &Context,
+) -> Result<T> {
+    while let Some(batch) = batches.try_next().await? {
+        context.progress(0, batch.document_bytes() as u64);
+        let is_done;
+        (is_done, reader) = blocking(move || Ok((take(&mut reader, &batch)?, reader))).await?;
+        if is_done {
+            break;
+        }
+    }
+    Ok(reader)
+}
+
+pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// What is encrypted in the repository is encrypted in temporary files too.
+pub fn scratch(repository: &Repository, context: &Context) -> Result<Scratch> {
+    let cipher = repository.spill_key()?.map(|key| Box::new(Spill(key)) as Box<dyn Cipher>);
+    Ok(Scratch::new(context.temp_dir(), cipher))
+}
+
+struct Spill(SpillKey);
+
+impl Cipher for Spill {
+    fn seal(&self, serial: u64, block: &mut Vec<u8>) -> Result<()> {
+        self.0.seal(serial, block)
+    }
+
+    fn open(&self, serial: u64, block: &mut Vec<u8>) -> Result<()> {
+        self.0.open(serial, block)
+    }
+}

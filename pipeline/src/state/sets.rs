@@ -1,0 +1,231 @@
+//! Each replica set's exact contents at a point, orphans included.
+
+use std::sync::Arc;
+
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use tidemark_model::{Batch, Budget, Context, Error, Moment, Point, Purpose, Result, Selection};
+use tidemark_oplog::{Bounds, Folded, FoldedCollection, Window, Yield};
+use tidemark_storage::{
+    Activity, CollectionCopy, Consistency, FrameRef, Layout, Manifest, Origin, Plan, Repository, SetCopy,
+    SetRole, Timeline, Wanted,
+};
+
+use super::entries::{self, blocking};
+use super::markers::{self, Markers};
+use crate::routing::DdlSpan;
+
+const SETS_AT_ONCE: usize = 8;
+
+pub struct Sets {
+    pub repository: Repository,
+    pub manifest: Arc<Manifest>,
+    pub point: Option<Point>,
+    /// Set if only the documents deleted after it are wanted.
+    pub deleted_after: Option<Point>,
+    /// In the manifest's order.
+    pub folded: Vec<Arc<Folded>>,
+    markers: Vec<Markers>,
+}
+
+/// One collection on one replica set.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub set: usize,
+    pub position: usize,
+}
+
+impl Sets {
+    /// Folds to the wanted point. The latest is moved back out of a cluster-wide DDL operation;
+    /// any other point inside one is refused.
+    pub async fn open(
+        repository: &Repository,
+        timeline: &Timeline,
+        wanted: &Wanted,
+        deleted_after: Option<Point>,
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<(Self, Plan, Activity)> {
+        let mut plan = timeline.plan(wanted, selection)?;
+        let id = plan.base.id.clone();
+        let activity = repository.begin_activity("read", vec![id.clone()]).await;
+        let manifest = Arc::new(repository.manifest(&id).await?);
+        let mut may_move = matches!(wanted, Wanted::Latest | Wanted::From(_, Moment::Latest));
+        loop {
+            let manifest = Arc::clone(&manifest);
+            let sets =
+                Self::fold(repository, manifest, Some(&plan), deleted_after, selection, context).await?;
+            let Some(point) = plan.point else { return Ok((sets, plan, activity)) };
+            let Some(span) = sets.span_around(point, &sets.markers, selection, context).await? else {
+                return Ok((sets, plan, activity));
+            };
+            if !std::mem::take(&mut may_move) || plan.base.point.is_some_and(|base| span.before < base) {
+                let whole = timeline.plan(&Wanted::From(id, Moment::Latest), selection)?;
+                let markers = sets.markers_of(&whole, context).await?;
+                return Err(sets
+                    .span_around(point, &markers, selection, context)
+                    .await?
+                    .unwrap_or(span)
+                    .refusal(point));
+            }
+            context.notice(format!(
+                "The saved oplog ends inside a cluster-wide change of {}; using {}, just before it",
+                span.namespace, span.before
+            ));
+            plan = timeline.plan(&Wanted::From(id.clone(), Moment::At(span.before)), selection)?;
+        }
+    }
+
+    /// With no `plan`, to the backup's own point.
+    pub async fn fold(
+        repository: &Repository,
+        manifest: Arc<Manifest>,
+        plan: Option<&Plan>,
+        deleted_after: Option<Point>,
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<Self> {
+        let (point, count) = (plan.map_or(manifest.point, |plan| plan.point), manifest.sets.len());
+        let (scratch, budget) = (entries::scratch(repository, context)?, context.budget());
+        if manifest.sets.iter().any(|set| set.oplog.is_some()) {
+            context.phase("reading the oplog", 0);
+        }
+        let (scratch, budget) = (&scratch, &budget);
+        let folds: Vec<_> = (manifest.sets.iter())
+            .map(|set| async move {
+                let copy_start = set.oplog.as_ref().map_or(Point::MIN, |oplog| oplog.copy_start);
+                let point = point.unwrap_or(Point::MAX);
+                let bounds = Bounds { copy_start, mark: deleted_after.unwrap_or(point), point };
+                let specs = set.collections.iter().map(|copy| &copy.spec);
+                let window =
+                    Window::new(specs, bounds, selection, scratch, budget.part(1, 2 * count).bytes());
+                let segments = plan.map_or(&[][..], |plan| plan.segments(&set.name));
+                let stored =
+                    entries::read(repository, set, segments, &budget.part(1, 4 * count.min(SETS_AT_ONCE)));
+                let read = async {
+                    let (window, markers) =
+                        entries::feed(stored, (window, Markers::new(set)), take, context).await?;
+                    Ok::<_, Error>((Arc::new(blocking(move || window.finish()).await?), markers))
+                };
+                read.await.map_err(|error| error.context(format!("cannot fold the oplog of {}", set.name)))
+            })
+            .collect();
+        let (folded, markers) = stream::iter(folds).buffered(SETS_AT_ONCE).try_collect().await?;
+        Ok(Self { repository: repository.clone(), manifest, point, deleted_after, folded, markers })
+    }
+
+    async fn span_around(
+        &self,
+        point: Point,
+        markers: &[Markers],
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<Option<DdlSpan>> {
+        Ok(markers::spans(&self.repository, &self.manifest, markers, selection, context).await?.around(point))
+    }
+
+    async fn markers_of(&self, plan: &Plan, context: &Context) -> Result<Vec<Markers>> {
+        let mut all = Vec::new();
+        for set in &self.manifest.sets {
+            let stored =
+                entries::read(&self.repository, set, plan.segments(&set.name), &context.budget().part(1, 4));
+            let take = |markers: &mut Markers, batch: &Batch| markers.accept(batch).map(|()| false);
+            all.push(entries::feed(stored, Markers::new(set), take, context).await?);
+        }
+        Ok(all)
+    }
+
+    pub fn places(&self) -> Vec<Place> {
+        let of_set =
+            |set: usize| (0..self.folded[set].collections.len()).map(move |position| Place { set, position });
+        (0..self.folded.len()).flat_map(of_set).collect()
+    }
+
+    pub fn set(&self, place: Place) -> &SetCopy {
+        &self.manifest.sets[place.set]
+    }
+
+    pub fn collection(&self, place: Place) -> &FoldedCollection {
+        &self.folded[place.set].collections[place.position]
+    }
+
+    pub fn copy(&self, place: Place) -> Option<&CollectionCopy> {
+        self.collection(place).copy.map(|position| &self.set(place).collections[position])
+    }
+
+    pub fn frames(&self, place: Place) -> &[FrameRef] {
+        self.copy(place).map_or(&[], |copy| &copy.frames)
+    }
+
+    /// The documents and their bytes: exact if nothing wrote to the collection.
+    pub fn estimate(&self, place: Place) -> (u64, u64) {
+        let (frames, tally) = (self.frames(place), self.collection(place).tally);
+        let documents = frames.iter().map(|frame| frame.documents).sum::<u64>() + tally.inserts;
+        let bytes = frames.iter().map(|frame| frame.bytes).sum::<u64>() + tally.inserted_bytes;
+        let deleted = tally.deletes.min(documents);
+        (documents - deleted, bytes - bytes / documents.max(1) * deleted)
+    }
+
+    /// How to get the documents that exist at the point; `None` if the frames hold just those.
+    pub fn present(&self, place: Place) -> Option<Yield> {
+        let (collection, manifest) = (self.collection(place), &self.manifest);
+        // Across shards, and so in a dump too, two documents can rightly have one `_id`.
+        let may_repeat = (manifest.consistency, manifest.origin) == (Consistency::None, Origin::Server)
+            && manifest.layout != Layout::Sharded
+            && !collection.spec.is_capped()
+            && self.frames(place).len() > 1;
+        match collection.tally.writes {
+            0 => may_repeat.then(|| Yield::Distinct(self.estimate(place).0)),
+            _ => Some(Yield::Present),
+        }
+    }
+
+    /// Whether the collection can be read whole. It is an error if users' data or its routing cannot.
+    pub fn is_whole(&self, place: Place, context: &Context) -> Result<bool> {
+        let FoldedCollection { spec, is_missing: true, .. } = self.collection(place) else { return Ok(true) };
+        let (name, set) = (spec.namespace.logical(), self.set(place));
+        let lack = format!(
+            "the oplog of {} changes {name}, but backup {} does not hold it",
+            set.name, self.manifest.id
+        );
+        match spec.purpose() {
+            Purpose::Data => {
+                Err(Error::damaged(lack).with_hint(format!("the rest can be read with --exclude {name}")))
+            }
+            Purpose::Routing if set.role == SetRole::Config => Err(Error::damaged(lack)),
+            Purpose::Auth => {
+                context.warn(format!("{lack}, so it is left out"));
+                Ok(false)
+            }
+            _ => Ok(false),
+        }
+    }
+
+    /// With nothing `wanted` of the fold, the frames pass without a look.
+    pub fn read(
+        &self,
+        place: Place,
+        wanted: Option<Yield>,
+        budget: Budget,
+    ) -> BoxStream<'static, Result<Batch>> {
+        let frames = self.frames(place).to_vec();
+        match wanted {
+            None => super::stream::filled(self.repository.read_frames(frames, budget)),
+            Some(wanted) => {
+                let copy = self.repository.read_frames(frames, budget.part(1, 4));
+                super::stream::folded(
+                    copy,
+                    Arc::clone(&self.folded[place.set]),
+                    place.position,
+                    wanted,
+                    &budget,
+                )
+            }
+        }
+    }
+}
+
+fn take((window, markers): &mut (Window, Markers), entries: &Batch) -> Result<bool> {
+    window.accept(entries)?;
+    markers.accept(entries)?;
+    Ok(window.is_complete())
+}
