@@ -1,1 +1,244 @@
-//! Sharding the collections of a restore's target.
+//! Shards an empty collection on the target, and lays its chunks out before the documents come.
+//!
+//! It uses the router's own commands only, and never writes to `config`.
+
+mod placement;
+
+use bson::raw::cstr;
+use bson::{RawDocumentBuf, rawdoc};
+use tidemark_cluster::target::Target;
+use tidemark_cluster::{Connection, Version};
+use tidemark_model::{
+    Chunk, CollectionId, CollectionSpec, Context, Error, ErrorKind, Namespace, Result, Sharding, raw,
+};
+use tokio::sync::Mutex;
+
+use crate::routing::Routing;
+pub use placement::{Placement, Shard, place};
+
+const CONFLICTING_OPERATION: i32 = 117;
+const RIGHTS_HINT: &str =
+    r#"sharding needs one more role: db.getSiblingDB("admin").grantRolesToUser("USER", ["clusterManager"])"#;
+
+/// A sharded target. Make one only if some collection is to be sharded, since it needs more rights.
+pub struct Spreader {
+    connection: Connection,
+    shards: Vec<Shard>,
+    /// A shard takes part in one migration at a time.
+    moving: Mutex<()>,
+}
+
+impl Spreader {
+    /// Reads the target's shards and zones, and changes nothing.
+    pub async fn new(connection: &Connection) -> Result<Self> {
+        let mut spreader =
+            Self { connection: connection.clone(), shards: Vec::new(), moving: Mutex::default() };
+        for entry in spreader.find("shards", rawdoc! {}).await.map_err(refuse_if_denied)? {
+            if entry.get_bool("draining").unwrap_or(false) {
+                continue;
+            }
+            let zones = entry.get_array("tags").into_iter().flatten();
+            let zones = zones.filter_map(|zone| Some(zone.ok()?.as_str()?.to_owned())).collect();
+            spreader.shards.push(Shard { name: entry.get_str("_id")?.into(), zones });
+        }
+        spreader.shards.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(spreader)
+    }
+
+    /// Refuses unless the user may shard, split and move each of `collections`, under its name on the target.
+    pub async fn check_rights(&self, collections: &[(Namespace, &Sharding)]) -> Result<()> {
+        let rights = Target::new(&self.connection).await?.rights().await?;
+        let require = |action, name: &Namespace| {
+            rights.require(action, name).map_err(|error| error.with_hint(RIGHTS_HINT))
+        };
+        for (namespace, sharding) in collections {
+            for action in ["enableSharding", "splitChunk", "moveChunk"] {
+                require(action, namespace)?;
+            }
+            if sharding.zones.iter().any(|zone| self.has_zone(&zone.name)) {
+                require("update", &Namespace::new("config", "tags"))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The zones of `sharding` to which no shard of the target belongs. Their ranges are not restored.
+    pub fn missing_zones(&self, sharding: &Sharding) -> Vec<String> {
+        let mut names: Vec<_> = sharding.zones.iter().map(|zone| zone.name.clone()).collect();
+        names.retain(|name| !self.has_zone(name));
+        names.sort();
+        names.dedup();
+        names
+    }
+
+    fn has_zone(&self, name: &str) -> bool {
+        self.shards.iter().any(|shard| shard.zones.iter().any(|zone| zone == name))
+    }
+
+    /// Shards `namespace`, which exists and is empty, as `sharding` says. One that is sharded already
+    /// keeps its chunks, and gets the zones if it has the same key and no others.
+    pub async fn spread(
+        &self,
+        namespace: &Namespace,
+        spec: &CollectionSpec,
+        sharding: &Sharding,
+        context: &Context,
+    ) -> Result<()> {
+        let name = namespace.logical();
+        if namespace.is_buckets() && self.connection.version() < Version::new(5, 1, 0) {
+            context.warn(format!("{name} is left unsharded: this server cannot shard a time series"));
+            return Ok(());
+        }
+        let work = async {
+            match self.layout(namespace).await? {
+                None => {
+                    self.shard(namespace, spec, sharding).await?;
+                    self.lay_out(namespace, sharding).await?;
+                }
+                Some(found) if found.key != sharding.key => {
+                    context.notice(format!("{name} is sharded by another key on the target, and keeps it"));
+                    return Ok(());
+                }
+                Some(found) if found.zones.iter().any(|zone| !sharding.zones.contains(zone)) => return Ok(()),
+                Some(_) => {}
+            }
+            self.add_zones(namespace, sharding).await
+        };
+        context.interruptible(work).await.map_err(|error| error.context(format!("cannot shard {name}")))
+    }
+
+    async fn shard(&self, namespace: &Namespace, spec: &CollectionSpec, sharding: &Sharding) -> Result<()> {
+        if self.connection.version() < Version::new(6, 0, 0) {
+            self.admin(rawdoc! { "enableSharding": namespace.database() }).await?;
+        }
+        let mut command = rawdoc! {
+            "shardCollection": namespace.logical().to_string(),
+            "key": key_as_given(spec, sharding)?,
+            "unique": sharding.unique,
+        };
+        if spec.option("collation").is_some() {
+            command.append(cstr!("collation"), rawdoc! { "locale": "simple" });
+        }
+        self.admin(command).await
+    }
+
+    async fn lay_out(&self, namespace: &Namespace, sharding: &Sharding) -> Result<()> {
+        let present = self.chunks(namespace).await?;
+        let wanted = place(sharding, &self.shards, &present)?;
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        for Placement { min, .. } in &wanted {
+            // A split that was made but not acknowledged fails when it is repeated, so look first.
+            let split = || async {
+                if self.chunks(namespace).await?.iter().any(|chunk| placement::is_same(&chunk.min, min)) {
+                    return Ok(());
+                }
+                self.admin_once(rawdoc! { "split": namespace.to_string(), "middle": min.clone() }).await
+            };
+            self.connection.backoff().retry(split).await?;
+        }
+        for chunk in self.chunks(namespace).await? {
+            let Some(home) = placement::home_of(&wanted, &chunk.min).filter(|home| *home != chunk.shard)
+            else {
+                continue;
+            };
+            let command = rawdoc! {
+                "moveChunk": namespace.to_string(),
+                "bounds": [chunk.min, chunk.max],
+                "to": home,
+                // Otherwise the range could not come back to its donor for a quarter of an hour.
+                "_waitForDelete": true,
+            };
+            let _alone = self.moving.lock().await;
+            self.admin(command).await?;
+        }
+        Ok(())
+    }
+
+    async fn add_zones(&self, namespace: &Namespace, sharding: &Sharding) -> Result<()> {
+        for zone in sharding.zones.iter().filter(|zone| self.has_zone(&zone.name)) {
+            let command = rawdoc! {
+                "updateZoneKeyRange": namespace.to_string(),
+                "min": zone.min.clone(),
+                "max": zone.max.clone(),
+                "zone": &*zone.name,
+            };
+            self.admin(command).await.map_err(|error| error.context(format!("zone {}", zone.name)))?;
+        }
+        Ok(())
+    }
+
+    /// How the target has the collection now; `None` if it is not sharded.
+    async fn layout(&self, namespace: &Namespace) -> Result<Option<Sharding>> {
+        let (name, mut routing) = (namespace.to_string(), Routing::default());
+        let Some(entry) = self.find("collections", rawdoc! { "_id": &*name }).await?.pop() else {
+            return Ok(None);
+        };
+        routing.add("collections", entry.as_bytes())?;
+        let chunks = match raw::field(entry.as_bytes(), "uuid")?.and_then(CollectionId::from_element) {
+            Some(id) if entry.get("timestamp")?.is_some() => rawdoc! { "uuid": id.to_binary() },
+            _ => rawdoc! { "ns": &*name },
+        };
+        for (collection, filter) in [("chunks", chunks), ("tags", rawdoc! { "ns": &*name })] {
+            for document in self.find(collection, filter).await? {
+                routing.add(collection, document.as_bytes())?;
+            }
+        }
+        routing.sharding(namespace, 0)
+    }
+
+    async fn chunks(&self, namespace: &Namespace) -> Result<Vec<Chunk>> {
+        let layout = self.layout(namespace).await?;
+        Ok(layout.ok_or_else(|| Error::failed("it was dropped or unsharded meanwhile"))?.chunks)
+    }
+
+    /// At one point, so that a split by the balancer shows whole or not at all.
+    async fn find(&self, collection: &str, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
+        let command =
+            rawdoc! { "find": collection, "filter": filter, "readConcern": { "level": "snapshot" } };
+        self.connection.backoff().retry(|| self.connection.query("config", command.clone())).await
+    }
+
+    async fn admin(&self, command: RawDocumentBuf) -> Result<()> {
+        self.connection.backoff().retry(|| self.admin_once(command.clone())).await
+    }
+
+    async fn admin_once(&self, command: RawDocumentBuf) -> Result<()> {
+        self.connection.command("admin", command).await.map(drop).map_err(|error| match error.server_code() {
+            Some(CONFLICTING_OPERATION) => error.with_kind(ErrorKind::Unavailable),
+            _ if error.kind() == ErrorKind::Denied => error.with_hint(RIGHTS_HINT),
+            _ => error,
+        })
+    }
+}
+
+fn refuse_if_denied(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Denied => {
+            Error::refused("the user may not read the target's shards").with_hint(RIGHTS_HINT)
+        }
+        _ => error,
+    }
+}
+
+/// The key as `shardCollection` takes it: for a time series, in the fields of its measurements.
+fn key_as_given(spec: &CollectionSpec, sharding: &Sharding) -> Result<RawDocumentBuf> {
+    if !spec.is_time_series() {
+        return Ok(sharding.key.clone());
+    }
+    let meta = raw::path(spec.options.as_bytes(), "timeseries.metaField")?.and_then(|field| field.as_str());
+    let mut key = Vec::new();
+    let start = raw::open_document(&mut key);
+    for part in raw::elements(sharding.key.as_bytes()) {
+        let part = part?;
+        let name = match (part.name.strip_prefix(b"control.min."), part.name.strip_prefix(b"meta"), meta) {
+            (Some(time), ..) => time.to_vec(),
+            (_, Some(rest), Some(meta)) => [meta.as_bytes(), rest].concat(),
+            _ => part.name.to_vec(),
+        };
+        raw::push_element(&mut key, part.kind, &name, part.value);
+    }
+    raw::close_document(&mut key, start);
+    Ok(RawDocumentBuf::from_bytes(key)?)
+}
