@@ -1,1 +1,52 @@
 //! Fast, exact backup and restore for MongoDB.
+//!
+//! Open a [`Repository`], connect to a [`Deployment`], and call the method named after the command
+//! you want. Each takes its options and a [`Context`], which sets the memory budget, hears of
+//! progress and can cancel the work. The library never prints or exits, and needs a tokio runtime.
+//!
+//! ```no_run
+//! use tidemark::{BackupOptions, Context, Deployment, OpenOptions, Repository};
+//!
+//! # async fn run() -> tidemark::Result<()> {
+//! let mut open = OpenOptions::default();
+//! open.create = true;
+//! let repository = Repository::open("s3://backups/prod", &open).await?;
+//! let source = Deployment::connect("mongodb://localhost:27017").await?;
+//! let backup = repository.backup(&source, &BackupOptions::default(), &Context::default()).await?;
+//! println!("{} holds {} documents", backup.id, backup.documents);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The cargo features `s3`, `gcs` and `azure` add those stores, and `cli` builds the binary. All are
+//! on by default. For any other place, implement [`Store`].
+
+#![warn(missing_docs)]
+
+mod agent;
+mod backup;
+mod deployment;
+mod dump;
+mod follow;
+mod history;
+mod listing;
+mod proof;
+mod repository;
+mod restore;
+mod upkeep;
+
+pub use agent::*;
+pub use backup::{BackupOptions, BackupReport};
+pub use follow::{FollowOptions, FollowReport};
+pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
+pub use deployment::{ConnectOptions, Deployment};
+pub use dump::*;
+pub use history::*;
+pub use proof::*;
+pub use repository::Repository;
+pub use restore::*;
+pub use tidemark_model::{Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection};
+pub use tidemark_storage::{
+    BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,
+};
+pub use upkeep::*;

@@ -1,5 +1,6 @@
 //! A server's cursor as a series of batches that still lie in the reply's own buffer.
 
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use bson::RawDocumentBuf;
@@ -25,7 +26,8 @@ impl AsRef<[u8]> for Reply {
 pub struct Cursor {
     connection: Connection,
     /// Gone after a failure: polled again, the driver would pass over the lost reply or report a clean end.
-    batches: Option<RawBatchCursor>,
+    /// The mutex is never locked, and only makes the cursor `Sync`.
+    batches: Option<Mutex<RawBatchCursor>>,
     exhausted: bool,
     resume_token: Option<RawDocumentBuf>,
 }
@@ -52,7 +54,7 @@ impl Cursor {
             .await?;
         Ok(Self {
             connection: connection.clone(),
-            batches: Some(batches),
+            batches: Some(Mutex::new(batches)),
             exhausted: false,
             resume_token: None,
         })
@@ -64,7 +66,8 @@ impl Cursor {
             return Ok(None);
         }
         let broken = || Error::unavailable("the cursor ended before the server said that it was done");
-        let mut batches = self.batches.take().ok_or_else(broken)?;
+        let batches = self.batches.take().ok_or_else(broken)?;
+        let mut batches = batches.into_inner().unwrap_or_else(PoisonError::into_inner);
         let (reply, batches) =
             self.connection.in_time(async move { Ok((batches.try_next().await?, batches)) }).await?;
         let reply = Bytes::from_owner(Reply(reply.ok_or_else(broken)?));
@@ -85,7 +88,7 @@ impl Cursor {
                 _ => {}
             }
         }
-        self.batches = Some(batches);
+        self.batches = Some(Mutex::new(batches));
         documents.map(Some).ok_or_else(|| Error::failed("a cursor's reply holds no batch"))
     }
 

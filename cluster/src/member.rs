@@ -119,16 +119,10 @@ impl Member {
         )
     }
 
-    /// Whether this shard was inside a cluster-wide DDL operation at `point`. Chunk migrations take
-    /// the same critical section, and do no harm.
-    pub async fn is_inside_ddl(&self, point: Point, matters: impl Fn(&str) -> bool) -> Result<bool> {
+    /// What a small collection of `config` held at a recent point.
+    pub async fn config_at(&self, collection: &str, point: Point) -> Result<Vec<RawDocumentBuf>> {
         self.catch_up(point).await?;
-        let command = rawdoc! { "find": "collection_critical_sections", "readConcern": { "level": "snapshot", "atClusterTime": Timestamp::from(point) } };
-        let sections = self.connection.query("config", command).await?;
-        Ok(sections.iter().any(|section| {
-            let reason = section.get_document("reason").and_then(|reason| reason.get_str("command"));
-            !reason.is_ok_and(|command| command == "_recvChunkStart")
-                && section.get_str("_id").is_ok_and(&matters)
-        }))
+        let concern = rawdoc! { "level": "snapshot", "atClusterTime": Timestamp::from(point) };
+        self.connection.query("config", rawdoc! { "find": collection, "readConcern": concern }).await
     }
 }

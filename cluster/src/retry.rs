@@ -15,6 +15,7 @@ pub struct Backoff {
     limit: Duration,
     failing_since: Option<Instant>,
     pause: Duration,
+    last_try: Option<Instant>,
 }
 
 impl Default for Backoff {
@@ -25,7 +26,7 @@ impl Default for Backoff {
 
 impl Backoff {
     pub fn for_up_to(limit: Duration) -> Self {
-        Self { limit, failing_since: None, pause: PAUSE_FIRST }
+        Self { limit, failing_since: None, pause: PAUSE_FIRST, last_try: None }
     }
 
     /// Pauses before the next try, or returns `error` if it will not pass or has lasted too long.
@@ -40,12 +41,24 @@ impl Backoff {
         tracing::debug!(%error, "trying again");
         tokio::time::sleep(self.pause).await;
         self.pause = (self.pause * 2).min(PAUSE_MAX);
+        self.last_try = Some(Instant::now());
         Ok(())
     }
 
     /// Notes progress: the next failure starts a new run.
     pub fn reset(&mut self) {
         *self = Self::for_up_to(self.limit);
+    }
+
+    /// Counts a try that lasted as progress, for work that fails at once when it cannot go on.
+    pub fn forget_old_failures(&mut self) {
+        if self.last_try.is_some_and(|began| began.elapsed() > PAUSE_MAX) {
+            self.reset();
+        }
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.failing_since.is_some()
     }
 
     pub async fn retry<T, F: Future<Output = Result<T>>>(

@@ -70,6 +70,11 @@ impl Batch {
         self.document_bytes
     }
 
+    /// The memory that it keeps alive.
+    pub fn held_bytes(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn documents(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = &self.bytes[..];
         std::iter::from_fn(move || {

@@ -86,7 +86,7 @@ impl Purpose {
         match (database, collection) {
             (
                 "config",
-                "chunks" | "collections" | "databases" | "shards" | "tags" | "collection_critical_sections",
+                "chunks" | "collections" | "databases" | "shards" | "tags" | "collection_critical_sections" | "locks",
             ) => Self::Routing,
             ("config" | "local", _) => Self::Internal,
             _ if database.starts_with("__mdb_internal")

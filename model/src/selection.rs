@@ -53,6 +53,22 @@ impl Pattern {
         match_literals(&self.database, database, &mut |_| ()).is_some()
     }
 
+    fn covers(&self, other: &Self) -> bool {
+        let covers = |own: &[String], its: &[String]| match its {
+            [literal] => match_literals(own, literal, &mut |_| ()).is_some(),
+            _ => own == its || own == ["", ""],
+        };
+        covers(&self.database, &other.database) && covers(&self.collection, &other.collection)
+    }
+
+    fn is_apart_from(&self, other: &Self) -> bool {
+        let is_apart = |a: &[String], b: &[String]| match (a, b) {
+            ([literal], parts) | (parts, [literal]) => match_literals(parts, literal, &mut |_| ()).is_none(),
+            _ => false,
+        };
+        is_apart(&self.database, &other.database) || is_apart(&self.collection, &other.collection)
+    }
+
     fn wildcards(&self) -> usize {
         self.database.len() + self.collection.len() - 2
     }
@@ -138,6 +154,38 @@ impl Selection {
     pub fn is_everything(&self) -> bool {
         self.exclude.is_empty()
             && (self.include.is_empty() || self.include.iter().any(|pattern| pattern.text == "*.*"))
+    }
+
+    #[doc(hidden)]
+    pub fn has_includes(&self) -> bool {
+        !self.include.is_empty()
+    }
+
+    /// Whether all of `needed` is sure to be selected. It can say no where that is so but not plain.
+    #[doc(hidden)]
+    pub fn covers(&self, needed: &Self) -> bool {
+        let is_included = |wanted: &Pattern| self.include.iter().any(|own| own.covers(wanted));
+        let is_apart = |excluded: &Pattern| {
+            needed.exclude.iter().any(|unwanted| unwanted.covers(excluded))
+                || (needed.has_includes() && needed.include.iter().all(|wanted| wanted.is_apart_from(excluded)))
+        };
+        let includes_all = !self.has_includes() || self.include.iter().any(|own| own.text == "*.*");
+        (includes_all || (needed.has_includes() && needed.include.iter().all(is_included)))
+            && self.exclude.iter().all(is_apart)
+    }
+
+    /// The part of the selection that lies in `databases`, of which there must be at least one.
+    #[doc(hidden)]
+    pub fn within_databases(&self, databases: &[String]) -> Result<Self> {
+        let all = [Pattern::parse("*")?];
+        let mut include = Vec::new();
+        for pattern in if self.has_includes() { &self.include[..] } else { &all } {
+            let collection = pattern.text.split_once('.').map_or("*", |(_, collection)| collection);
+            for database in databases.iter().filter(|database| pattern.matches_database(database)) {
+                include.push(format!("{}.{collection}", database.replace('*', "\\*")));
+            }
+        }
+        Ok(Self { exclude: self.exclude.clone(), ..Self::new(&include, &[])? })
     }
 
     /// Whether `namespace` is selected.

@@ -11,7 +11,7 @@ use bson::{RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
 use serde::{Deserialize, Serialize};
 use tidemark_model::{CollectionSpec, Point, Result, raw};
 
-use crate::{Connection, catalog};
+use crate::{Connection, Version, catalog};
 pub use reader::Reader;
 pub use split::{Size, first_look, split};
 
@@ -27,6 +27,19 @@ pub enum ReadAt {
     MajorityAfter(Point),
     /// Exactly the point.
     Snapshot(Point),
+}
+
+impl ReadAt {
+    /// The nearest that the server can do: before 8.0 it has no snapshot reads of capped collections.
+    #[must_use]
+    pub fn for_collection(self, spec: &CollectionSpec, connection: &Connection) -> Self {
+        match self {
+            Self::Snapshot(point) if spec.is_capped() && connection.version() < Version::new(8, 0, 0) => {
+                Self::MajorityAfter(point)
+            }
+            other => other,
+        }
+    }
 }
 
 /// An `_id` as the document `{_id: …}`.

@@ -9,6 +9,8 @@ use crate::{Member, Topology, Version, code};
 
 /// A collection of up to this many documents, and 16 MiB, takes a single command.
 const FIRST_LOOK_DOCUMENTS: i32 = 1000;
+/// A part is long beside the commands that open it, and short beside a whole copy.
+const PART_BATCHES: u64 = 16;
 const PARTS_MAX: u64 = 4096;
 const SAMPLES_PER_PART: usize = 8;
 
@@ -32,27 +34,28 @@ pub async fn first_look(member: &Member, spec: &CollectionSpec, at: ReadAt) -> R
     Ok((cursor.next().await?.unwrap_or_default(), cursor.is_exhausted()))
 }
 
-/// Divides a whole collection into parts of about `part_bytes`. `seen` is its start, which stands
+/// Divides a whole collection into parts. `seen` is its start, which stands
 /// in for its size where the server will not tell.
 pub async fn split(
     member: &Member,
     spec: &CollectionSpec,
     at: ReadAt,
     seen: Size,
-    part_bytes: u64,
+    batch_bytes: u64,
 ) -> Result<(Size, Vec<Part>)> {
     let size = size(member, spec)
         .await?
         .filter(|size| size.documents >= seen.documents && size.bytes > 0)
         .unwrap_or(seen);
-    let count = size.bytes.div_ceil(part_bytes).clamp(1, PARTS_MAX);
+    let count = size.bytes.div_ceil(PART_BATCHES * batch_bytes).clamp(1, PARTS_MAX);
     let connection = &member.connection;
     let has_no_key_order = if spec.is_clustered() {
         connection.version() < Version::new(6, 0, 0)
     } else {
         spec.indexes.is_empty()
     };
-    if spec.is_capped()
+    if size.bytes <= batch_bytes
+        || spec.is_capped()
         || has_no_key_order
         || (spec.is_time_series() && connection.layout() == Topology::Sharded)
     {

@@ -1,0 +1,124 @@
+//! One set's progress as it is stored, and the manifest that the finished sets make up.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+use tidemark_cluster::scan::{Part, ReadAt, Size};
+use tidemark_model::{CollectionSpec, Error, Point, Result, Sharding};
+use tidemark_storage::{
+    BackupId, CollectionCopy, Consistency, FrameRef, Manifest, Origin, Repository, SetCopy, SetOplog, SetRole,
+};
+
+use super::BackupPlan;
+
+/// Whole in itself, so that whoever reads it can go on from there.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Checkpoint {
+    pub role: SetRole,
+    pub read_at: ReadAt,
+    /// At or after every write that the catalog and the frames show.
+    pub seen: Point,
+    pub collections: Vec<Copying>,
+    pub oplog: Option<SetOplog>,
+    pub omissions: Vec<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Copying {
+    pub spec: CollectionSpec,
+    pub sharding: Option<Sharding>,
+    pub size: Size,
+    /// `None` until the collection has been looked at.
+    pub parts: Option<Vec<PartCopy>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct PartCopy {
+    pub frames: Vec<FrameRef>,
+    /// What follows the frames; `None` once the part is done.
+    pub left: Option<Part>,
+}
+
+impl Copying {
+    pub fn new(spec: CollectionSpec) -> Self {
+        Self { parts: spec.is_view().then(Vec::new), spec, sharding: None, size: Size::default() }
+    }
+
+    pub fn parts(&self) -> impl Iterator<Item = &PartCopy> {
+        self.parts.iter().flatten()
+    }
+
+    fn into_copy(self) -> Option<CollectionCopy> {
+        let is_done = self.parts().all(|part| part.left.is_none());
+        let frames = self.parts.filter(|_| is_done)?.into_iter().flat_map(|part| part.frames).collect();
+        Some(CollectionCopy { spec: self.spec, frames, sharding: self.sharding })
+    }
+}
+
+/// Names sort by set, then by holder, then by time. A holder's checkpoints in mid-copy all have
+/// sequence 0, so that each replaces the last.
+pub(super) fn name(set: usize, epoch: u64, sequence: u32) -> String {
+    format!("{}{epoch:010}-{sequence:06}", prefix(set))
+}
+
+fn prefix(set: usize) -> String {
+    format!("set{set:04}-")
+}
+
+pub(super) async fn newest(repository: &Repository, id: &BackupId, set: usize) -> Result<Option<Checkpoint>> {
+    let (names, prefix) = (repository.checkpoint_names(id).await?, prefix(set));
+    match names.iter().filter(|name| name.starts_with(&prefix)).max() {
+        Some(name) => repository.checkpoint(id, name).await,
+        None => Ok(None),
+    }
+}
+
+/// An epoch above that of every checkpoint of the backup, for a run that holds no lock to give it one.
+pub async fn next_epoch(repository: &Repository, id: &BackupId) -> Result<u64> {
+    let names = repository.checkpoint_names(id).await?;
+    let epochs = names.iter().filter_map(|name| name.split('-').nth(1)?.parse::<u64>().ok());
+    Ok(epochs.max().unwrap_or(0).saturating_add(1))
+}
+
+/// Makes the backup exist. `checkpoints` are those that each set finished with, in the plan's order.
+///
+/// Whoever agreed on `point`, it is checked against each set here.
+pub async fn publish(
+    repository: &Repository,
+    plan: &BackupPlan,
+    point: Point,
+    checkpoints: &[String],
+) -> Result<Manifest> {
+    let mut manifest = Manifest {
+        id: plan.id.clone(),
+        group: plan.group.clone(),
+        label: plan.label.clone(),
+        layout: plan.layout,
+        origin: Origin::Server,
+        consistency: plan.consistency,
+        point: Some(point).filter(|_| plan.consistency != Consistency::None),
+        server_version: plan.server_version.clone(),
+        started: plan.started,
+        finished: jiff::Timestamp::now(),
+        sets: Vec::new(),
+        omissions: Vec::new(),
+    };
+    let reads: Vec<_> = checkpoints.iter().map(|name| repository.checkpoint::<Checkpoint>(&plan.id, name)).collect();
+    let mut read = stream::iter(reads).buffered(8);
+    for (position, set) in plan.sets.iter().enumerate() {
+        let unfinished = || Error::failed(format!("the copy of {set} is not complete at {point}"));
+        let is_its_own = checkpoints.get(position).is_some_and(|name| name.starts_with(&prefix(position)));
+        let checkpoint = read.try_next().await?.flatten().filter(|_| is_its_own).ok_or_else(unfinished)?;
+        let covers = |oplog: &SetOplog| (checkpoint.seen..=oplog.span.settled.point).contains(&point);
+        if plan.consistency == Consistency::Oplog && !checkpoint.oplog.as_ref().is_some_and(covers) {
+            return Err(unfinished());
+        }
+        let collections: Option<_> = checkpoint.collections.into_iter().map(Copying::into_copy).collect();
+        let collections = collections.ok_or_else(unfinished)?;
+        manifest.sets.push(SetCopy { name: set.clone(), role: checkpoint.role, collections, oplog: checkpoint.oplog });
+        manifest.omissions.extend(checkpoint.omissions);
+    }
+    manifest.omissions.sort();
+    manifest.omissions.dedup();
+    repository.publish(&manifest).await?;
+    Ok(manifest)
+}

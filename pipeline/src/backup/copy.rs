@@ -1,0 +1,271 @@
+//! Reads a set's collections into frames, and keeps the checkpoint's positions in step with them.
+
+use std::cmp::Reverse;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tidemark_cluster::scan::{self, Part, READ_BYTES_MAX, ReadAt, Reader, Size};
+use tidemark_cluster::{Member, ReplicaSet, catalog, code};
+use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Result};
+use tidemark_storage::{FrameRef, PendingFrame};
+
+use super::Resources;
+use super::checkpoint::{Checkpoint, PartCopy};
+
+/// A small collection costs a round trip more than anything else.
+const LOOKS_AT_ONCE: usize = 8;
+const READERS_MIN: usize = 4;
+const READERS_MAX: usize = 16;
+
+#[derive(Clone)]
+pub(super) struct Copier {
+    resources: Resources,
+    set: ReplicaSet,
+    progress: Arc<Mutex<Checkpoint>>,
+}
+
+impl Copier {
+    pub fn new(resources: Resources, set: ReplicaSet, checkpoint: Checkpoint) -> Self {
+        Self { resources, set, progress: Arc::new(Mutex::new(checkpoint)) }
+    }
+
+    pub fn progress(&self) -> MutexGuard<'_, Checkpoint> {
+        self.progress.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Copies all that is left, and returns the member that it ended on.
+    pub async fn run(&self) -> Result<Member> {
+        let (mut backoff, mut host, mut most_frames) = (self.set.connection().backoff(), None, 0);
+        loop {
+            let error = match self.run_on_one_member(&mut host).await {
+                Ok(member) => return Ok(member),
+                Err(error) => error,
+            };
+            let frames = self.progress().collections.iter().flat_map(|c| c.parts()).map(|part| part.frames.len()).sum();
+            if frames > most_frames {
+                most_frames = frames;
+                backoff.reset();
+            }
+            backoff.wait(error).await?;
+        }
+    }
+
+    async fn run_on_one_member(&self, last_host: &mut Option<String>) -> Result<Member> {
+        let member = self.choose_member(last_host.as_deref()).await?;
+        *last_host = Some(member.host.clone());
+        let unseen = self.forget_positions_elsewhere(&member.host);
+        if !unseen.is_empty() {
+            let looks = unseen.into_iter().map(|index| self.clone().look(member.clone(), index));
+            run_tasks(looks.collect(), LOOKS_AT_ONCE).await?;
+        }
+        let (parts, bytes) = self.parts_left();
+        if !parts.is_empty() {
+            self.resources.expect(bytes);
+            let readers = std::thread::available_parallelism().map_or(1, usize::from).clamp(READERS_MIN, READERS_MAX);
+            let reads = parts.into_iter().map(|(index, part)| self.clone().read(member.clone(), index, part));
+            run_tasks(reads.collect(), readers).await?;
+        }
+        Ok(member)
+    }
+
+    /// Stays where the positions hold, while that member is fit.
+    async fn choose_member(&self, last_host: Option<&str>) -> Result<Member> {
+        let mut members = self.set.fit_members().await?;
+        let progress = self.progress();
+        let lefts = || progress.collections.iter().flat_map(|c| c.parts()).filter_map(|part| part.left.as_ref());
+        members.sort_by_key(|member| {
+            (!lefts().all(|left| left.holds_on(&member.host)), Some(member.host.as_str()) != last_host)
+        });
+        Ok(members.swap_remove(0))
+    }
+
+    /// Returns the collections that need a first look, among them those that must start again.
+    fn forget_positions_elsewhere(&self, host: &str) -> Vec<usize> {
+        let mut progress = self.progress();
+        for collection in &mut progress.collections {
+            if collection.parts().any(|part| part.left.as_ref().is_some_and(|left| !left.holds_on(host))) {
+                self.resources.context.notice(format!("copying {} again, from {host}", collection.spec.namespace));
+                collection.parts = None;
+            }
+        }
+        (0..progress.collections.len()).filter(|&index| progress.collections[index].parts.is_none()).collect()
+    }
+
+    /// The largest collection comes first, so that no long scan is left to run alone at the end.
+    fn parts_left(&self) -> (Vec<(usize, usize)>, u64) {
+        let (progress, mut parts, mut bytes) = (self.progress(), Vec::new(), 0);
+        for (index, collection) in progress.collections.iter().enumerate() {
+            let before = parts.len();
+            let unfinished = collection.parts().enumerate().filter(|(_, part)| part.left.is_some());
+            parts.extend(unfinished.map(|(part, _)| (index, part)));
+            if parts.len() > before {
+                let done: u64 = collection.parts().flat_map(|part| &part.frames).map(|frame| frame.bytes).sum();
+                bytes += collection.size.bytes.saturating_sub(done);
+            }
+        }
+        parts.sort_by_key(|&(index, _)| Reverse(progress.collections[index].size.bytes));
+        (parts, bytes)
+    }
+
+    fn subject(&self, member: &Member, index: usize) -> (CollectionSpec, ReadAt) {
+        let progress = self.progress();
+        let spec = progress.collections[index].spec.clone();
+        let at = progress.read_at.for_collection(&spec, &member.connection);
+        (spec, at)
+    }
+
+    /// Copies a small collection, or splits a large one.
+    async fn look(self, member: Member, index: usize) -> Result<()> {
+        let (spec, at) = self.subject(&member, index);
+        let look = async || {
+            let mut reservation = self.resources.reads.reserve(READ_BYTES_MAX).await;
+            let (batch, is_all) = scan::first_look(&member, &spec, at).await?;
+            let seen = Size { documents: batch.len() as u64, bytes: batch.document_bytes() as u64 };
+            if !is_all {
+                drop((batch, reservation));
+                let (size, parts) = scan::split(&member, &spec, at, seen, self.resources.batch_bytes()).await?;
+                let parts = parts.into_iter().map(|part| PartCopy { frames: Vec::new(), left: Some(part) });
+                return Ok((size, parts.collect()));
+            }
+            reservation.shrink_to(batch.held_bytes());
+            let pending = self.write(batch.paid_by(reservation)).await?;
+            Ok((seen, vec![PartCopy { frames: self.settle(pending).await?.into_iter().collect(), left: None }]))
+        };
+        let (size, parts) = self.keep_trying(&member, &spec, look).await?.unwrap_or_default();
+        let mut progress = self.progress();
+        progress.seen = progress.seen.max(member.connection.newest_seen());
+        (progress.collections[index].size, progress.collections[index].parts) = (size, Some(parts));
+        Ok(())
+    }
+
+    async fn read(self, member: Member, index: usize, part: usize) -> Result<()> {
+        let (spec, at) = self.subject(&member, index);
+        let size = self.progress().collections[index].size;
+        let documents = self.resources.batch_bytes() / (size.bytes / size.documents.max(1)).max(1);
+        let record = |change: &mut dyn FnMut(&mut PartCopy)| {
+            let mut progress = self.progress();
+            progress.seen = progress.seen.max(member.connection.newest_seen());
+            progress.collections[index].parts.iter_mut().filter_map(|parts| parts.get_mut(part)).for_each(change);
+        };
+        let read = async || {
+            let mut left = None;
+            record(&mut |part| left = part.left.clone());
+            let Some(left) = left else { return Ok(()) };
+            let mut reader = Reader::new(&member, &spec, at, left, documents.max(1) as u32);
+            if !reader.can_resume() {
+                record(&mut |part| part.frames.clear());
+            }
+            // One batch behind, so that the next is fetched while the last is compressed.
+            let mut behind: Option<(Option<PendingFrame>, Option<Part>)> = None;
+            loop {
+                let mut reservation = self.resources.reads.reserve(READ_BYTES_MAX).await;
+                let batch = reader.next().await;
+                reservation.shrink_to(batch.iter().flatten().map(Batch::held_bytes).sum());
+                if let Some((pending, left)) = behind.take() {
+                    let mut frame = self.settle(pending).await?;
+                    record(&mut |part| {
+                        part.frames.extend(frame.take());
+                        part.left = left.clone();
+                    });
+                }
+                let Some(batch) = batch? else { return Ok(()) };
+                behind = Some((self.write(batch.paid_by(reservation)).await?, reader.left().cloned()));
+            }
+        };
+        if self.keep_trying(&member, &spec, read).await?.is_none() {
+            record(&mut |part| part.left = None);
+        }
+        Ok(())
+    }
+
+    async fn write(&self, batch: Batch) -> Result<Option<PendingFrame>> {
+        if batch.is_empty() {
+            return Ok(None);
+        }
+        self.resources.pay_for(batch.document_bytes()).await;
+        self.resources.writer.write(batch).await.map(Some).map_err(past_retrying)
+    }
+
+    async fn settle(&self, pending: Option<PendingFrame>) -> Result<Option<FrameRef>> {
+        let Some(pending) = pending else { return Ok(None) };
+        let frame = pending.await.map_err(past_retrying)?;
+        self.resources.count(frame.documents, frame.bytes);
+        Ok(Some(frame))
+    }
+
+    /// Repeats `work` while only its cursor fails. `None` means that the collection was dropped.
+    async fn keep_trying<T, F: Future<Output = Result<T>>>(
+        &self,
+        member: &Member,
+        spec: &CollectionSpec,
+        work: impl Fn() -> F,
+    ) -> Result<Option<T>> {
+        let (mut backoff, read_at) = (member.connection.backoff(), self.progress().read_at);
+        let failure = loop {
+            let error = match work().await {
+                Ok(done) => return Ok(Some(done)),
+                Err(error) => error,
+            };
+            let error = match error.server_code() {
+                Some(lost) if code::CURSOR_LOST.contains(&lost) => error,
+                Some(code::NAMESPACE_NOT_FOUND) if catalog::exists(&member.connection, spec).await? => {
+                    error.with_kind(ErrorKind::Unavailable)
+                }
+                Some(code::NAMESPACE_NOT_FOUND) if !matches!(read_at, ReadAt::Snapshot(_)) => {
+                    return self.accept_drop(member, spec, read_at).await.map(|()| None);
+                }
+                Some(code::NAMESPACE_NOT_FOUND | code::SNAPSHOT_TOO_OLD | code::SNAPSHOT_UNAVAILABLE) => {
+                    break error.with_hint(SNAPSHOT_HINT);
+                }
+                _ => break error,
+            };
+            // A cursor that is lost now and then in a long scan is no run of failures.
+            backoff.forget_old_failures();
+            if let Err(error) = backoff.wait(error).await {
+                break past_retrying(error);
+            }
+        };
+        Err(failure.context(format!("cannot copy {}", spec.namespace)))
+    }
+
+    async fn accept_drop(&self, member: &Member, spec: &CollectionSpec, read_at: ReadAt) -> Result<()> {
+        if read_at == ReadAt::Local {
+            let omission = format!("all or part of {}, which was dropped during the copy", spec.namespace);
+            self.progress().omissions.push(omission);
+            return Ok(());
+        }
+        // The catalog shows a drop that can yet be rolled back. Once confirmed, the saved oplog has it.
+        let write = self.set.newest_write(member).await?;
+        member.confirm(write).await?;
+        if catalog::exists(&member.connection, spec).await? {
+            return Err(Error::unavailable(format!("the drop of {} was rolled back", spec.namespace)));
+        }
+        let mut progress = self.progress();
+        progress.seen = progress.seen.max(write.point);
+        Ok(())
+    }
+}
+
+const SNAPSHOT_HINT: &str = "a snapshot lasts for the server's minSnapshotHistoryWindowInSeconds, and a change to a \
+                             collection or its indexes can end it; use --consistency oplog, or raise that parameter";
+
+/// Marks an error that has had its retries, as a store's has, so that it starts no new round.
+fn past_retrying(error: Error) -> Error {
+    if error.kind() == ErrorKind::Unavailable { error.with_kind(ErrorKind::Failed) } else { error }
+}
+
+/// Runs each on a task of its own, in order. When this returns, none of them is still running.
+async fn run_tasks(work: Vec<impl Future<Output = Result<()>> + Send + 'static>, at_once: usize) -> Result<()> {
+    let (mut waiting, mut running) = (work.into_iter(), tokio::task::JoinSet::new());
+    loop {
+        while running.len() < at_once
+            && let Some(next) = waiting.next()
+        {
+            running.spawn(next);
+        }
+        let Some(outcome) = running.join_next().await else { return Ok(()) };
+        if let Err(error) = outcome? {
+            running.shutdown().await;
+            return Err(error);
+        }
+    }
+}

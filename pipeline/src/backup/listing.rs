@@ -1,0 +1,117 @@
+//! The catalog that a copy starts from, and the moment that its reads are pinned to.
+
+use bson::rawdoc;
+use tidemark_cluster::scan::ReadAt;
+use tidemark_cluster::{Connection, Member, ReplicaSet, Topology, catalog};
+use tidemark_model::{CollectionSpec, Error, Point, Purpose, Result, Selection, raw};
+use tidemark_oplog::is_saved;
+use tidemark_storage::SetRole;
+
+use super::checkpoint::{Checkpoint, Copying};
+use crate::routing::Routing;
+
+/// What a set holds of a selection.
+#[derive(PartialEq)]
+pub(super) struct Listing {
+    specs: Vec<CollectionSpec>,
+    unfinished_indexes: Vec<String>,
+}
+
+impl Listing {
+    /// Lists a copy that saved oplog will be folded into, and so needs the server's temporary collections.
+    pub async fn for_fold(connection: &Connection, selection: &Selection, role: SetRole) -> Result<Self> {
+        let is_kept = |spec: &CollectionSpec| match spec.namespace.purpose() {
+            Purpose::Views => false,
+            Purpose::Routing if role == SetRole::Whole => false,
+            _ => is_saved(selection, spec.namespace.database(), spec.namespace.collection()),
+        };
+        Self::read(connection, |database| database != "local", is_kept).await
+    }
+
+    pub async fn of_data(connection: &Connection, selection: &Selection) -> Result<Self> {
+        let is_wanted = |database: &str| selection.touches_database(database) && !matches!(database, "config" | "local");
+        let is_kept = |spec: &CollectionSpec| {
+            matches!(spec.purpose(), Purpose::Data | Purpose::Auth) && selection.contains(&spec.namespace)
+        };
+        Self::read(connection, is_wanted, is_kept).await
+    }
+
+    async fn read(
+        connection: &Connection,
+        is_wanted: impl Fn(&str) -> bool,
+        is_kept: impl Fn(&CollectionSpec) -> bool,
+    ) -> Result<Self> {
+        let (mut databases, _) = catalog::databases(connection).await?;
+        databases.retain(|database| is_wanted(database));
+        let mut specs = catalog::collections(connection, &databases).await?;
+        specs.retain(is_kept);
+        let mut unfinished_indexes = catalog::add_indexes(connection, &mut specs).await?;
+        unfinished_indexes.sort();
+        Ok(Self { specs, unfinished_indexes })
+    }
+
+    pub async fn into_checkpoint(
+        self,
+        connection: &Connection,
+        role: SetRole,
+        read_at: ReadAt,
+        seen: Point,
+    ) -> Result<Checkpoint> {
+        let search_indexes = catalog::search_indexes(connection, &self.specs).await?;
+        let mut omissions: Vec<String> = search_indexes.iter().map(|name| format!("the search index {name}")).collect();
+        for spec in &self.specs {
+            let images = raw::path(spec.options.as_bytes(), "changeStreamPreAndPostImages.enabled")?;
+            if images.is_some_and(|enabled| enabled.is_true()) {
+                omissions.push(format!("the change stream pre-images of {}", spec.namespace));
+            }
+            if read_at.for_collection(spec, connection) != read_at {
+                omissions.push(format!(
+                    "the exact state of {}: this server has no snapshot reads of capped collections",
+                    spec.namespace
+                ));
+            }
+        }
+        // With the oplog, a build counts from the entry that commits it.
+        if !matches!(read_at, ReadAt::MajorityAfter(_)) {
+            omissions.extend(self.unfinished_indexes.iter().map(|name| format!("the index {name}, still being built")));
+        }
+        let collections = self.specs.into_iter().map(Copying::new).collect();
+        Ok(Checkpoint { role, read_at, seen, collections, oplog: None, omissions })
+    }
+}
+
+/// The catalog has no snapshot reads, so it must be the same on both sides of the point.
+pub(super) async fn at_snapshot(set: &ReplicaSet, member: &Member, selection: &Selection) -> Result<Checkpoint> {
+    let before = Listing::of_data(&member.connection, selection).await?;
+    let point = set.now().await?;
+    if member.connection.layout() == Topology::ReplicaSet {
+        member.catch_up(point).await?;
+    }
+    if Listing::of_data(&member.connection, selection).await? != before {
+        return Err(Error::unavailable("collections or indexes keep changing, and a snapshot read cannot follow that")
+            .with_hint("use --consistency oplog, or --exclude the collections that change"));
+    }
+    before.into_checkpoint(&member.connection, SetRole::Whole, ReadAt::Snapshot(point), point).await
+}
+
+/// Through mongos reads go by name, so a collection that was replaced meanwhile reads as another.
+pub(super) async fn replaced_since(connection: &Connection, specs: &[CollectionSpec]) -> Result<Vec<String>> {
+    let mut databases: Vec<String> = specs.iter().map(|spec| spec.namespace.database().to_owned()).collect();
+    databases.dedup();
+    let now = catalog::collections(connection, &databases).await?;
+    let is_there = |spec: &CollectionSpec| {
+        now.binary_search_by(|other| other.namespace.cmp(&spec.namespace)).is_ok_and(|at| now[at].id == spec.id)
+    };
+    Ok(specs.iter().filter(|spec| !is_there(spec)).map(|spec| spec.namespace.to_string()).collect())
+}
+
+/// The shard keys, chunks and zones that mongos shows now. They only guide where a restore puts things.
+pub(super) async fn routing(connection: &Connection) -> Result<Routing> {
+    let mut routing = Routing::default();
+    for collection in ["collections", "chunks", "tags"] {
+        for document in connection.query("config", rawdoc! { "find": collection }).await? {
+            routing.add(collection, document.as_bytes())?;
+        }
+    }
+    Ok(routing)
+}

@@ -1,0 +1,166 @@
+//! What a backup will copy, and how exactly.
+
+use serde::{Deserialize, Serialize};
+use tidemark_cluster::{Source, SourceSet, Topology, catalog};
+use tidemark_model::{Context, Error, ErrorKind, Result, Selection};
+use tidemark_storage::{BackupId, Consistency, Group, Layout, Repository};
+
+const CHECKPOINT_NAME: &str = "plan";
+
+#[derive(Clone, Debug, Default)]
+pub struct BackupSettings {
+    pub selection: Selection,
+    /// `None` takes the strongest that the deployment and the user's rights allow.
+    pub consistency: Option<Consistency>,
+}
+
+/// All that the sets of one backup must have in common.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackupPlan {
+    pub id: BackupId,
+    pub group: Group,
+    pub label: String,
+    pub layout: Layout,
+    pub consistency: Consistency,
+    pub server_version: String,
+    pub started: jiff::Timestamp,
+    /// The config servers come first. Without the oplog there is one set, even through mongos.
+    pub sets: Vec<String>,
+}
+
+impl BackupPlan {
+    pub async fn make(source: &Source, settings: &BackupSettings, context: &Context) -> Result<Self> {
+        let (connection, started) = (source.connection(), jiff::Timestamp::now());
+        let backoff = connection.backoff();
+        let selection = backoff.retry(|| visible_part(source, &settings.selection, context)).await?;
+        let (consistency, sets) = choose_consistency(source, settings.consistency, context).await?;
+        Ok(Self {
+            id: BackupId::generate(),
+            group: Group { deployment: backoff.retry(|| source.deployment_id()).await?, selection },
+            label: connection.label().to_owned(),
+            layout: match connection.layout() {
+                Topology::Standalone => Layout::Standalone,
+                Topology::ReplicaSet => Layout::ReplicaSet,
+                Topology::Sharded => Layout::Sharded,
+            },
+            consistency,
+            server_version: connection.version().to_string(),
+            started,
+            sets: sets.into_iter().map(|set| set.name).collect(),
+        })
+    }
+
+    /// The newest unfinished backup that was planned as this one is, to be continued in its place.
+    pub async fn unfinished_like(&self, repository: &Repository) -> Result<Self> {
+        let ids = repository.unfinished().await?;
+        let mut reason = "the repository holds no unfinished backup of this deployment with a checkpoint".to_owned();
+        for id in ids.iter().rev() {
+            let earlier: Option<Self> = repository.checkpoint(id, CHECKPOINT_NAME).await?;
+            let Some(earlier) = earlier.filter(|plan| plan.group.deployment == self.group.deployment) else {
+                continue;
+            };
+            match earlier.difference_from(self) {
+                None => return Ok(earlier),
+                Some(difference) => reason = format!("the backup {id} {difference}"),
+            }
+        }
+        Err(Error::refused(format!("cannot resume: {reason}")).with_hint("leave out --resume to start a new backup"))
+    }
+
+    fn difference_from(&self, new: &Self) -> Option<String> {
+        if self.group != new.group {
+            Some(format!("is of {}, not of {}", self.group.selection, new.group.selection))
+        } else if self.consistency != new.consistency {
+            Some("has another consistency".into())
+        } else if self.sets != new.sets {
+            Some("was begun with other shards".into())
+        } else if self.server_version != new.server_version {
+            Some(format!("was begun on MongoDB {}", self.server_version))
+        } else {
+            None
+        }
+    }
+
+    /// Lets [`unfinished_like`](Self::unfinished_like) find this backup.
+    pub(super) async fn save(&self, repository: &Repository) -> Result<()> {
+        repository.save_checkpoint(&self.id, CHECKPOINT_NAME, self).await
+    }
+
+    pub async fn can_resume(&self, repository: &Repository) -> Result<bool> {
+        Ok(repository.checkpoint::<Self>(&self.id, CHECKPOINT_NAME).await?.is_some())
+    }
+
+    /// The position and the servers of the set called `name`, unless the cluster has changed.
+    pub(super) async fn find_set(&self, source: &Source, name: &str) -> Result<(usize, SourceSet)> {
+        let mut sets = match self.consistency {
+            Consistency::Oplog => source.connection().backoff().retry(|| source.sets()).await?,
+            _ => vec![source.whole()],
+        };
+        let is_unchanged = sets.iter().map(|set| &set.name).eq(&self.sets);
+        match sets.iter().position(|set| set.name == name) {
+            Some(position) if is_unchanged => Ok((position, sets.swap_remove(position))),
+            _ => Err(Error::failed("a shard was added or removed during the backup").with_hint("take a new backup")),
+        }
+    }
+}
+
+/// Narrows the selection to what the user may see, so that the backup never passes for a complete one.
+async fn visible_part(source: &Source, selection: &Selection, context: &Context) -> Result<Selection> {
+    let (mut databases, is_complete) = catalog::databases(source.connection()).await?;
+    databases.retain(|name| selection.touches_database(name) && !matches!(name.as_str(), "config" | "local"));
+    if selection.has_includes() {
+        let specs = catalog::collections(source.connection(), &databases).await?;
+        selection.require_matches(specs.iter().map(|spec| &spec.namespace))?;
+    }
+    if is_complete {
+        return Ok(selection.clone());
+    }
+    if databases.is_empty() {
+        return Err(Error::new(ErrorKind::Denied, "the user may read none of the selected databases")
+            .with_hint("log in as a user with the role backup"));
+    }
+    let visible = selection.within_databases(&databases)?;
+    if &visible != selection {
+        context.warn(format!("the user may not list every database, so this backup holds only {visible}"));
+    }
+    Ok(visible)
+}
+
+async fn choose_consistency(
+    source: &Source,
+    asked: Option<Consistency>,
+    context: &Context,
+) -> Result<(Consistency, Vec<SourceSet>)> {
+    let layout = source.connection().layout();
+    let without_oplog = |consistency| Ok((consistency, vec![source.whole()]));
+    match asked {
+        None if layout == Topology::Standalone => {
+            context.warn("a standalone server has no oplog, so the copy is not of one moment unless writes are stopped");
+            without_oplog(Consistency::None)
+        }
+        Some(Consistency::Snapshot) if layout == Topology::Standalone => {
+            Err(Error::refused("a standalone server has no snapshot reads")
+                .with_hint("use --consistency none, or restart it as a replica set of one member, with --replSet"))
+        }
+        Some(Consistency::Oplog) => {
+            Ok((Consistency::Oplog, source.connection().backoff().retry(|| source.readable_sets()).await?))
+        }
+        Some(weaker) => without_oplog(weaker),
+        None => {
+            // One election must not weaken a backup, and shards behind a firewall must not stall it.
+            let patience = match layout {
+                Topology::Sharded => tidemark_cluster::Backoff::for_up_to(std::time::Duration::from_secs(5)),
+                _ => source.connection().backoff(),
+            };
+            match patience.retry(|| source.readable_sets()).await {
+                Ok(sets) => Ok((Consistency::Oplog, sets)),
+                Err(error) if error.kind() == ErrorKind::Denied || layout == Topology::Sharded => {
+                    let fix = error.hint().map(|hint| format!("\nTo save the oplog too: {hint}")).unwrap_or_default();
+                    context.warn(format!("{error}. Using a snapshot read, which no saved oplog can continue.{fix}"));
+                    without_oplog(Consistency::Snapshot)
+                }
+                Err(error) => Err(error),
+            }
+        }
+    }
+}

@@ -1,0 +1,14 @@
+//! Commands for mongodump's formats.
+
+use tidemark::Result;
+
+use crate::session::{Outcome, Session};
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+impl Command {
+    pub async fn run(self, _session: &Session) -> Result<Outcome> {
+        match self {}
+    }
+}

@@ -1,0 +1,49 @@
+//! The commands, in the order that `--help` lists them.
+
+pub mod agents;
+pub mod dump;
+pub mod history;
+pub mod proof;
+pub mod restore;
+pub mod saving;
+mod shell;
+pub mod upkeep;
+
+use tidemark::Result;
+
+use crate::session::{Outcome, Session};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Saving(saving::Command),
+    #[command(flatten)]
+    Restore(Box<restore::Command>),
+    #[command(flatten)]
+    History(history::Command),
+    #[command(flatten)]
+    Upkeep(upkeep::Command),
+    #[command(flatten)]
+    Proof(proof::Command),
+    #[command(flatten)]
+    Dump(dump::Command),
+    #[command(flatten)]
+    Agents(Box<agents::Command>),
+    #[command(flatten)]
+    Shell(shell::Command),
+}
+
+impl Command {
+    pub async fn run(self, session: &Session) -> Result<Outcome> {
+        match self {
+            Self::Saving(command) => command.run(session).await,
+            Self::Restore(command) => command.run(session).await,
+            Self::History(command) => command.run(session).await,
+            Self::Upkeep(command) => command.run(session).await,
+            Self::Proof(command) => command.run(session).await,
+            Self::Dump(command) => command.run(session).await,
+            Self::Agents(command) => command.run(session).await,
+            Self::Shell(command) => command.run(session),
+        }
+    }
+}

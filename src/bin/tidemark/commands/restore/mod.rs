@@ -1,0 +1,14 @@
+//! The command that restores.
+
+use tidemark::Result;
+
+use crate::session::{Outcome, Session};
+
+#[derive(clap::Subcommand)]
+pub enum Command {}
+
+impl Command {
+    pub async fn run(self, _session: &Session) -> Result<Outcome> {
+        match self {}
+    }
+}

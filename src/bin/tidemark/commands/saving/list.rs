@@ -1,0 +1,65 @@
+use tidemark::{CheckInfo, ListedBackup, Listing, RestorableRange, Result};
+
+use crate::format;
+use crate::session::{Outcome, Session};
+
+/// List the backups, and the ranges of time that can be restored
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(after_help = "Example:\n  tidemark list --repo s3://backups/prod")]
+pub struct Args {}
+
+impl Args {
+    pub async fn run(self, session: &Session) -> Result<Outcome> {
+        let listing = session.repository().await?.list(session.context()).await?;
+        session.print(&listing, || text(&listing))
+    }
+}
+
+fn text(listing: &Listing) -> String {
+    if listing.backups.is_empty() {
+        return "No backups yet. Take one with `tidemark backup`.".into();
+    }
+    let header = ["BACKUP", "TIME", "OF", "CONSISTENCY", "DOCUMENTS", "STORED", "VERIFIED", "DRILLED"];
+    let mut text = format::table(header, listing.backups.iter().map(row));
+    if !listing.ranges.is_empty() {
+        let ranges = listing.ranges.iter().map(|range| {
+            [format::point(range.from), format::point(range.to), of(&range.source, &range.selection), end(range, listing)]
+        });
+        text = format!("{text}\n\n{}", format::table(["RESTORABLE FROM", "TO", "OF", "THEN"], ranges));
+    }
+    text
+}
+
+fn row(backup: &ListedBackup) -> [String; 8] {
+    let check = |check: &Option<CheckInfo>| match check {
+        None => "never".into(),
+        Some(check) if check.ok => check.time.clone(),
+        Some(check) => format!("FAILED {}", check.time),
+    };
+    [
+        format!("{}{}", backup.id, if backup.pinned { " (pinned)" } else { "" }),
+        backup.time.clone(),
+        of(&backup.source, &backup.selection),
+        format::name(&backup.consistency),
+        format::count(backup.documents),
+        format::bytes(backup.stored_bytes),
+        check(&backup.verified),
+        check(&backup.drilled),
+    ]
+}
+
+fn of(source: &str, selection: &str) -> String {
+    format!("{source}: {selection}")
+}
+
+fn end(range: &RestorableRange, listing: &Listing) -> String {
+    let continues = |other: &RestorableRange| {
+        (&other.deployment, &other.selection) == (&range.deployment, &range.selection) && other.from > range.to
+    };
+    match &range.ended_by {
+        Some(reason) => reason.clone(),
+        None if listing.ranges.iter().rev().any(continues) => "a gap in the saved oplog".into(),
+        None => String::new(),
+    }
+}

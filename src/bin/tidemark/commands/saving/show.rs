@@ -1,0 +1,44 @@
+use tidemark::{BackupDetails, BackupId, Result};
+
+use crate::session::{Outcome, Session};
+use crate::{flags, format};
+
+/// Show a backup's collections, counts, sizes, indexes and layout
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(after_help = "Example:\n  tidemark show 20260131-120000-0a1b2c3d4e")]
+pub struct Args {
+    /// The backup [default: the newest]
+    #[arg(value_name = "ID", value_parser = flags::parsed::<BackupId>)]
+    backup_id: Option<BackupId>,
+}
+
+impl Args {
+    pub async fn run(self, session: &Session) -> Result<Outcome> {
+        let details = session.repository().await?.show(self.backup_id.as_ref(), session.context()).await?;
+        session.print(&details, || text(&details))
+    }
+}
+
+fn text(details: &BackupDetails) -> String {
+    let rows = details.contents.iter().map(|collection| {
+        [
+            collection.namespace.to_string(),
+            collection.kind.into(),
+            format::count(collection.documents),
+            format::bytes(collection.bytes),
+            format::bytes(collection.stored_bytes),
+            collection.indexes.join(", "),
+            collection.shards.join(", "),
+        ]
+    });
+    let shards = if details.shards.is_empty() { "" } else { "SHARDS" };
+    format!(
+        "{}Source       {}, {}, MongoDB {}\n\n{}",
+        super::backup::text(&details.backup),
+        details.source,
+        format::name(&details.layout).replace('_', " "),
+        details.server_version,
+        format::table(["COLLECTION", "KIND", "DOCUMENTS", "SIZE", "STORED", "INDEXES", shards], rows)
+    )
+}

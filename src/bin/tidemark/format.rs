@@ -1,0 +1,55 @@
+//! Values as people read them.
+
+use tidemark::Point;
+
+pub fn bytes(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).to_string()
+}
+
+/// With commas between the thousands.
+pub fn count(number: u64) -> String {
+    indicatif::HumanCount(number).to_string()
+}
+
+/// A point as commands take it, and its time.
+pub fn point(point: Point) -> String {
+    format!("{point} ({})", point.utc())
+}
+
+/// Columns with no borders.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
+    table.column_iter_mut().for_each(|column| {
+        column.set_padding((0, 2));
+    });
+    table.trim_fmt()
+}
+
+/// A collection's name can hold control characters, which must not drive the terminal.
+pub fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character.is_control() && !matches!(character, '\n' | '\t') {
+            true => shown.extend(character.escape_default()),
+            false => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// Hides the login of any URL, such as a connection string that was given in place of a path.
+pub fn without_passwords(text: &str) -> String {
+    let hide = |word: &str| match (word.find(":/"), word.rfind('@')) {
+        (Some(scheme), Some(host)) if scheme < host && !word.contains("USER:PASSWORD@") => {
+            format!("{}://…{}", &word[..scheme], &word[host..])
+        }
+        _ => word.to_owned(),
+    };
+    text.split(' ').map(hide).collect::<Vec<_>>().join(" ")
+}
+
+/// The name that a variant has in JSON.
+pub fn name(variant: &impl serde::Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
+}

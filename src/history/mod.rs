@@ -1,0 +1,1 @@
+//! Reading the past with no server.

@@ -1,0 +1,225 @@
+//! What a repository holds.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use tidemark_model::{Purpose, raw};
+use tidemark_storage::{BackupSummary, CheckKind, Manifest, SetRole, Timeline};
+
+use crate::{BackupId, BackupReport, Consistency, Context, Error, ErrorKind, Layout, Namespace, Origin, Point, Repository, Result};
+
+/// The backups of a repository, and the time that they and the saved oplog cover.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Listing {
+    /// Oldest first.
+    pub backups: Vec<ListedBackup>,
+    /// By their start. Between two ranges of one deployment lies a gap.
+    pub ranges: Vec<RestorableRange>,
+}
+
+/// One backup of a [`Listing`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ListedBackup {
+    /// Its name in the repository.
+    pub id: BackupId,
+    /// The moment that it restores; `None` with [`Consistency::None`].
+    pub point: Option<Point>,
+    /// When the data was as the backup has it, in RFC 3339.
+    pub time: String,
+    /// The replica set's name, or the first host, of the deployment that it came from.
+    pub source: String,
+    /// That deployment's id, which it keeps for life.
+    pub deployment: String,
+    /// The collections that it was taken of, in words.
+    pub selection: String,
+    /// How exactly it shows one moment.
+    pub consistency: Consistency,
+    /// How it came to be.
+    pub origin: Origin,
+    /// The documents that were copied.
+    pub documents: u64,
+    /// The size of those documents.
+    pub bytes: u64,
+    /// The size of its data in the repository.
+    pub stored_bytes: u64,
+    /// Whether a prune must keep it.
+    pub pinned: bool,
+    /// The last time that it was verified.
+    pub verified: Option<CheckInfo>,
+    /// The last time that it was drilled.
+    pub drilled: Option<CheckInfo>,
+}
+
+/// A verification or a drill.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CheckInfo {
+    /// When it ran, in RFC 3339.
+    pub time: String,
+    /// Whether the backup passed.
+    pub ok: bool,
+}
+
+/// Every point from `from` through `to` can be restored.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct RestorableRange {
+    /// The first point.
+    pub from: Point,
+    /// The last point.
+    pub to: Point,
+    /// As in [`ListedBackup`].
+    pub source: String,
+    /// As in [`ListedBackup`].
+    pub deployment: String,
+    /// As in [`ListedBackup`].
+    pub selection: String,
+    /// Why no saved oplog can carry it further, if that is so.
+    pub ended_by: Option<String>,
+}
+
+/// What one backup holds.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct BackupDetails {
+    /// Its totals.
+    #[serde(flatten)]
+    pub backup: BackupReport,
+    /// As in [`ListedBackup`].
+    pub source: String,
+    /// The shape of that deployment.
+    pub layout: Layout,
+    /// Its version of MongoDB.
+    pub server_version: String,
+    /// The replica sets that were copied apart from each other; empty unless it was sharded.
+    pub shards: Vec<String>,
+    /// The collections and views as they were copied, by name.
+    pub contents: Vec<CollectionInfo>,
+}
+
+/// One collection or view of a backup.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CollectionInfo {
+    /// Its name.
+    pub namespace: Namespace,
+    /// `collection`, `capped`, `clustered`, `timeseries` or `view`.
+    pub kind: &'static str,
+    /// The documents that were copied; for a time series, its buckets.
+    pub documents: u64,
+    /// The size of those documents.
+    pub bytes: u64,
+    /// Their size in the repository.
+    pub stored_bytes: u64,
+    /// The names of its indexes.
+    pub indexes: Vec<String>,
+    /// The shards that held any of its documents.
+    pub shards: Vec<String>,
+}
+
+impl Repository {
+    /// Lists the backups, and the ranges of time that can be restored.
+    pub async fn list(&self, context: &Context) -> Result<Listing> {
+        let timeline = context.interruptible(self.storage.timeline()).await?;
+        for damage in timeline.unreadable() {
+            context.warn(format!("{damage}; backups may be missing from this list, so run `tidemark verify`"));
+        }
+        let ranges = timeline.ranges().into_iter().map(|range| RestorableRange {
+            from: range.from,
+            to: range.to,
+            source: range.label,
+            selection: range.group.selection.to_string(),
+            deployment: range.group.deployment,
+            ended_by: range.ended_by,
+        });
+        let backups = timeline.backups().iter().map(|backup| listed(backup, &timeline));
+        Ok(Listing { backups: backups.collect(), ranges: ranges.collect() })
+    }
+
+    /// Describes one backup; by default the newest.
+    pub async fn show(&self, id: Option<&BackupId>, context: &Context) -> Result<BackupDetails> {
+        let read = async {
+            if let Some(id) = id {
+                return self.storage.manifest(id).await;
+            }
+            let timeline = self.storage.timeline().await?;
+            let newest = timeline.backups().last().ok_or_else(|| {
+                Error::new(ErrorKind::NotFound, format!("{} holds no backup", self.location()))
+                    .with_hint("take one with `tidemark backup`")
+            })?;
+            self.storage.manifest(&newest.id).await
+        };
+        let manifest = context.interruptible(read).await?;
+        let shards = manifest.sets.iter().filter(|set| set.role != SetRole::Whole).map(|set| set.name.clone());
+        Ok(BackupDetails {
+            backup: BackupReport::of(&manifest),
+            shards: shards.collect(),
+            contents: contents(&manifest),
+            source: manifest.label,
+            layout: manifest.layout,
+            server_version: manifest.server_version,
+        })
+    }
+}
+
+fn listed(backup: &BackupSummary, timeline: &Timeline) -> ListedBackup {
+    let in_seconds = |time: jiff::Timestamp| format!("{time:.0}");
+    let check = |kind| timeline.last_check(&backup.id, kind).map(|check| CheckInfo { time: in_seconds(check.at), ok: check.ok });
+    ListedBackup {
+        id: backup.id.clone(),
+        point: backup.point,
+        time: in_seconds(backup.time()),
+        source: backup.label.clone(),
+        deployment: backup.group.deployment.clone(),
+        selection: backup.group.selection.to_string(),
+        consistency: backup.consistency,
+        origin: backup.origin,
+        documents: backup.documents,
+        bytes: backup.bytes,
+        stored_bytes: backup.stored_bytes,
+        pinned: timeline.is_pinned(&backup.id),
+        verified: check(CheckKind::Verify),
+        drilled: check(CheckKind::Drill),
+    }
+}
+
+fn contents(manifest: &Manifest) -> Vec<CollectionInfo> {
+    let mut by_name = BTreeMap::new();
+    for set in &manifest.sets {
+        let is_shown = |purpose| purpose == Purpose::Data || (purpose == Purpose::Auth && set.role != SetRole::Shard);
+        for copy in set.collections.iter().filter(|copy| is_shown(copy.spec.purpose())) {
+            let spec = &copy.spec;
+            let info = by_name.entry(spec.namespace.logical()).or_insert_with(|| CollectionInfo {
+                namespace: spec.namespace.logical(),
+                kind: match () {
+                    () if spec.is_view() => "view",
+                    () if spec.is_time_series() => "timeseries",
+                    () if spec.is_capped() => "capped",
+                    () if spec.is_clustered() => "clustered",
+                    () => "collection",
+                },
+                documents: 0,
+                bytes: 0,
+                stored_bytes: 0,
+                indexes: Vec::new(),
+                shards: Vec::new(),
+            });
+            for frame in &copy.frames {
+                info.documents += frame.documents;
+                info.bytes += frame.bytes;
+                info.stored_bytes += frame.stored_bytes;
+            }
+            for name in spec.indexes.iter().filter_map(|index| raw::field(index.as_bytes(), "name").ok()??.as_str()) {
+                if !info.indexes.iter().any(|known| known == name) {
+                    info.indexes.push(name.to_owned());
+                }
+            }
+            if set.role != SetRole::Whole && !copy.frames.is_empty() {
+                info.shards.push(set.name.clone());
+            }
+        }
+    }
+    by_name.into_values().collect()
+}

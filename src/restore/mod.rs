@@ -1,0 +1,1 @@
+//! Restoring into a deployment.
