@@ -35,6 +35,9 @@ mod repository;
 mod restore;
 mod upkeep;
 
+/// The version of `bson` whose raw documents the API takes and gives.
+pub use bson;
+
 pub use agent::*;
 pub use backup::{BackupOptions, BackupReport};
 pub use follow::{FollowOptions, FollowReport};
@@ -44,7 +47,7 @@ pub use dump::*;
 pub use history::*;
 pub use proof::*;
 pub use repository::Repository;
-pub use restore::*;
+pub use tidemark_pipeline::restore::{DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, Transform, Transformed};
 pub use tidemark_model::{Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection};
 pub use tidemark_storage::{
     BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,

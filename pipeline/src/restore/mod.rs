@@ -1,1 +1,29 @@
-//! Writing a state into a deployment.
+//! Loads the state at a point into a deployment, with only `create`, `insert` and `createIndexes`.
+//!
+//! [`Restore::plan`] looks at the backup and the target and changes nothing: it refuses, or says in
+//! a [`RestoreReport`] what would happen. [`Restore::run`] then does exactly that.
+
+mod journal;
+mod load;
+pub mod naming;
+mod options;
+mod plan;
+mod report;
+mod run;
+mod step;
+mod survey;
+mod tuning;
+
+pub use options::{RestoreOptions, Transform, Transformed};
+pub use plan::Restore;
+pub use report::{DroppedCollection, RestoreReport, RestoredAccounts, RestoredCollection};
+
+/// The first few of `names`, and how many more there are.
+fn some_of(names: &[impl std::fmt::Display]) -> String {
+    const SHOWN: usize = 5;
+    let shown = names.iter().take(SHOWN).map(ToString::to_string).collect::<Vec<_>>().join(", ");
+    match names.len().saturating_sub(SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

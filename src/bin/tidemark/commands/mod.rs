@@ -17,8 +17,7 @@ use crate::session::{Outcome, Session};
 pub enum Command {
     #[command(flatten)]
     Saving(saving::Command),
-    #[command(flatten)]
-    Restore(Box<restore::Command>),
+    Restore(Box<restore::Args>),
     #[command(flatten)]
     History(history::Command),
     #[command(flatten)]

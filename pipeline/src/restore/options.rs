@@ -1,0 +1,127 @@
+//! What a caller can ask of a restore.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bson::{RawDocument, RawDocumentBuf};
+use serde::{Deserialize, Serialize};
+use tidemark_model::{Batch, Error, Moment, Namespace, Renames, Result, Selection};
+use tidemark_storage::BackupId;
+
+use super::tuning::WRITERS_MAX;
+use crate::query::Query;
+
+/// The default restores everything, as of the latest point, into collections that hold no documents.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RestoreOptions {
+    /// Restore this backup at its own point.
+    pub backup: Option<BackupId>,
+    /// Restore this moment, from whichever backup suits it.
+    pub to: Option<Moment>,
+    /// The collections to restore, by their names in the backup.
+    pub selection: Selection,
+    /// The names that they get on the target.
+    pub renames: Renames,
+    /// Replace the collections that the target has. With `users`, also its users and roles of the same names.
+    pub drop: bool,
+    /// Also restore users and roles, except the ones that the restore itself runs as.
+    pub users: bool,
+    /// Leave out every expiry (TTL). The report has the commands that add it.
+    pub no_expiry: bool,
+    /// Only check, and report what would be done.
+    pub dry_run: bool,
+    /// Continue the unfinished restore that had the same target and options.
+    pub resume: bool,
+    /// Restore only the documents that match this filter, in Extended JSON.
+    pub query: Option<String>,
+    /// Insert into collections in use, and leave alone each `_id` that they hold.
+    pub only_missing: bool,
+    /// Bring back, as with `only_missing`, the documents deleted after the first moment and up to the second.
+    pub deleted_between: Option<(Moment, Moment)>,
+    /// Inserts under way at once for each collection, from 1 to 64. The default follows the number of cores.
+    pub writers: Option<usize>,
+    /// Changes or skips documents on their way, after `query`. It is not serialized.
+    #[serde(skip)]
+    pub transform: Option<Transform>,
+}
+
+impl RestoreOptions {
+    /// Whether the target's documents stay beside the restored ones.
+    pub(super) fn merges(&self) -> bool {
+        self.only_missing || self.deleted_between.is_some()
+    }
+
+    /// Fails if options contradict each other or the query cannot be read. Every restore starts with this.
+    pub fn validate(&self) -> Result<()> {
+        let names_a_point = self.backup.is_some() || self.to.is_some();
+        let mistakes = [
+            (self.backup.is_some() && self.to.is_some(), "--backup and --to both choose what to restore", "give one of them"),
+            (self.deleted_between.is_some() && names_a_point, "--deleted-between chooses the moments by itself", "leave out --backup and --to"),
+            (self.merges() && self.drop, "--drop would remove the documents that --only-missing and --deleted-between keep", "leave out --drop"),
+            (self.merges() && self.resume, "--only-missing and --deleted-between need no --resume", "run the same command again"),
+            (self.deleted_between.is_some() && self.users, "--deleted-between does not bring back users", "restore them with --to POINT --only-missing --users"),
+            (self.transform.is_some() && self.resume, "a restore with a transform cannot be resumed, since its output may differ from run to run", "restore again, with drop"),
+        ];
+        if let Some((_, mistake, hint)) = mistakes.into_iter().find(|(is_made, ..)| *is_made) {
+            return Err(Error::usage(mistake).with_hint(hint));
+        }
+        if self.writers.is_some_and(|writers| !(1..=WRITERS_MAX).contains(&writers)) {
+            return Err(Error::usage(format!("--writers must be from 1 to {WRITERS_MAX}")));
+        }
+        self.query.as_deref().map(Query::parse).transpose().map(drop)
+    }
+}
+
+/// What a [`Transform`] makes of a document.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Transformed {
+    /// Restore it as it is.
+    Keep,
+    /// Leave it out.
+    Skip,
+    /// Restore this in its place. It must have an `_id`.
+    Replace(RawDocumentBuf),
+}
+
+type Function = dyn Fn(&Namespace, &RawDocument) -> Result<Transformed> + Send + Sync;
+
+/// A function that sees each document before it is restored.
+#[derive(Clone)]
+pub struct Transform(Arc<Function>);
+
+impl Transform {
+    /// `function` gets the collection's name in the backup and a document; of a time series, the
+    /// name of its buckets and a bucket. Its error fails the restore.
+    ///
+    /// It runs on several threads and must not block. After a lost connection it can see a
+    /// document again, and must then give it the same `_id`. Users and roles do not pass through it.
+    pub fn new(function: impl Fn(&Namespace, &RawDocument) -> Result<Transformed> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(function))
+    }
+
+    pub(super) fn apply(&self, namespace: &Namespace, batch: &Batch) -> Result<Batch> {
+        let mut out = Vec::with_capacity(batch.document_bytes());
+        for document in batch.documents() {
+            match (self.0)(namespace, RawDocument::from_bytes(document)?)? {
+                Transformed::Keep => out.extend_from_slice(document),
+                Transformed::Skip => {}
+                Transformed::Replace(new) => {
+                    if !matches!(tidemark_model::raw::field(new.as_bytes(), "_id"), Ok(Some(_))) {
+                        return Err(Error::failed("the transform returned a document with no _id"));
+                    }
+                    out.extend_from_slice(new.as_bytes());
+                }
+            }
+        }
+        Batch::from_stream(out).map_err(|_| Error::failed("the transform returned a document above the limit of 16 MiB"))
+    }
+}
+
+impl fmt::Debug for Transform {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Transform")
+    }
+}

@@ -1,0 +1,58 @@
+//! How much a restore does at once. The server is the bottleneck, so these keep it busy.
+
+use std::time::Duration;
+
+use tidemark_cluster::target::Insert;
+use tidemark_model::Budget;
+
+/// Small collections spend their time waiting for the majority, and waits that overlap share a flush.
+pub const COLLECTIONS_AT_ONCE: usize = 16;
+/// New collections are looked up and written to the journal in groups of this many.
+pub const CREATIONS_PER_RECORD: usize = 64;
+pub const JOURNAL_INTERVAL: Duration = Duration::from_secs(5);
+
+/// Also keeps a reply in which every document is a duplicate below the server's limit on size.
+pub const INSERT_DOCUMENTS_MAX: usize = 10_000;
+const INSERT_BYTES_MAX: usize = 4 << 20;
+const INSERT_BYTES_MIN: usize = 64 << 10;
+/// While one insert waits for the majority, another uses the core.
+const WRITERS_PER_CORE: usize = 2;
+const WRITERS_MIN: usize = 4;
+const WRITERS_DEFAULT_MAX: usize = 16;
+pub const WRITERS_MAX: usize = 64;
+
+/// An index on an empty collection skips the tables and the votes of a real build. Up to about this
+/// many documents, that saves more than keeping it up during the inserts costs.
+pub const INDEXES_FIRST_DOCUMENTS_MAX: u64 = 10_000;
+/// A build uses one core. From this many documents, more scans cost less than idle cores.
+pub const SEPARATE_BUILDS_DOCUMENTS_MIN: u64 = 100_000;
+/// What a server runs at once by default.
+pub const BUILDS_AT_ONCE: usize = 3;
+
+const READER_BYTES_MIN: usize = 1 << 20;
+/// The largest collections take this part of the readers' memory each.
+const LARGE_READERS_AT_ONCE: usize = 4;
+
+/// The division of the memory budget. The state keeps the remaining quarter.
+pub struct Limits {
+    pub reading: Budget,
+    pub inserting: Budget,
+    pub insert_bytes: usize,
+    /// Inserts under way for one collection.
+    pub writers: usize,
+}
+
+impl Limits {
+    pub fn new(memory: &Budget, writers: Option<usize>) -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let writers = writers.unwrap_or((cores * WRITERS_PER_CORE).clamp(WRITERS_MIN, WRITERS_DEFAULT_MAX));
+        let inserting = memory.part(3, 8);
+        let insert_bytes = (inserting.bytes() / Insert::COPIES / writers).clamp(INSERT_BYTES_MIN, INSERT_BYTES_MAX);
+        Self { reading: memory.part(3, 8), inserting, insert_bytes, writers }
+    }
+
+    /// The memory for reading a collection of about `bytes`, stored and decompressed.
+    pub fn reader_bytes(&self, bytes: usize) -> usize {
+        bytes.saturating_mul(3).max(READER_BYTES_MIN).min(self.reading.bytes() / LARGE_READERS_AT_ONCE)
+    }
+}

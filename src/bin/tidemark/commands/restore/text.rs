@@ -1,0 +1,65 @@
+//! A restore's report, as people read it.
+
+use tidemark::{DroppedCollection, RestoreReport};
+
+use crate::format;
+
+/// A longer list is cut, since `--json` has all of it.
+const LINES_MAX: usize = 20;
+
+pub fn text(report: &RestoreReport) -> String {
+    let point = report.point.map_or("none: the copy is not of one moment".into(), format::point);
+    let mut text = format!(
+        "Target       {}\nPoint        {point}\nBackup       {}\n{}{} documents in {} collections, {}\n",
+        report.target,
+        report.backup,
+        if report.dry_run { "Would load   about " } else { "Restored     " },
+        format::count(report.documents),
+        format::count(report.collections.len() as u64),
+        format::bytes(report.bytes),
+    );
+    let shown = report.collections.iter().filter(|collection| report.dry_run || collection.source != collection.namespace);
+    text += &lines("", shown.map(|collection| match collection.source == collection.namespace {
+        true => collection.namespace.to_string(),
+        false => format!("{} as {}", collection.source, collection.namespace),
+    }));
+    text += &lines(if report.dry_run { "Would drop" } else { "Dropped" }, report.dropped.iter().map(dropped));
+    text += &lines("Left alone", report.target_only.iter().map(|name| format!("{name}, which only the target has")));
+    if report.already_present > 0 {
+        text += &format!("Left alone   {} documents whose _id the target holds\n", format::count(report.already_present));
+    }
+    if report.clashes > 0 {
+        text += &format!("Refused      {} missing documents clash on a unique index\n", format::count(report.clashes));
+        text += &lines("", report.clash_examples.iter().cloned());
+    }
+    text += &lines("Added", report.accounts.added.iter().cloned());
+    text += &lines("Replaced", report.accounts.replaced.iter().cloned());
+    text += &lines("Left alone", report.accounts.kept.iter().cloned());
+    text.extend(report.omissions.iter().map(|omission| format!("Not restored {omission}\n")));
+    if !report.expiry_commands.is_empty() {
+        text += &format!("\nTo turn expiry on, run in mongosh:\n{}\n", report.expiry_commands.join("\n"));
+    }
+    text
+}
+
+/// What `--drop` removes.
+pub fn losses(plan: &RestoreReport) -> String {
+    let losses = lines("Drop", plan.dropped.iter().map(dropped)) + &lines("Replace", plan.accounts.replaced.iter().cloned());
+    format!("On {}, this will:\n{}", plan.target, losses.trim_end())
+}
+
+fn dropped(collection: &DroppedCollection) -> String {
+    match collection.documents {
+        Some(documents) => format!("{} ({} documents)", collection.namespace, format::count(documents)),
+        None => collection.namespace.to_string(),
+    }
+}
+
+fn lines(label: &str, mut items: impl Iterator<Item = String>) -> String {
+    let mut text: String = items.by_ref().take(LINES_MAX).map(|item| format!("{label:13}{item}\n")).collect();
+    match items.count() {
+        0 => {}
+        more => text += &format!("{label:13}and {more} more\n"),
+    }
+    text
+}
