@@ -7,7 +7,9 @@ use tidemark_coord::{Agreement, Proposal};
 use tidemark_pipeline::backup::{BackupPlan, BackupSettings, Resources, SetBackup, next_epoch, publish};
 use tidemark_storage::Manifest;
 
-use crate::{BackupId, Consistency, Context, Deployment, Error, ErrorKind, Point, Repository, Result, Selection};
+use crate::{
+    BackupId, Consistency, Context, Deployment, Error, ErrorKind, Point, Repository, Result, Selection,
+};
 
 /// What [`Repository::backup`] copies, and how.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -68,9 +70,15 @@ impl BackupReport {
 
 impl Repository {
     /// Takes a full backup of `source`. It exists, whole, once this returns, and not before.
-    pub async fn backup(&self, source: &Deployment, options: &BackupOptions, context: &Context) -> Result<BackupReport> {
+    pub async fn backup(
+        &self,
+        source: &Deployment,
+        options: &BackupOptions,
+        context: &Context,
+    ) -> Result<BackupReport> {
         let (storage, source) = (&self.storage, &source.source);
-        let settings = BackupSettings { selection: options.selection.clone(), consistency: options.consistency };
+        let settings =
+            BackupSettings { selection: options.selection.clone(), consistency: options.consistency };
         let plan = async {
             let plan = BackupPlan::make(source, &settings, context).await?;
             if !options.resume {
@@ -89,7 +97,9 @@ impl Repository {
         };
         match context.interruptible(copy).await {
             // Not interruptible, since an interrupted command must not leave a backup that it did not report.
-            Ok((_activity, (point, checkpoints))) => Ok(BackupReport::of(&publish(storage, &plan, point, &checkpoints).await?)),
+            Ok((_activity, (point, checkpoints))) => {
+                Ok(BackupReport::of(&publish(storage, &plan, point, &checkpoints).await?))
+            }
             Err(error) => Err(self.give_up(&plan, error, context).await),
         }
     }
@@ -111,7 +121,12 @@ impl Repository {
     }
 }
 
-async fn copy_sets(resources: &Resources, source: &Source, plan: &BackupPlan, epoch: u64) -> Result<(Point, Vec<String>)> {
+async fn copy_sets(
+    resources: &Resources,
+    source: &Source,
+    plan: &BackupPlan,
+    epoch: u64,
+) -> Result<(Point, Vec<String>)> {
     let copy = |name| async move {
         let mut set = SetBackup::begin(resources, source, plan, name, epoch).await?;
         let proposal = Proposal::copied(set.copy().await?);
@@ -125,7 +140,8 @@ async fn copy_sets(resources: &Resources, source: &Source, plan: &BackupPlan, ep
                 return Ok((point, try_join_all(finishes).await?));
             }
             Agreement::Candidate(candidate) => {
-                let answers: Vec<_> = sets.iter_mut().map(|(set, proposal)| answer(set, proposal, candidate)).collect();
+                let answers: Vec<_> =
+                    sets.iter_mut().map(|(set, proposal)| answer(set, proposal, candidate)).collect();
                 try_join_all(answers).await?;
             }
             Agreement::Waiting => return Err(Error::failed("the deployment has no replica set to copy")),

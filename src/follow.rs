@@ -42,7 +42,12 @@ impl Repository {
     /// Saves the oplog of `source`, from where the repository's ends, and waits out any outage.
     ///
     /// Cancelling `context` saves what is held and returns `Ok`.
-    pub async fn follow(&self, source: &Deployment, options: &FollowOptions, context: &Context) -> Result<FollowReport> {
+    pub async fn follow(
+        &self,
+        source: &Deployment,
+        options: &FollowOptions,
+        context: &Context,
+    ) -> Result<FollowReport> {
         let settings = FollowSettings { selection: options.selection.clone(), interval: options.interval };
         let followed = follow(&self.storage, &source.source, &settings, options.once, context).await?;
         Ok(FollowReport { entries: followed.entries, bytes: followed.bytes, point: followed.through })

@@ -40,15 +40,20 @@ pub use bson;
 
 pub use agent::*;
 pub use backup::{BackupOptions, BackupReport};
-pub use follow::{FollowOptions, FollowReport};
-pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
 pub use deployment::{ConnectOptions, Deployment};
 pub use dump::*;
+pub use follow::{FollowOptions, FollowReport};
 pub use history::*;
+pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
 pub use proof::*;
 pub use repository::Repository;
-pub use tidemark_pipeline::restore::{DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, Transform, Transformed};
-pub use tidemark_model::{Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection};
+pub use tidemark_model::{
+    Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,
+};
+pub use tidemark_pipeline::restore::{
+    DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, Transform,
+    Transformed,
+};
 pub use tidemark_storage::{
     BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,
 };

@@ -6,7 +6,10 @@ use serde::Serialize;
 use tidemark_model::{Purpose, raw};
 use tidemark_storage::{BackupSummary, CheckKind, Manifest, SetRole, Timeline};
 
-use crate::{BackupId, BackupReport, Consistency, Context, Error, ErrorKind, Layout, Namespace, Origin, Point, Repository, Result};
+use crate::{
+    BackupId, BackupReport, Consistency, Context, Error, ErrorKind, Layout, Namespace, Origin, Point,
+    Repository, Result,
+};
 
 /// The backups of a repository, and the time that they and the saved oplog cover.
 #[derive(Clone, Debug, Serialize)]
@@ -124,7 +127,8 @@ impl Repository {
     pub async fn list(&self, context: &Context) -> Result<Listing> {
         let timeline = context.interruptible(self.storage.timeline()).await?;
         for damage in timeline.unreadable() {
-            context.warn(format!("{damage}; backups may be missing from this list, so run `tidemark verify`"));
+            context
+                .warn(format!("{damage}; backups may be missing from this list, so run `tidemark verify`"));
         }
         let ranges = timeline.ranges().into_iter().map(|range| RestorableRange {
             from: range.from,
@@ -152,7 +156,8 @@ impl Repository {
             self.storage.manifest(&newest.id).await
         };
         let manifest = context.interruptible(read).await?;
-        let shards = manifest.sets.iter().filter(|set| set.role != SetRole::Whole).map(|set| set.name.clone());
+        let shards =
+            manifest.sets.iter().filter(|set| set.role != SetRole::Whole).map(|set| set.name.clone());
         Ok(BackupDetails {
             backup: BackupReport::of(&manifest),
             shards: shards.collect(),
@@ -166,7 +171,11 @@ impl Repository {
 
 fn listed(backup: &BackupSummary, timeline: &Timeline) -> ListedBackup {
     let in_seconds = |time: jiff::Timestamp| format!("{time:.0}");
-    let check = |kind| timeline.last_check(&backup.id, kind).map(|check| CheckInfo { time: in_seconds(check.at), ok: check.ok });
+    let check = |kind| {
+        timeline
+            .last_check(&backup.id, kind)
+            .map(|check| CheckInfo { time: in_seconds(check.at), ok: check.ok })
+    };
     ListedBackup {
         id: backup.id.clone(),
         point: backup.point,
@@ -188,7 +197,8 @@ fn listed(backup: &BackupSummary, timeline: &Timeline) -> ListedBackup {
 fn contents(manifest: &Manifest) -> Vec<CollectionInfo> {
     let mut by_name = BTreeMap::new();
     for set in &manifest.sets {
-        let is_shown = |purpose| purpose == Purpose::Data || (purpose == Purpose::Auth && set.role != SetRole::Shard);
+        let is_shown =
+            |purpose| purpose == Purpose::Data || (purpose == Purpose::Auth && set.role != SetRole::Shard);
         for copy in set.collections.iter().filter(|copy| is_shown(copy.spec.purpose())) {
             let spec = &copy.spec;
             let info = by_name.entry(spec.namespace.logical()).or_insert_with(|| CollectionInfo {
@@ -211,7 +221,9 @@ fn contents(manifest: &Manifest) -> Vec<CollectionInfo> {
                 info.bytes += frame.bytes;
                 info.stored_bytes += frame.stored_bytes;
             }
-            for name in spec.indexes.iter().filter_map(|index| raw::field(index.as_bytes(), "name").ok()??.as_str()) {
+            for name in
+                spec.indexes.iter().filter_map(|index| raw::field(index.as_bytes(), "name").ok()??.as_str())
+            {
                 if !info.indexes.iter().any(|known| known == name) {
                     info.indexes.push(name.to_owned());
                 }

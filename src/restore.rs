@@ -8,7 +8,12 @@ impl Repository {
     /// Restores into `target`; by default the latest state that the backups and the saved oplog give.
     ///
     /// An error of the kind [`Refused`](crate::ErrorKind::Refused) means that nothing was changed.
-    pub async fn restore(&self, target: &Deployment, options: &RestoreOptions, context: &Context) -> Result<RestoreReport> {
+    pub async fn restore(
+        &self,
+        target: &Deployment,
+        options: &RestoreOptions,
+        context: &Context,
+    ) -> Result<RestoreReport> {
         let plan = async {
             let target_id = target.connection.backoff().retry(|| target.source.deployment_id()).await?;
             Restore::plan(&self.storage, &target.connection, &target_id, options, context).await

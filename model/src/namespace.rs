@@ -86,7 +86,13 @@ impl Purpose {
         match (database, collection) {
             (
                 "config",
-                "chunks" | "collections" | "databases" | "shards" | "tags" | "collection_critical_sections" | "locks",
+                "chunks"
+                | "collections"
+                | "databases"
+                | "shards"
+                | "tags"
+                | "collection_critical_sections"
+                | "locks",
             ) => Self::Routing,
             ("config" | "local", _) => Self::Internal,
             _ if database.starts_with("__mdb_internal")

@@ -167,7 +167,8 @@ impl Selection {
         let is_included = |wanted: &Pattern| self.include.iter().any(|own| own.covers(wanted));
         let is_apart = |excluded: &Pattern| {
             needed.exclude.iter().any(|unwanted| unwanted.covers(excluded))
-                || (needed.has_includes() && needed.include.iter().all(|wanted| wanted.is_apart_from(excluded)))
+                || (needed.has_includes()
+                    && needed.include.iter().all(|wanted| wanted.is_apart_from(excluded)))
         };
         let includes_all = !self.has_includes() || self.include.iter().any(|own| own.text == "*.*");
         (includes_all || (needed.has_includes() && needed.include.iter().all(is_included)))

@@ -90,9 +90,12 @@ pub async fn follow_set(
 ) -> Result<Followed> {
     let sets = context.interruptible(source.connection().backoff().retry(|| source.sets())).await?;
     let set = sets.iter().find(|set| set.name == name).cloned();
-    let set = set.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("the cluster has no shard {name}")))?;
+    let set =
+        set.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("the cluster has no shard {name}")))?;
     let group = context.interruptible(group_of(source, settings)).await?;
-    Follower::new(repository, source, set, &group, None, context).run(settings.interval, segment_bytes(context, sets.len())).await
+    Follower::new(repository, source, set, &group, None, context)
+        .run(settings.interval, segment_bytes(context, sets.len()))
+        .await
 }
 
 async fn group_of(source: &Source, settings: &FollowSettings) -> Result<Group> {
@@ -108,7 +111,9 @@ fn segment_bytes(context: &Context, sets: usize) -> usize {
 async fn warn_without_base(repository: &Repository, group: &Group, context: &Context) -> Result<()> {
     let timeline = repository.timeline().await?;
     let bases: Vec<&Group> = (timeline.backups().iter())
-        .filter(|backup| backup.consistency == Consistency::Oplog && backup.group.deployment == group.deployment)
+        .filter(|backup| {
+            backup.consistency == Consistency::Oplog && backup.group.deployment == group.deployment
+        })
         .map(|backup| &backup.group)
         .collect();
     match bases.last() {
@@ -164,7 +169,8 @@ impl Follower {
         until: Option<Point>,
         context: &Context,
     ) -> Self {
-        let (repository, source, group, context) = (repository.clone(), source.clone(), group.clone(), context.clone());
+        let (repository, source, group, context) =
+            (repository.clone(), source.clone(), group.clone(), context.clone());
         Self { repository, source, set, group, until, context, followed: Followed::default() }
     }
 
@@ -172,7 +178,9 @@ impl Follower {
         match self.follow(interval, segment_bytes).await {
             // Being stopped is how following ends, but catching up is not done until it has caught up.
             Err(error) if error.kind() == ErrorKind::Interrupted && self.until.is_none() => Ok(self.followed),
-            outcome => outcome.map(|()| self.followed).map_err(|error| error.context(format!("cannot follow {}", self.set.name))),
+            outcome => outcome
+                .map(|()| self.followed)
+                .map_err(|error| error.context(format!("cannot follow {}", self.set.name))),
         }
     }
 
@@ -190,20 +198,26 @@ impl Follower {
             let tailed = context.interruptible(self.read(&mut stretch)).await;
             let is_caught_up = self.until.is_some_and(|until| stretch.capture.span().settled.point >= until);
             let is_due = Instant::now() >= due;
-            if !matches!(tailed, Ok(None)) || is_caught_up || is_due || stretch.held_bytes() >= segment_bytes {
+            if !matches!(tailed, Ok(None)) || is_caught_up || is_due || stretch.held_bytes() >= segment_bytes
+            {
                 self.save(&mut stretch).await?;
                 due = Instant::now() + interval;
             }
             match tailed {
                 _ if is_caught_up => return Ok(()),
                 Ok(None) => backoff.reset(),
-                Ok(Some(resumes)) => stretch = context.interruptible(self.after_gap(stretch.saved, resumes)).await?,
+                Ok(Some(resumes)) => {
+                    stretch = context.interruptible(self.after_gap(stretch.saved, resumes)).await?
+                }
                 Err(error) => self.wait_out(&mut backoff, error).await?,
             }
             // A cluster can be restored only as far as its idlest set.
             if is_due && interval < SERVER_NO_OP_INTERVAL && self.set.kind != SetKind::Whole {
-                let push = async { self.source.push_past(&self.set, self.source.whole().members.now().await?).await };
-                if let Ok(Err(error)) = tokio::time::timeout(interval.max(Duration::from_secs(1)), push).await {
+                let push = async {
+                    self.source.push_past(&self.set, self.source.whole().members.now().await?).await
+                };
+                if let Ok(Err(error)) = tokio::time::timeout(interval.max(Duration::from_secs(1)), push).await
+                {
                     tracing::debug!(%error, "waiting for the set's own no-op");
                 }
             }
@@ -231,7 +245,8 @@ impl Follower {
 
     async fn save(&mut self, stretch: &mut Stretch) -> Result<()> {
         stretch.end_frame()?;
-        let (span, mut backoff) = (OplogSpan { after: stretch.saved, ..stretch.capture.span() }, self.patience());
+        let (span, mut backoff) =
+            (OplogSpan { after: stretch.saved, ..stretch.capture.span() }, self.patience());
         while span.last != span.after
             && let Err(error) = self.store(stretch, span).await
         {
@@ -255,7 +270,10 @@ impl Follower {
         for found in &stretch.breaks {
             self.repository.record_break(&self.group, found.clone()).await?;
         }
-        self.repository.append_segment(&self.group, &self.set.name, span, stretch.frames.clone()).await.map(drop)
+        self.repository
+            .append_segment(&self.group, &self.set.name, span, stretch.frames.clone())
+            .await
+            .map(drop)
     }
 
     /// Goes on from the next backup or segment, which the server may still continue, or else from `resumes`.

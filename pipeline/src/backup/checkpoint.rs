@@ -102,7 +102,8 @@ pub async fn publish(
         sets: Vec::new(),
         omissions: Vec::new(),
     };
-    let reads: Vec<_> = checkpoints.iter().map(|name| repository.checkpoint::<Checkpoint>(&plan.id, name)).collect();
+    let reads: Vec<_> =
+        checkpoints.iter().map(|name| repository.checkpoint::<Checkpoint>(&plan.id, name)).collect();
     let mut read = stream::iter(reads).buffered(8);
     for (position, set) in plan.sets.iter().enumerate() {
         let unfinished = || Error::failed(format!("the copy of {set} is not complete at {point}"));
@@ -114,7 +115,12 @@ pub async fn publish(
         }
         let collections: Option<_> = checkpoint.collections.into_iter().map(Copying::into_copy).collect();
         let collections = collections.ok_or_else(unfinished)?;
-        manifest.sets.push(SetCopy { name: set.clone(), role: checkpoint.role, collections, oplog: checkpoint.oplog });
+        manifest.sets.push(SetCopy {
+            name: set.clone(),
+            role: checkpoint.role,
+            collections,
+            oplog: checkpoint.oplog,
+        });
         manifest.omissions.extend(checkpoint.omissions);
     }
     manifest.omissions.sort();

@@ -40,7 +40,13 @@ impl Copier {
                 Ok(member) => return Ok(member),
                 Err(error) => error,
             };
-            let frames = self.progress().collections.iter().flat_map(|c| c.parts()).map(|part| part.frames.len()).sum();
+            let frames = self
+                .progress()
+                .collections
+                .iter()
+                .flat_map(|c| c.parts())
+                .map(|part| part.frames.len())
+                .sum();
             if frames > most_frames {
                 most_frames = frames;
                 backoff.reset();
@@ -60,7 +66,8 @@ impl Copier {
         let (parts, bytes) = self.parts_left();
         if !parts.is_empty() {
             self.resources.expect(bytes);
-            let readers = std::thread::available_parallelism().map_or(1, usize::from).clamp(READERS_MIN, READERS_MAX);
+            let readers =
+                std::thread::available_parallelism().map_or(1, usize::from).clamp(READERS_MIN, READERS_MAX);
             let reads = parts.into_iter().map(|(index, part)| self.clone().read(member.clone(), index, part));
             run_tasks(reads.collect(), readers).await?;
         }
@@ -71,7 +78,8 @@ impl Copier {
     async fn choose_member(&self, last_host: Option<&str>) -> Result<Member> {
         let mut members = self.set.fit_members().await?;
         let progress = self.progress();
-        let lefts = || progress.collections.iter().flat_map(|c| c.parts()).filter_map(|part| part.left.as_ref());
+        let lefts =
+            || progress.collections.iter().flat_map(|c| c.parts()).filter_map(|part| part.left.as_ref());
         members.sort_by_key(|member| {
             (!lefts().all(|left| left.holds_on(&member.host)), Some(member.host.as_str()) != last_host)
         });
@@ -83,7 +91,9 @@ impl Copier {
         let mut progress = self.progress();
         for collection in &mut progress.collections {
             if collection.parts().any(|part| part.left.as_ref().is_some_and(|left| !left.holds_on(host))) {
-                self.resources.context.notice(format!("copying {} again, from {host}", collection.spec.namespace));
+                self.resources
+                    .context
+                    .notice(format!("copying {} again, from {host}", collection.spec.namespace));
                 collection.parts = None;
             }
         }
@@ -98,7 +108,8 @@ impl Copier {
             let unfinished = collection.parts().enumerate().filter(|(_, part)| part.left.is_some());
             parts.extend(unfinished.map(|(part, _)| (index, part)));
             if parts.len() > before {
-                let done: u64 = collection.parts().flat_map(|part| &part.frames).map(|frame| frame.bytes).sum();
+                let done: u64 =
+                    collection.parts().flat_map(|part| &part.frames).map(|frame| frame.bytes).sum();
                 bytes += collection.size.bytes.saturating_sub(done);
             }
         }
@@ -122,13 +133,17 @@ impl Copier {
             let seen = Size { documents: batch.len() as u64, bytes: batch.document_bytes() as u64 };
             if !is_all {
                 drop((batch, reservation));
-                let (size, parts) = scan::split(&member, &spec, at, seen, self.resources.batch_bytes()).await?;
+                let (size, parts) =
+                    scan::split(&member, &spec, at, seen, self.resources.batch_bytes()).await?;
                 let parts = parts.into_iter().map(|part| PartCopy { frames: Vec::new(), left: Some(part) });
                 return Ok((size, parts.collect()));
             }
             reservation.shrink_to(batch.held_bytes());
             let pending = self.write(batch.paid_by(reservation)).await?;
-            Ok((seen, vec![PartCopy { frames: self.settle(pending).await?.into_iter().collect(), left: None }]))
+            Ok((
+                seen,
+                vec![PartCopy { frames: self.settle(pending).await?.into_iter().collect(), left: None }],
+            ))
         };
         let (size, parts) = self.keep_trying(&member, &spec, look).await?.unwrap_or_default();
         let mut progress = self.progress();
@@ -144,7 +159,11 @@ impl Copier {
         let record = |change: &mut dyn FnMut(&mut PartCopy)| {
             let mut progress = self.progress();
             progress.seen = progress.seen.max(member.connection.newest_seen());
-            progress.collections[index].parts.iter_mut().filter_map(|parts| parts.get_mut(part)).for_each(change);
+            progress.collections[index]
+                .parts
+                .iter_mut()
+                .filter_map(|parts| parts.get_mut(part))
+                .for_each(change);
         };
         let read = async || {
             let mut left = None;
@@ -254,7 +273,10 @@ fn past_retrying(error: Error) -> Error {
 }
 
 /// Runs each on a task of its own, in order. When this returns, none of them is still running.
-async fn run_tasks(work: Vec<impl Future<Output = Result<()>> + Send + 'static>, at_once: usize) -> Result<()> {
+async fn run_tasks(
+    work: Vec<impl Future<Output = Result<()>> + Send + 'static>,
+    at_once: usize,
+) -> Result<()> {
     let (mut waiting, mut running) = (work.into_iter(), tokio::task::JoinSet::new());
     loop {
         while running.len() < at_once

@@ -29,7 +29,8 @@ impl Listing {
     }
 
     pub async fn of_data(connection: &Connection, selection: &Selection) -> Result<Self> {
-        let is_wanted = |database: &str| selection.touches_database(database) && !matches!(database, "config" | "local");
+        let is_wanted =
+            |database: &str| selection.touches_database(database) && !matches!(database, "config" | "local");
         let is_kept = |spec: &CollectionSpec| {
             matches!(spec.purpose(), Purpose::Data | Purpose::Auth) && selection.contains(&spec.namespace)
         };
@@ -58,7 +59,8 @@ impl Listing {
         seen: Point,
     ) -> Result<Checkpoint> {
         let search_indexes = catalog::search_indexes(connection, &self.specs).await?;
-        let mut omissions: Vec<String> = search_indexes.iter().map(|name| format!("the search index {name}")).collect();
+        let mut omissions: Vec<String> =
+            search_indexes.iter().map(|name| format!("the search index {name}")).collect();
         for spec in &self.specs {
             let images = raw::path(spec.options.as_bytes(), "changeStreamPreAndPostImages.enabled")?;
             if images.is_some_and(|enabled| enabled.is_true()) {
@@ -73,7 +75,9 @@ impl Listing {
         }
         // With the oplog, a build counts from the entry that commits it.
         if !matches!(read_at, ReadAt::MajorityAfter(_)) {
-            omissions.extend(self.unfinished_indexes.iter().map(|name| format!("the index {name}, still being built")));
+            omissions.extend(
+                self.unfinished_indexes.iter().map(|name| format!("the index {name}, still being built")),
+            );
         }
         let collections = self.specs.into_iter().map(Copying::new).collect();
         Ok(Checkpoint { role, read_at, seen, collections, oplog: None, omissions })
@@ -81,15 +85,21 @@ impl Listing {
 }
 
 /// The catalog has no snapshot reads, so it must be the same on both sides of the point.
-pub(super) async fn at_snapshot(set: &ReplicaSet, member: &Member, selection: &Selection) -> Result<Checkpoint> {
+pub(super) async fn at_snapshot(
+    set: &ReplicaSet,
+    member: &Member,
+    selection: &Selection,
+) -> Result<Checkpoint> {
     let before = Listing::of_data(&member.connection, selection).await?;
     let point = set.now().await?;
     if member.connection.layout() == Topology::ReplicaSet {
         member.catch_up(point).await?;
     }
     if Listing::of_data(&member.connection, selection).await? != before {
-        return Err(Error::unavailable("collections or indexes keep changing, and a snapshot read cannot follow that")
-            .with_hint("use --consistency oplog, or --exclude the collections that change"));
+        return Err(Error::unavailable(
+            "collections or indexes keep changing, and a snapshot read cannot follow that",
+        )
+        .with_hint("use --consistency oplog, or --exclude the collections that change"));
     }
     before.into_checkpoint(&member.connection, SetRole::Whole, ReadAt::Snapshot(point), point).await
 }
@@ -100,7 +110,8 @@ pub(super) async fn replaced_since(connection: &Connection, specs: &[CollectionS
     databases.dedup();
     let now = catalog::collections(connection, &databases).await?;
     let is_there = |spec: &CollectionSpec| {
-        now.binary_search_by(|other| other.namespace.cmp(&spec.namespace)).is_ok_and(|at| now[at].id == spec.id)
+        now.binary_search_by(|other| other.namespace.cmp(&spec.namespace))
+            .is_ok_and(|at| now[at].id == spec.id)
     };
     Ok(specs.iter().filter(|spec| !is_there(spec)).map(|spec| spec.namespace.to_string()).collect())
 }

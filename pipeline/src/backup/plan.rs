@@ -53,7 +53,8 @@ impl BackupPlan {
     /// The newest unfinished backup that was planned as this one is, to be continued in its place.
     pub async fn unfinished_like(&self, repository: &Repository) -> Result<Self> {
         let ids = repository.unfinished().await?;
-        let mut reason = "the repository holds no unfinished backup of this deployment with a checkpoint".to_owned();
+        let mut reason =
+            "the repository holds no unfinished backup of this deployment with a checkpoint".to_owned();
         for id in ids.iter().rev() {
             let earlier: Option<Self> = repository.checkpoint(id, CHECKPOINT_NAME).await?;
             let Some(earlier) = earlier.filter(|plan| plan.group.deployment == self.group.deployment) else {
@@ -64,7 +65,8 @@ impl BackupPlan {
                 Some(difference) => reason = format!("the backup {id} {difference}"),
             }
         }
-        Err(Error::refused(format!("cannot resume: {reason}")).with_hint("leave out --resume to start a new backup"))
+        Err(Error::refused(format!("cannot resume: {reason}"))
+            .with_hint("leave out --resume to start a new backup"))
     }
 
     fn difference_from(&self, new: &Self) -> Option<String> {
@@ -99,7 +101,8 @@ impl BackupPlan {
         let is_unchanged = sets.iter().map(|set| &set.name).eq(&self.sets);
         match sets.iter().position(|set| set.name == name) {
             Some(position) if is_unchanged => Ok((position, sets.swap_remove(position))),
-            _ => Err(Error::failed("a shard was added or removed during the backup").with_hint("take a new backup")),
+            _ => Err(Error::failed("a shard was added or removed during the backup")
+                .with_hint("take a new backup")),
         }
     }
 }
@@ -138,10 +141,10 @@ async fn choose_consistency(
             context.warn("a standalone server has no oplog, so the copy is not of one moment unless writes are stopped");
             without_oplog(Consistency::None)
         }
-        Some(Consistency::Snapshot) if layout == Topology::Standalone => {
-            Err(Error::refused("a standalone server has no snapshot reads")
-                .with_hint("use --consistency none, or restart it as a replica set of one member, with --replSet"))
-        }
+        Some(Consistency::Snapshot) if layout == Topology::Standalone => Err(Error::refused(
+            "a standalone server has no snapshot reads",
+        )
+        .with_hint("use --consistency none, or restart it as a replica set of one member, with --replSet")),
         Some(Consistency::Oplog) => {
             Ok((Consistency::Oplog, source.connection().backoff().retry(|| source.readable_sets()).await?))
         }
@@ -155,8 +158,13 @@ async fn choose_consistency(
             match patience.retry(|| source.readable_sets()).await {
                 Ok(sets) => Ok((Consistency::Oplog, sets)),
                 Err(error) if error.kind() == ErrorKind::Denied || layout == Topology::Sharded => {
-                    let fix = error.hint().map(|hint| format!("\nTo save the oplog too: {hint}")).unwrap_or_default();
-                    context.warn(format!("{error}. Using a snapshot read, which no saved oplog can continue.{fix}"));
+                    let fix = error
+                        .hint()
+                        .map(|hint| format!("\nTo save the oplog too: {hint}"))
+                        .unwrap_or_default();
+                    context.warn(format!(
+                        "{error}. Using a snapshot read, which no saved oplog can continue.{fix}"
+                    ));
                     without_oplog(Consistency::Snapshot)
                 }
                 Err(error) => Err(error),

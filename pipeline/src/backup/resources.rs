@@ -34,7 +34,9 @@ impl Resources {
     pub fn new(repository: &Repository, id: &BackupId, limit_rate: Option<u64>, context: &Context) -> Self {
         // The last eighth is for the replies of the oplog's cursors.
         let budget = context.budget();
-        let pace = |rate: u64| Arc::new(Pace { bytes_per_second: rate.max(1), paid_until: Mutex::new(Instant::now()) });
+        let pace = |rate: u64| {
+            Arc::new(Pace { bytes_per_second: rate.max(1), paid_until: Mutex::new(Instant::now()) })
+        };
         Self {
             repository: repository.clone(),
             writer: repository.frame_writer(id, budget.part(3, 8)),
@@ -53,7 +55,9 @@ impl Resources {
 
     /// How much one read asks for. Under a limit it is less, so that the load stays even.
     pub(super) fn batch_bytes(&self) -> u64 {
-        self.pace.as_ref().map_or(BATCH_BYTES, |pace| (pace.bytes_per_second / 16).clamp(BATCH_BYTES_MIN, BATCH_BYTES))
+        self.pace
+            .as_ref()
+            .map_or(BATCH_BYTES, |pace| (pace.bytes_per_second / 16).clamp(BATCH_BYTES_MIN, BATCH_BYTES))
     }
 
     /// Waits until the rate limit allows for `bytes` that have just been read.
@@ -70,7 +74,8 @@ impl Resources {
 
     /// Starts the count again, with `bytes` more to go than the other sets have left.
     pub(super) fn expect(&self, bytes: u64) {
-        self.context.phase("copying large collections", self.bytes_left.fetch_add(bytes, Ordering::Relaxed) + bytes);
+        self.context
+            .phase("copying large collections", self.bytes_left.fetch_add(bytes, Ordering::Relaxed) + bytes);
     }
 
     pub(super) fn count(&self, documents: u64, bytes: u64) {

@@ -37,12 +37,21 @@ pub struct SetBackup {
 impl SetBackup {
     /// Continues from the set's newest checkpoint, if it has one. `epoch` must be above that of every
     /// earlier holder of the set.
-    pub async fn begin(resources: &Resources, source: &Source, plan: &BackupPlan, name: &str, epoch: u64) -> Result<Self> {
+    pub async fn begin(
+        resources: &Resources,
+        source: &Source,
+        plan: &BackupPlan,
+        name: &str,
+        epoch: u64,
+    ) -> Result<Self> {
         let (position, set) = plan.find_set(source, name).await?;
         let (checkpoint, tail) = match checkpoint::newest(&resources.repository, &plan.id, position).await? {
             Some(checkpoint) => {
                 resources.context.notice(format!("continuing the copy of {name} from its last checkpoint"));
-                let tail = checkpoint.oplog.clone().map(|oplog| Tail::start(resources, &set.members, &plan.group, oplog));
+                let tail = checkpoint
+                    .oplog
+                    .clone()
+                    .map(|oplog| Tail::start(resources, &set.members, &plan.group, oplog));
                 (checkpoint, tail)
             }
             None => set.members.connection().backoff().retry(|| start(resources, plan, &set)).await?,
@@ -93,7 +102,9 @@ impl SetBackup {
         for name in mongos.backoff().retry(|| listing::replaced_since(mongos, &specs)).await? {
             let omission = format!("all or part of {name}, which was dropped or replaced during the copy");
             if read_at != ReadAt::Local {
-                return Err(Error::failed(format!("the snapshot lacks {omission}")).with_hint("take a new backup"));
+                return Err(
+                    Error::failed(format!("the snapshot lacks {omission}")).with_hint("take a new backup")
+                );
             }
             self.copier.progress().omissions.push(omission);
         }
@@ -160,7 +171,12 @@ impl SetBackup {
         for collection in MARKER_COLLECTIONS {
             let markers = match member.config_at(collection, point).await {
                 // A point that can no longer be looked at is not known to be safe.
-                Err(error) if matches!(error.server_code(), Some(code::SNAPSHOT_TOO_OLD | code::SNAPSHOT_UNAVAILABLE)) => {
+                Err(error)
+                    if matches!(
+                        error.server_code(),
+                        Some(code::SNAPSHOT_TOO_OLD | code::SNAPSHOT_UNAVAILABLE)
+                    ) =>
+                {
                     return Ok(true);
                 }
                 markers => markers?,
@@ -192,7 +208,11 @@ impl SetBackup {
     }
 }
 
-async fn start(resources: &Resources, plan: &BackupPlan, set: &SourceSet) -> Result<(Checkpoint, Option<Tail>)> {
+async fn start(
+    resources: &Resources,
+    plan: &BackupPlan,
+    set: &SourceSet,
+) -> Result<(Checkpoint, Option<Tail>)> {
     let (members, selection) = (&set.members, &plan.group.selection);
     let member = members.pick_member().await?;
     let connection = &member.connection;
@@ -201,14 +221,18 @@ async fn start(resources: &Resources, plan: &BackupPlan, set: &SourceSet) -> Res
     }
     if plan.consistency != Consistency::Oplog {
         let listing = Listing::of_data(connection, selection).await?;
-        return Ok((listing.into_checkpoint(connection, SetRole::Whole, ReadAt::Local, Point::MIN).await?, None));
+        return Ok((
+            listing.into_checkpoint(connection, SetRole::Whole, ReadAt::Local, Point::MIN).await?,
+            None,
+        ));
     }
 
     // Every transaction that is open at `copy_start` either was when `after` was chosen, or began later.
     let after = member.capture_start().await?;
     let copy_start = members.newest_write(&member).await?.point;
     member.catch_up(copy_start).await?;
-    let oplog = SetOplog { copy_start, span: OplogSpan { after, last: after, settled: after }, frames: Vec::new() };
+    let oplog =
+        SetOplog { copy_start, span: OplogSpan { after, last: after, settled: after }, frames: Vec::new() };
     let tail = Tail::start(resources, members, &plan.group, oplog);
 
     let role = match set.kind {
@@ -220,6 +244,7 @@ async fn start(resources: &Resources, plan: &BackupPlan, set: &SourceSet) -> Res
     // The catalog has no majority reads: what it showed counts only once it cannot be rolled back.
     let shown = members.newest_write(&member).await?;
     member.confirm(shown).await?;
-    let checkpoint = listing.into_checkpoint(connection, role, ReadAt::MajorityAfter(copy_start), shown.point).await?;
+    let checkpoint =
+        listing.into_checkpoint(connection, role, ReadAt::MajorityAfter(copy_start), shown.point).await?;
     Ok((checkpoint, Some(tail)))
 }

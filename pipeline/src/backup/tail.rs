@@ -42,7 +42,8 @@ impl Tail {
     /// Waits until every write up to `point` is held and decided. With [`Point::MAX`], waits for a failure.
     pub async fn reach(&self, point: Point) -> Result<()> {
         let mut settled = self.settled.clone();
-        let reached = settled.wait_for(|settled| !settled.as_ref().is_ok_and(|&settled| settled < point)).await;
+        let reached =
+            settled.wait_for(|settled| !settled.as_ref().is_ok_and(|&settled| settled < point)).await;
         reached.map_err(|_| Error::failed("the reader of the oplog ended early"))?.clone().map(drop)
     }
 
@@ -76,7 +77,8 @@ async fn run(
         let held = held.lock().await;
         (held.oplog.span, held.oplog.copy_start, held.resources.repository.clone())
     };
-    let (mut tailer, mut capture) = (Tailer::new(set.clone(), start.settled), Capture::new(start.settled, &group.selection));
+    let (mut tailer, mut capture) =
+        (Tailer::new(set.clone(), start.settled), Capture::new(start.settled, &group.selection));
     let mut backoff = set.connection().backoff();
     loop {
         let batch = match tailer.next().await {
@@ -92,14 +94,18 @@ async fn run(
         for found in capture.accept(&batch, &mut entries)? {
             repository.record_break(group, found.clone()).await?;
             if found.at > copy_start {
-                return Err(Error::failed(format!("the backup cannot be carried past {}: {}", found.at, found.reason))
-                    .with_hint("take a new backup"));
+                return Err(Error::failed(format!(
+                    "the backup cannot be carried past {}: {}",
+                    found.at, found.reason
+                ))
+                .with_hint("take a new backup"));
             }
         }
         drop(batch);
         let (mut held, span) = (held.lock().await, capture.span());
         held.entries.append(&mut entries);
-        held.oplog.span = OplogSpan { after: start.after, last: span.last.max(start.last), settled: span.settled };
+        held.oplog.span =
+            OplogSpan { after: start.after, last: span.last.max(start.last), settled: span.settled };
         report.send_modify(|settled| *settled = Ok(span.settled.point));
         if held.entries.len() >= OPLOG_FRAME_BYTES {
             held.write().await?;
@@ -109,5 +115,7 @@ async fn run(
 
 fn lost(set: &ReplicaSet, last: Point) -> Error {
     Error::refused(format!("the oplog of {} no longer reaches back to {last}", set.connection().label()))
-        .with_hint("take a new backup; if this happens while one runs, enlarge the oplog with replSetResizeOplog")
+        .with_hint(
+            "take a new backup; if this happens while one runs, enlarge the oplog with replSetResizeOplog",
+        )
 }

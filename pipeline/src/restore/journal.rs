@@ -86,7 +86,9 @@ impl Journal {
             key,
             backup: record.backup,
             point: record.point,
-            entries: Mutex::new(record.collections.into_iter().map(|entry| (entry.namespace.clone(), entry)).collect()),
+            entries: Mutex::new(
+                record.collections.into_iter().map(|entry| (entry.namespace.clone(), entry)).collect(),
+            ),
             saving: tokio::sync::Mutex::default(),
             is_saved: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
@@ -99,7 +101,10 @@ impl Journal {
     }
 
     pub fn add(&self, namespace: Namespace, id: CollectionId) {
-        self.entries().insert(namespace.clone(), Entry { namespace, id, stage: Stage::Loading, position: Position::default() });
+        self.entries().insert(
+            namespace.clone(),
+            Entry { namespace, id, stage: Stage::Loading, position: Position::default() },
+        );
     }
 
     pub fn id_of(&self, namespace: &Namespace) -> Option<CollectionId> {
@@ -127,7 +132,9 @@ impl Journal {
         match self.repository.save_restore_record(key, &record).await {
             Ok(()) => self.is_saved.store(true, Ordering::Relaxed),
             Err(error) if !self.has_failed.swap(true, Ordering::Relaxed) => {
-                self.context.warn(format!("the restore goes on, but its progress cannot be saved for --resume: {error}"));
+                self.context.warn(format!(
+                    "the restore goes on, but its progress cannot be saved for --resume: {error}"
+                ));
             }
             Err(_) => {}
         }

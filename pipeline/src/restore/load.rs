@@ -56,14 +56,19 @@ pub(super) async fn load(work: Arc<Work>, step: Arc<Step>) -> Result<Loaded> {
     let reader_bytes = work.limits.reader_bytes(bytes);
     // Beside what is read, there is the insert being filled, and a huge document overflows both.
     let document_bytes = (step.bytes / step.documents.max(1)) as usize;
-    let _memory = work.limits.reading.reserve(reader_bytes + bytes.min(work.limits.insert_bytes) + 2 * document_bytes).await;
+    let _memory = work
+        .limits
+        .reading
+        .reserve(reader_bytes + bytes.min(work.limits.insert_bytes) + 2 * document_bytes)
+        .await;
     let load = Load { work, step, reader_bytes, under_way: VecDeque::new(), unproved: Vec::new(), loaded };
     load.run(skipped).await
 }
 
 impl Load {
     async fn run(mut self, skipped: Position) -> Result<Loaded> {
-        let (mut batches, mut position, mut insert) = (self.batches(), Position::default(), self.begin_insert());
+        let (mut batches, mut position, mut insert) =
+            (self.batches(), Position::default(), self.begin_insert());
         let changed = || {
             Error::failed("the backup gives other documents than it did before the restore stopped")
                 .with_hint("start over with --drop, and without --resume")
@@ -77,7 +82,8 @@ impl Load {
                     }
                     continue;
                 }
-                let is_full = insert.len() == INSERT_DOCUMENTS_MAX || insert.bytes_with(document) > self.work.limits.insert_bytes;
+                let is_full = insert.len() == INSERT_DOCUMENTS_MAX
+                    || insert.bytes_with(document) > self.work.limits.insert_bytes;
                 if is_full && !insert.is_empty() {
                     self.send(insert.finish()?, position).await?;
                     insert = self.begin_insert();
@@ -96,7 +102,9 @@ impl Load {
             self.settle_oldest().await?;
         }
         self.prove_no_repeats().await?;
-        self.work.journal.update(self.step.namespace(), |entry| (entry.stage, entry.position) = (Stage::Indexing, position));
+        self.work.journal.update(self.step.namespace(), |entry| {
+            (entry.stage, entry.position) = (Stage::Indexing, position)
+        });
         Ok(self.loaded)
     }
 
@@ -174,12 +182,23 @@ async fn send(work: Arc<Work>, step: Arc<Step>, insert: Insert, _memory: Reserva
     let Inserted { present, clashes, was_repeated } = work.target.insert(step.namespace(), &insert).await?;
     let is_present = |position: &usize| present.binary_search(position).is_ok();
     let is_left_out = |position: &usize| {
-        step.merges && (is_present(position) || clashes.binary_search_by_key(position, |clash| clash.0).is_ok())
+        step.merges
+            && (is_present(position) || clashes.binary_search_by_key(position, |clash| clash.0).is_ok())
     };
-    let stored = || insert.documents().enumerate().filter(|(position, _)| !is_left_out(position)).map(|(_, document)| document);
+    let stored = || {
+        insert
+            .documents()
+            .enumerate()
+            .filter(|(position, _)| !is_left_out(position))
+            .map(|(_, document)| document)
+    };
 
     let mut sent = Sent {
-        loaded: Loaded { documents: insert.count() as u64, bytes: insert.document_bytes() as u64, ..Loaded::default() },
+        loaded: Loaded {
+            documents: insert.count() as u64,
+            bytes: insert.document_bytes() as u64,
+            ..Loaded::default()
+        },
         unproved: Vec::new(),
     };
     if step.merges {
@@ -208,7 +227,8 @@ async fn send(work: Arc<Work>, step: Arc<Step>, insert: Insert, _memory: Reserva
 }
 
 fn repeated_id(step: &Step, document: &[u8]) -> Error {
-    let id = bson::RawDocument::from_bytes(document).ok().and_then(|document| document.get("_id").ok().flatten());
+    let id =
+        bson::RawDocument::from_bytes(document).ok().and_then(|document| document.get("_id").ok().flatten());
     let id = id.and_then(|id| bson::Bson::try_from(id).ok()).map(|id| id.into_relaxed_extjson().to_string());
     let id: String = id.unwrap_or_default().chars().take(200).collect();
     if step.may_repeat_ids {

@@ -11,7 +11,10 @@ const NAMESPACE_BYTES_MAX: usize = 255;
 
 /// `specs` under their new names, in the same order. A view follows the collection that it is on,
 /// if both end up in one database.
-pub fn rename<'a>(specs: impl IntoIterator<Item = &'a CollectionSpec>, renames: &Renames) -> Result<Vec<CollectionSpec>> {
+pub fn rename<'a>(
+    specs: impl IntoIterator<Item = &'a CollectionSpec>,
+    renames: &Renames,
+) -> Result<Vec<CollectionSpec>> {
     let specs: Vec<&CollectionSpec> = specs.into_iter().collect();
     renames.require_matches(specs.iter().map(|spec| &spec.namespace))?;
     let (mut new_names, mut old_names) = (HashMap::new(), HashMap::new());
@@ -21,8 +24,12 @@ pub fn rename<'a>(specs: impl IntoIterator<Item = &'a CollectionSpec>, renames: 
             check_name(namespace, &renamed)?;
         }
         if let Some(other) = old_names.insert(renamed.logical(), namespace.logical()) {
-            return Err(Error::refused(format!("both {other} and {} would be named {}", namespace.logical(), renamed.logical()))
-                .with_hint("give one of them another name with --rename, or leave it out with --exclude"));
+            return Err(Error::refused(format!(
+                "both {other} and {} would be named {}",
+                namespace.logical(),
+                renamed.logical()
+            ))
+            .with_hint("give one of them another name with --rename, or leave it out with --exclude"));
         }
         new_names.insert(namespace.logical(), renamed.logical());
     }
@@ -31,8 +38,12 @@ pub fn rename<'a>(specs: impl IntoIterator<Item = &'a CollectionSpec>, renames: 
         let base = spec.option("viewOn").and_then(|name| name.as_str());
         let base = base.and_then(|name| new_names.get(&Namespace::new(spec.namespace.database(), name)));
         if let Some(base) = base.filter(|base| base.database() == renamed.namespace.database()) {
-            let (head, rest) = (rawdoc! { "viewOn": base.collection() }, raw::without(spec.options.as_bytes(), &["viewOn"])?);
-            renamed.options = document_of(raw::elements(head.as_bytes()).chain(raw::elements(rest.as_bytes())))?;
+            let (head, rest) = (
+                rawdoc! { "viewOn": base.collection() },
+                raw::without(spec.options.as_bytes(), &["viewOn"])?,
+            );
+            renamed.options =
+                document_of(raw::elements(head.as_bytes()).chain(raw::elements(rest.as_bytes())))?;
         }
         Ok(renamed)
     });
@@ -62,9 +73,13 @@ fn check_name(old: &Namespace, new: &Namespace) -> Result<()> {
 pub(super) fn check_case<'a>(databases: impl IntoIterator<Item = &'a str>) -> Result<()> {
     let mut seen = HashMap::new();
     for database in databases {
-        if let Some(other) = seen.insert(database.to_ascii_lowercase(), database).filter(|&other| other != database) {
-            return Err(Error::refused(format!("the target cannot hold both the databases {other} and {database}, which differ only in case"))
-                .with_hint(format!("choose another name with --rename '{database}.*=NAME.*'")));
+        if let Some(other) =
+            seen.insert(database.to_ascii_lowercase(), database).filter(|&other| other != database)
+        {
+            return Err(Error::refused(format!(
+                "the target cannot hold both the databases {other} and {database}, which differ only in case"
+            ))
+            .with_hint(format!("choose another name with --rename '{database}.*=NAME.*'")));
         }
     }
     Ok(())

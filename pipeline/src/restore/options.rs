@@ -57,12 +57,36 @@ impl RestoreOptions {
     pub fn validate(&self) -> Result<()> {
         let names_a_point = self.backup.is_some() || self.to.is_some();
         let mistakes = [
-            (self.backup.is_some() && self.to.is_some(), "--backup and --to both choose what to restore", "give one of them"),
-            (self.deleted_between.is_some() && names_a_point, "--deleted-between chooses the moments by itself", "leave out --backup and --to"),
-            (self.merges() && self.drop, "--drop would remove the documents that --only-missing and --deleted-between keep", "leave out --drop"),
-            (self.merges() && self.resume, "--only-missing and --deleted-between need no --resume", "run the same command again"),
-            (self.deleted_between.is_some() && self.users, "--deleted-between does not bring back users", "restore them with --to POINT --only-missing --users"),
-            (self.transform.is_some() && self.resume, "a restore with a transform cannot be resumed, since its output may differ from run to run", "restore again, with drop"),
+            (
+                self.backup.is_some() && self.to.is_some(),
+                "--backup and --to both choose what to restore",
+                "give one of them",
+            ),
+            (
+                self.deleted_between.is_some() && names_a_point,
+                "--deleted-between chooses the moments by itself",
+                "leave out --backup and --to",
+            ),
+            (
+                self.merges() && self.drop,
+                "--drop would remove the documents that --only-missing and --deleted-between keep",
+                "leave out --drop",
+            ),
+            (
+                self.merges() && self.resume,
+                "--only-missing and --deleted-between need no --resume",
+                "run the same command again",
+            ),
+            (
+                self.deleted_between.is_some() && self.users,
+                "--deleted-between does not bring back users",
+                "restore them with --to POINT --only-missing --users",
+            ),
+            (
+                self.transform.is_some() && self.resume,
+                "a restore with a transform cannot be resumed, since its output may differ from run to run",
+                "restore again, with drop",
+            ),
         ];
         if let Some((_, mistake, hint)) = mistakes.into_iter().find(|(is_made, ..)| *is_made) {
             return Err(Error::usage(mistake).with_hint(hint));
@@ -98,7 +122,9 @@ impl Transform {
     ///
     /// It runs on several threads and must not block. After a lost connection it can see a
     /// document again, and must then give it the same `_id`. Users and roles do not pass through it.
-    pub fn new(function: impl Fn(&Namespace, &RawDocument) -> Result<Transformed> + Send + Sync + 'static) -> Self {
+    pub fn new(
+        function: impl Fn(&Namespace, &RawDocument) -> Result<Transformed> + Send + Sync + 'static,
+    ) -> Self {
         Self(Arc::new(function))
     }
 
@@ -116,7 +142,8 @@ impl Transform {
                 }
             }
         }
-        Batch::from_stream(out).map_err(|_| Error::failed("the transform returned a document above the limit of 16 MiB"))
+        Batch::from_stream(out)
+            .map_err(|_| Error::failed("the transform returned a document above the limit of 16 MiB"))
     }
 }
 

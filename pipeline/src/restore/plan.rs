@@ -11,7 +11,9 @@ use super::run::Work;
 use super::step::{Start, Step};
 use super::survey::Survey;
 use super::tuning::Limits;
-use super::{DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, naming, some_of};
+use super::{
+    DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, naming, some_of,
+};
 use crate::query::Query;
 use crate::spread::Spreader;
 use crate::state::State;
@@ -39,7 +41,8 @@ impl Restore {
         let target = Target::new(connection).await?;
         let key = journal::key(target_id, options)?;
         let earlier = earlier_run(repository, &key, options).await?;
-        let state = open_state(repository, options, earlier.as_ref().filter(|_| options.resume), context).await?;
+        let state =
+            open_state(repository, options, earlier.as_ref().filter(|_| options.resume), context).await?;
         let manifest = state.manifest();
 
         let mut omissions = manifest.omissions.clone();
@@ -52,15 +55,21 @@ impl Restore {
             expiry_commands.extend(step.remove_expiry(connection.version())?);
         }
         steps.retain(|step| {
-            let would_evict = !step.is_defined_here() && survey.get(step.namespace()).is_some_and(|found| found.is_capped());
+            let would_evict = !step.is_defined_here()
+                && survey.get(step.namespace()).is_some_and(|found| found.is_capped());
             if would_evict {
-                omissions.push(format!("{} is capped and in use: old documents would push out new ones", step.namespace()));
+                omissions.push(format!(
+                    "{} is capped and in use: old documents would push out new ones",
+                    step.namespace()
+                ));
             }
             !would_evict
         });
         for step in &steps {
             let obsolete = step.definition.obsolete_indexes.iter();
-            omissions.extend(obsolete.map(|name| format!("the geoHaystack index {name} of {}: servers no longer build these", step.namespace())));
+            omissions.extend(obsolete.map(|name| {
+                format!("the geoHaystack index {name} of {}: servers no longer build these", step.namespace())
+            }));
         }
 
         let rights = target.rights().await?;
@@ -94,7 +103,8 @@ impl Restore {
             Start::Resume(entry) => Some(entry.clone()),
             _ => None,
         });
-        let record = Record { backup: report.backup.clone(), point: report.point, collections: resumed.collect() };
+        let record =
+            Record { backup: report.backup.clone(), point: report.point, collections: resumed.collect() };
         let is_resumable = !options.merges() && options.transform.is_none();
         let work = Work {
             state,
@@ -130,13 +140,23 @@ async fn earlier_run(repository: &Repository, key: &str, options: &RestoreOption
         || matches!(options.to, Some(Moment::At(point)) if Some(point) != record.point);
     if names_another {
         let point = record.point.map(|point| format!(" at {point}")).unwrap_or_default();
-        return Err(Error::refused(format!("the unfinished restore is of another state: the backup {}{point}", record.backup))
-            .with_hint("leave out --backup and --to to continue it, or start over with --drop in place of --resume"));
+        return Err(Error::refused(format!(
+            "the unfinished restore is of another state: the backup {}{point}",
+            record.backup
+        ))
+        .with_hint(
+            "leave out --backup and --to to continue it, or start over with --drop in place of --resume",
+        ));
     }
     Ok(Some(record))
 }
 
-async fn open_state(repository: &Repository, options: &RestoreOptions, resumed: Option<&Record>, context: &Context) -> Result<State> {
+async fn open_state(
+    repository: &Repository,
+    options: &RestoreOptions,
+    resumed: Option<&Record>,
+    context: &Context,
+) -> Result<State> {
     let selection = &options.selection;
     let Some((from, to)) = options.deleted_between else {
         // By now `latest` may mean a later point.
@@ -152,16 +172,26 @@ async fn open_state(repository: &Repository, options: &RestoreOptions, resumed: 
     };
     match (from, to) {
         (_, None) => Err(Error::refused("the latest backup has no oplog, so its deletes are unknown")),
-        (Moment::At(from), Some(to)) if from < to => State::open_deleted(repository, from, to, selection, context).await,
+        (Moment::At(from), Some(to)) if from < to => {
+            State::open_deleted(repository, from, to, selection, context).await
+        }
         _ => Err(Error::usage("the first moment of --deleted-between is not before the second")
             .with_hint("`tidemark log --op delete` shows the point before each delete")),
     }
 }
 
 fn steps_of(state: &State, options: &RestoreOptions, query: Option<&Query>) -> Result<Vec<Step>> {
-    let data = || state.collections().iter().enumerate().filter(|(_, collection)| collection.spec.purpose() == Purpose::Data);
+    let data = || {
+        state
+            .collections()
+            .iter()
+            .enumerate()
+            .filter(|(_, collection)| collection.spec.purpose() == Purpose::Data)
+    };
     let renamed = naming::rename(data().map(|(_, collection)| &collection.spec), &options.renames)?;
-    let is_by_id_alone = |sharding: &Sharding| raw::elements(sharding.key.as_bytes()).flatten().all(|part| part.name == b"_id");
+    let is_by_id_alone = |sharding: &Sharding| {
+        raw::elements(sharding.key.as_bytes()).flatten().all(|part| part.name == b"_id")
+    };
     let mut steps = Vec::new();
     for ((index, collection), spec) in data().zip(renamed) {
         let is_empty = collection.spec.is_view() || (collection.is_count_exact && collection.documents == 0);
@@ -190,9 +220,14 @@ fn steps_of(state: &State, options: &RestoreOptions, query: Option<&Query>) -> R
 }
 
 /// Leaves `sharding` only in the steps that will shard their collection.
-async fn plan_sharding(connection: &Connection, steps: &mut [Step], omissions: &mut Vec<String>) -> Result<Option<Spreader>> {
+async fn plan_sharding(
+    connection: &Connection,
+    steps: &mut [Step],
+    omissions: &mut Vec<String>,
+) -> Result<Option<Spreader>> {
     steps.iter_mut().filter(|step| !step.is_defined_here()).for_each(|step| step.sharding = None);
-    let sharded: Vec<_> = steps.iter().filter_map(|step| Some((step.namespace().clone(), step.sharding.as_ref()?))).collect();
+    let sharded: Vec<_> =
+        steps.iter().filter_map(|step| Some((step.namespace().clone(), step.sharding.as_ref()?))).collect();
     if sharded.is_empty() {
         return Ok(None);
     }
@@ -206,7 +241,11 @@ async fn plan_sharding(connection: &Connection, steps: &mut [Step], omissions: &
     spreader.check_rights(&sharded).await?;
     for (name, sharding) in &sharded {
         let zones = spreader.missing_zones(sharding).into_iter();
-        omissions.extend(zones.map(|zone| format!("the zone {zone} of {}: no shard of the target is in it", name.logical())));
+        omissions.extend(
+            zones.map(|zone| {
+                format!("the zone {zone} of {}: no shard of the target is in it", name.logical())
+            }),
+        );
     }
     Ok(Some(spreader))
 }
@@ -230,7 +269,11 @@ async fn read_accounts(state: &State, context: &Context) -> Result<Vec<Account>>
     Ok(accounts)
 }
 
-async fn plan_accounts(target: &Target, saved: Vec<Account>, replaces: bool) -> Result<(Vec<Account>, RestoredAccounts)> {
+async fn plan_accounts(
+    target: &Target,
+    saved: Vec<Account>,
+    replaces: bool,
+) -> Result<(Vec<Account>, RestoredAccounts)> {
     let (mut accounts, mut report) = (Vec::new(), RestoredAccounts::default());
     let standings = if saved.is_empty() { Vec::new() } else { target.standings(&saved).await? };
     for (account, standing) in saved.into_iter().zip(standings) {
@@ -247,9 +290,19 @@ async fn plan_accounts(target: &Target, saved: Vec<Account>, replaces: bool) -> 
     Ok((accounts, report))
 }
 
-fn warn_of_risks(state: &State, connection: &Connection, steps: &[Step], options: &RestoreOptions, context: &Context) {
+fn warn_of_risks(
+    state: &State,
+    connection: &Connection,
+    steps: &[Step],
+    options: &RestoreOptions,
+    context: &Context,
+) {
     let warn = |applies: &dyn Fn(&Step) -> bool, risk: &str| {
-        let names: Vec<_> = steps.iter().filter(|step| step.documents > 0 && applies(step)).map(|step| step.namespace().logical()).collect();
+        let names: Vec<_> = steps
+            .iter()
+            .filter(|step| step.documents > 0 && applies(step))
+            .map(|step| step.namespace().logical())
+            .collect();
         if !names.is_empty() {
             context.warn(format!("{}: {risk}", some_of(&names)));
         }
@@ -258,12 +311,18 @@ fn warn_of_risks(state: &State, connection: &Connection, steps: &[Step], options
         &|step| step.has_expiry() && step.is_defined_here(),
         "expiry (TTL) will delete the restored documents that are past their time; --no-expiry keeps them",
     );
-    warn(&|step| step.has_expiry() && !step.is_defined_here(), "the target's expiry (TTL) will delete the restored documents that are past their time");
+    warn(
+        &|step| step.has_expiry() && !step.is_defined_here(),
+        "the target's expiry (TTL) will delete the restored documents that are past their time",
+    );
     warn(
         &|step| !step.is_defined_here() && step.spec.is_time_series(),
         "a time series gets back only whole buckets, not measurements deleted from a bucket that it still has",
     );
-    warn(&|step| options.query.is_some() && step.spec.option("collation").is_some(), "--query compares strings by their bytes, not by the collation");
+    warn(
+        &|step| options.query.is_some() && step.spec.option("collation").is_some(),
+        "--query compares strings by their bytes, not by the collation",
+    );
 
     let manifest = state.manifest();
     if manifest.consistency == Consistency::None {
@@ -276,7 +335,12 @@ fn warn_of_risks(state: &State, connection: &Connection, steps: &[Step], options
 }
 
 fn describe(step: &Step) -> RestoredCollection {
-    RestoredCollection { namespace: step.namespace().logical(), source: step.source.logical(), documents: step.documents, bytes: step.bytes }
+    RestoredCollection {
+        namespace: step.namespace().logical(),
+        source: step.source.logical(),
+        documents: step.documents,
+        bytes: step.bytes,
+    }
 }
 
 fn describe_drop(step: &Step) -> Option<DroppedCollection> {

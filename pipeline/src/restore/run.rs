@@ -69,19 +69,32 @@ impl Restore {
             total.add(loaded);
         }
         let Loaded { documents, bytes, already_present, clashes, clash_examples } = total;
-        Ok(RestoreReport { dry_run: false, documents, bytes, already_present, clashes, clash_examples, ..report })
+        Ok(RestoreReport {
+            dry_run: false,
+            documents,
+            bytes,
+            already_present,
+            clashes,
+            clash_examples,
+            ..report
+        })
     }
 }
 
 impl Work {
-    async fn write(self: &Arc<Self>, steps: &[Arc<Step>], accounts: &[Account]) -> Result<HashMap<Namespace, Loaded>> {
+    async fn write(
+        self: &Arc<Self>,
+        steps: &[Arc<Step>],
+        accounts: &[Account],
+    ) -> Result<HashMap<Namespace, Loaded>> {
         self.drop_replaced(steps).await?;
 
         let is_whole = self.query.is_none() && self.transform.is_none();
         self.context.phase("restoring", if is_whole { steps.iter().map(|step| step.bytes).sum() } else { 0 });
         let (created, to_load) = unbounded();
         let mut builds = JoinSet::new();
-        let ((), loaded) = try_join(self.create_all(steps, created), self.load_all(to_load, &mut builds)).await?;
+        let ((), loaded) =
+            try_join(self.create_all(steps, created), self.load_all(to_load, &mut builds)).await?;
 
         if steps.iter().any(|step| !step.later_indexes().is_empty()) {
             self.context.phase("building indexes", 0);
@@ -93,7 +106,10 @@ impl Work {
         }
         self.check_not_replaced(steps).await?;
         if !accounts.is_empty() {
-            self.target.restore_accounts(accounts).await.map_err(|error| error.context("cannot restore the users"))?;
+            self.target
+                .restore_accounts(accounts)
+                .await
+                .map_err(|error| error.context("cannot restore the users"))?;
         }
         let Some(failure) = failures.pop() else { return Ok(loaded) };
         failures.iter().for_each(|other| self.context.warn(other));
@@ -112,7 +128,8 @@ impl Work {
     }
 
     async fn drop_replaced(&self, steps: &[Arc<Step>]) -> Result<()> {
-        let replaced = steps.iter().filter(|step| matches!(step.start, Start::Replace(_))).map(|step| step.namespace());
+        let replaced =
+            steps.iter().filter(|step| matches!(step.start, Start::Replace(_))).map(|step| step.namespace());
         // Older servers can refuse `system.js`, and then nothing else should be gone.
         let (scripts, others): (Vec<_>, Vec<_>) = replaced.partition(|name| name.collection() == "system.js");
         for names in [scripts, others] {
@@ -123,10 +140,15 @@ impl Work {
     }
 
     /// Hands each collection on once the journal knows its UUID.
-    async fn create_all(self: &Arc<Self>, steps: &[Arc<Step>], created: UnboundedSender<Arc<Step>>) -> Result<()> {
+    async fn create_all(
+        self: &Arc<Self>,
+        steps: &[Arc<Step>],
+        created: UnboundedSender<Arc<Step>>,
+    ) -> Result<()> {
         let work = Arc::clone(self);
         let spawn = move |step| AbortOnDropHandle::new(tokio::spawn(Arc::clone(&work).create(step)));
-        let mut creations = stream::iter(steps.to_vec()).map(spawn).buffer_unordered(COLLECTIONS_AT_ONCE).boxed();
+        let mut creations =
+            stream::iter(steps.to_vec()).map(spawn).buffer_unordered(COLLECTIONS_AT_ONCE).boxed();
         let (made, groups) = unbounded();
         let make = async move {
             while let Some(step) = creations.next().await {
@@ -246,7 +268,10 @@ impl Work {
         const NAMES_PER_LISTING: usize = 10_000;
         for steps in steps.chunks(NAMES_PER_LISTING) {
             let ids = self.identify(steps).await?;
-            if let Some(step) = steps.iter().find(|step| ids.get(step.namespace()).copied() != self.journal.id_of(step.namespace())) {
+            if let Some(step) = steps
+                .iter()
+                .find(|step| ids.get(step.namespace()).copied() != self.journal.id_of(step.namespace()))
+            {
                 return Err(replaced(step));
             }
         }

@@ -83,7 +83,8 @@ impl Step {
     }
 
     pub fn has_expiry(&self) -> bool {
-        self.definition.expiry.is_some() || self.definition.indexes.iter().any(|index| index.expiry().is_some())
+        self.definition.expiry.is_some()
+            || self.definition.indexes.iter().any(|index| index.expiry().is_some())
     }
 
     /// Takes every expiry out of the definition, and returns the mongosh commands that put it back.
@@ -124,7 +125,10 @@ impl Step {
             ("collMod", is_defined_here && self.definition.expiry.is_some()),
             ("bypassDocumentValidation", self.bypass_validation),
         ];
-        needs.iter().filter(|(_, is_needed)| *is_needed).try_for_each(|(action, _)| rights.require(action, self.namespace()))
+        needs
+            .iter()
+            .filter(|(_, is_needed)| *is_needed)
+            .try_for_each(|(action, _)| rights.require(action, self.namespace()))
     }
 }
 

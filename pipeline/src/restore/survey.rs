@@ -26,14 +26,16 @@ impl Survey {
         naming::check_case(present.iter().map(String::as_str).chain(written.iter().copied()))?;
 
         let is_whole = options.selection.is_everything() && options.renames == Renames::default();
-        let is_compared = |name: &&str| is_whole && !written.contains(name) && !matches!(*name, "config" | "local");
+        let is_compared =
+            |name: &&str| is_whole && !written.contains(name) && !matches!(*name, "config" | "local");
         let others = present.iter().map(String::as_str).filter(is_compared);
         let list = async |database: &str| match target.collections(database, rawdoc! {}).await {
             Err(error) if error.kind() == ErrorKind::Denied && !written.contains(database) => Ok(Vec::new()),
             listed => listed,
         };
-        let listings: Vec<_> = written.iter().copied().chain(others).map(|database| list(database)).collect();
-        let specs: Vec<CollectionSpec> = stream::iter(listings).buffer_unordered(COLLECTIONS_AT_ONCE).try_concat().await?;
+        let listings: Vec<_> = written.iter().copied().chain(others).map(list).collect();
+        let specs: Vec<CollectionSpec> =
+            stream::iter(listings).buffer_unordered(COLLECTIONS_AT_ONCE).try_concat().await?;
         Ok(Self(specs.into_iter().map(|spec| (spec.namespace.logical(), spec)).collect()))
     }
 
@@ -43,11 +45,15 @@ impl Survey {
 
     /// The collections that the restore could have brought, had the backup held them.
     pub fn target_only(&self, steps: &[Step], options: &RestoreOptions) -> Vec<Namespace> {
-        let known: HashSet<Namespace> = steps.iter().flat_map(|step| [step.source.logical(), step.namespace().logical()]).collect();
+        let known: HashSet<Namespace> =
+            steps.iter().flat_map(|step| [step.source.logical(), step.namespace().logical()]).collect();
         let sources: HashSet<&str> = steps.iter().map(|step| step.source.database()).collect();
-        let is_in_scope = |name: &Namespace| options.selection.contains(name) || !sources.contains(name.database());
+        let is_in_scope =
+            |name: &Namespace| options.selection.contains(name) || !sources.contains(name.database());
         let mut names: Vec<Namespace> = (self.0.iter())
-            .filter(|(name, spec)| spec.purpose() == Purpose::Data && !known.contains(name) && is_in_scope(name))
+            .filter(|(name, spec)| {
+                spec.purpose() == Purpose::Data && !known.contains(name) && is_in_scope(name)
+            })
             .map(|(name, _)| name.clone())
             .collect();
         names.sort();
@@ -55,12 +61,22 @@ impl Survey {
     }
 
     /// Sets where each step starts, or refuses with the collections that are in the way.
-    pub async fn place(&self, target: &Target, steps: &mut [Step], options: &RestoreOptions, earlier: Option<&Record>) -> Result<()> {
+    pub async fn place(
+        &self,
+        target: &Target,
+        steps: &mut [Step],
+        options: &RestoreOptions,
+        earlier: Option<&Record>,
+    ) -> Result<()> {
         let resumed = earlier.filter(|_| options.resume).map_or(&[][..], |record| &record.collections);
-        let entries: HashMap<&Namespace, &Entry> = resumed.iter().map(|entry| (&entry.namespace, entry)).collect();
-        let verdicts: Vec<_> =
-            steps.iter().map(|step| self.judge(target, step, options, entries.get(step.namespace()).copied())).collect();
-        let verdicts: Vec<Verdict> = stream::iter(verdicts).buffered(COLLECTIONS_AT_ONCE).try_collect().await?;
+        let entries: HashMap<&Namespace, &Entry> =
+            resumed.iter().map(|entry| (&entry.namespace, entry)).collect();
+        let verdicts: Vec<_> = steps
+            .iter()
+            .map(|step| self.judge(target, step, options, entries.get(step.namespace()).copied()))
+            .collect();
+        let verdicts: Vec<Verdict> =
+            stream::iter(verdicts).buffered(COLLECTIONS_AT_ONCE).try_collect().await?;
 
         let mut conflicts = Vec::new();
         for (step, verdict) in steps.iter_mut().zip(verdicts) {
@@ -76,18 +92,31 @@ impl Survey {
             return Ok(());
         }
         let hint = match earlier {
-            _ if options.merges() => "restore under another name with --rename, or leave it out with --exclude",
+            _ if options.merges() => {
+                "restore under another name with --rename, or leave it out with --exclude"
+            }
             _ if options.resume => "add --drop to restore just these anew; the others continue",
-            Some(_) => "--resume continues the unfinished restore into this target, and --drop starts it over",
-            None => "--drop replaces them, --rename restores beside them, and --only-missing adds what they lack",
+            Some(_) => {
+                "--resume continues the unfinished restore into this target, and --drop starts it over"
+            }
+            None => {
+                "--drop replaces them, --rename restores beside them, and --only-missing adds what they lack"
+            }
         };
         Err(Error::refused(format!("the target is not empty: {}", some_of(&conflicts))).with_hint(hint))
     }
 
-    async fn judge(&self, target: &Target, step: &Step, options: &RestoreOptions, entry: Option<&Entry>) -> Result<Verdict> {
+    async fn judge(
+        &self,
+        target: &Target,
+        step: &Step,
+        options: &RestoreOptions,
+        entry: Option<&Entry>,
+    ) -> Result<Verdict> {
         let Some(found) = self.get(step.namespace()) else { return Ok(Ok(Start::Absent)) };
         if options.merges() {
-            let is_alike = found.is_view() == step.spec.is_view() && found.is_time_series() == step.spec.is_time_series();
+            let is_alike = found.is_view() == step.spec.is_view()
+                && found.is_time_series() == step.spec.is_time_series();
             return Ok(if is_alike { Ok(Start::InUse) } else { Err("is another kind of collection".into()) });
         }
         let mut doubt = None;
@@ -101,11 +130,14 @@ impl Survey {
             let documents = if found.is_view() { Some(0) } else { target.estimate(&found.namespace).await? };
             return Ok(Ok(Start::Replace(documents)));
         }
-        let holds_documents = if found.is_view() { Some(false) } else { target.holds_more_than(&found.namespace, 0).await? };
+        let holds_documents =
+            if found.is_view() { Some(false) } else { target.holds_more_than(&found.namespace, 0).await? };
         let reason = match holds_documents {
             Some(true) => "holds documents".into(),
             None => "exists, and this user may not see whether it holds documents".into(),
-            Some(false) if options.no_expiry && found.option("expireAfterSeconds").is_some() => "exists, with an expiry".into(),
+            Some(false) if options.no_expiry && found.option("expireAfterSeconds").is_some() => {
+                "exists, with an expiry".into()
+            }
             Some(false) => match step.definition.differing_option(&Definition::new(found)?) {
                 Some(option) => format!("exists, and differs in its option {option}"),
                 None => return Ok(Ok(Start::Empty)),
@@ -116,7 +148,12 @@ impl Survey {
 }
 
 /// Why `found` may not be what the earlier run left.
-async fn doubt_about(target: &Target, step: &Step, found: &CollectionSpec, entry: &Entry) -> Result<Option<&'static str>> {
+async fn doubt_about(
+    target: &Target,
+    step: &Step,
+    found: &CollectionSpec,
+    entry: &Entry,
+) -> Result<Option<&'static str>> {
     if found.id != Some(entry.id) {
         return Ok(Some("has been replaced since the restore stopped"));
     }

@@ -47,7 +47,8 @@ impl Limits {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let writers = writers.unwrap_or((cores * WRITERS_PER_CORE).clamp(WRITERS_MIN, WRITERS_DEFAULT_MAX));
         let inserting = memory.part(3, 8);
-        let insert_bytes = (inserting.bytes() / Insert::COPIES / writers).clamp(INSERT_BYTES_MIN, INSERT_BYTES_MAX);
+        let insert_bytes =
+            (inserting.bytes() / Insert::COPIES / writers).clamp(INSERT_BYTES_MIN, INSERT_BYTES_MAX);
         Self { reading: memory.part(3, 8), inserting, insert_bytes, writers }
     }
 

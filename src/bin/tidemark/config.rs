@@ -27,8 +27,9 @@ pub fn read_file(path: &Path) -> Result<Vec<u8>> {
 }
 
 pub fn read_text(path: &Path) -> Result<String> {
-    String::from_utf8(read_file(path)?)
-        .map_err(|_| Error::usage(format!("{} is not UTF-8 text", path.display())).with_hint("save it as UTF-8"))
+    String::from_utf8(read_file(path)?).map_err(|_| {
+        Error::usage(format!("{} is not UTF-8 text", path.display())).with_hint("save it as UTF-8")
+    })
 }
 
 pub fn with_defaults_from_file(command: Command, arguments: &[OsString]) -> Result<Command> {
@@ -64,7 +65,9 @@ fn apply(mut command: Command, table: &Table) -> Result<Command> {
     for (key, value) in table.iter().filter(|(_, value)| !value.is_table()) {
         let flag = key.to_ascii_lowercase().replace('_', "-");
         if ONLY_ON_THE_COMMAND_LINE.contains(&flag.as_str()) {
-            return Err(Error::usage(format!("{key} cannot be set in a file")).with_hint(format!("pass --{flag}")));
+            return Err(
+                Error::usage(format!("{key} cannot be set in a file")).with_hint(format!("pass --{flag}"))
+            );
         }
         require_known(&flag, flags_under(&command))?;
         command = set_default(command, &flag, &texts(key, value)?);
@@ -76,7 +79,8 @@ fn apply(mut command: Command, table: &Table) -> Result<Command> {
         let Value::Table(inner) = value else { continue };
         require_known(name, command.get_subcommands().map(Command::get_name).collect())?;
         if let Some(subcommand) = command.find_subcommand_mut(name) {
-            *subcommand = apply(subcommand.clone(), inner).map_err(|error| error.context(format!("[{name}]")))?;
+            *subcommand =
+                apply(subcommand.clone(), inner).map_err(|error| error.context(format!("[{name}]")))?;
         }
     }
     Ok(command)
@@ -93,7 +97,9 @@ fn require_known(name: &str, known: BTreeSet<&str>) -> Result<()> {
     }
     let likeness = known.into_iter().map(|known| (strsim::jaro_winkler(name, known), known));
     let hint = match likeness.filter(|(likeness, _)| *likeness > 0.8).max_by(|a, b| a.0.total_cmp(&b.0)) {
-        _ if name == "password" => "name a file that holds it with password-file, or set TIDEMARK_PASSWORD".into(),
+        _ if name == "password" => {
+            "name a file that holds it with password-file, or set TIDEMARK_PASSWORD".into()
+        }
         Some((_, nearest)) => format!("did you mean {nearest}?"),
         None => "keys are the flags' names; the options of every command go above the first [table]".into(),
     };
@@ -106,7 +112,8 @@ fn texts(key: &str, value: &Value) -> Result<Vec<String>> {
         Value::Integer(number) => Ok(number.to_string()),
         Value::Boolean(on) => Ok(on.to_string()),
         Value::Datetime(time) => Ok(time.to_string()),
-        other => Err(Error::usage(format!("{key} cannot be a {}", other.type_str())).with_hint("put the value in quotes")),
+        other => Err(Error::usage(format!("{key} cannot be a {}", other.type_str()))
+            .with_hint("put the value in quotes")),
     };
     match value {
         Value::Array(items) => items.iter().map(text).collect(),

@@ -109,13 +109,18 @@ pub fn moment(text: &str) -> Result<Moment, String> {
 /// A number of bytes above zero, such as `2MiB`.
 pub fn size(text: &str) -> Result<u64, String> {
     let bytes = text.trim().parse::<bytesize::ByteSize>().map(|size| size.as_u64());
-    bytes.ok().filter(|&bytes| bytes > 0).ok_or_else(|| "write a size above zero, such as 512KiB, 64MiB or 2GB".into())
+    bytes
+        .ok()
+        .filter(|&bytes| bytes > 0)
+        .ok_or_else(|| "write a size above zero, such as 512KiB, 64MiB or 2GB".into())
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     const CENTURY: Duration = Duration::from_secs(100 * 366 * 86_400);
     let duration = humantime::parse_duration(text.trim()).ok().filter(|&duration| duration <= CENTURY);
-    duration.ok_or_else(|| "write a duration with its unit, such as 500ms, 10s, 5m, 26h or 7d, of at most 100 years".into())
+    duration.ok_or_else(|| {
+        "write a duration with its unit, such as 500ms, 10s, 5m, 26h or 7d, of at most 100 years".into()
+    })
 }
 
 fn memory(text: &str) -> Result<usize, String> {

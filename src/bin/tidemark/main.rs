@@ -49,7 +49,9 @@ fn main() -> ExitCode {
 
 fn run(arguments: &[OsString]) -> Result<Outcome> {
     let command = config::with_defaults_from_file(Cli::command(), arguments)?;
-    let parsed = command.try_get_matches_from(arguments).and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
+    let parsed = command
+        .try_get_matches_from(arguments)
+        .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
     let (cli, matches) = match parsed {
         Ok(parsed) => parsed,
         Err(error) => return usage::explain(&error, arguments),

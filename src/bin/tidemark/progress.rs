@@ -39,7 +39,8 @@ impl Progress {
         };
         // Only Tidemark's own lines: a library's could quote a request with its keys.
         let log = tracing_subscriber::registry().with(Targets::new().with_target("tidemark", level));
-        let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
+        let lines =
+            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
         let as_log = globals.log_format == LogFormat::Json;
         match as_log {
             true => log.with(lines.json().flatten_event(true)).init(),
@@ -76,14 +77,17 @@ impl Progress {
     fn begin(&self, name: &'static str, total_bytes: u64) {
         self.clear();
         let total = Some(total_bytes).filter(|&total| total > 0);
-        let target = if self.on_terminal { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
+        let target =
+            if self.on_terminal { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
         let bar = ProgressBar::with_draw_target(total, target).with_message(name);
         if let Ok(style) = ProgressStyle::with_template(total.map_or(BAR_WITHOUT_TOTAL, |_| BAR_WITH_TOTAL)) {
             bar.set_style(style);
         }
         match self.on_terminal {
             true => bar.enable_steady_tick(Duration::from_millis(200)),
-            false => self.notice(&total.map_or(name.into(), |total| format!("{name}: about {}", format::bytes(total)))),
+            false => self.notice(
+                &total.map_or(name.into(), |total| format!("{name}: about {}", format::bytes(total))),
+            ),
         }
         *self.phase() = Phase { bar, last_line: Instant::now() };
     }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 use serde::Serialize;
-use tidemark::{ConnectOptions, Context, Deployment, Error, ErrorKind, Event, OpenOptions, Password, Repository, Result};
+use tidemark::{
+    ConnectOptions, Context, Deployment, Error, ErrorKind, Event, OpenOptions, Password, Repository, Result,
+};
 
 use crate::flags::Globals;
 use crate::progress::Progress;
@@ -100,7 +102,9 @@ impl Session {
         let mut options = OpenOptions::default();
         options.create = may_create && !self.globals.no_create;
         options.require_encryption = self.globals.require_encryption;
-        options.password = self.secret("password_file", &self.globals.password_file, "TIDEMARK_PASSWORD")?.map(Password::new);
+        options.password = self
+            .secret("password_file", &self.globals.password_file, "TIDEMARK_PASSWORD")?
+            .map(Password::new);
         Ok(options)
     }
 
@@ -108,7 +112,10 @@ impl Session {
     fn secret(&self, flag: &str, file: &Option<impl AsRef<Path>>, variable: &str) -> Result<Option<Vec<u8>>> {
         let from_variable = std::env::var_os(variable).map(std::ffi::OsString::into_encoded_bytes);
         match file {
-            Some(file) if from_variable.is_none() || self.matches.value_source(flag) > Some(ValueSource::DefaultValue) => {
+            Some(file)
+                if from_variable.is_none()
+                    || self.matches.value_source(flag) > Some(ValueSource::DefaultValue) =>
+            {
                 read_secret(file.as_ref()).map(Some)
             }
             _ => Ok(from_variable),
@@ -129,7 +136,9 @@ impl Session {
         let source = |flag| self.matches.value_source(flag).filter(|&source| source >= weakest);
         match (source("uri"), source("uri_file")) {
             (None, None) => Ok(None),
-            (uri, file) if uri == file => Err(Error::usage("both uri and uri-file are given").with_hint("remove one")),
+            (uri, file) if uri == file => {
+                Err(Error::usage("both uri and uri-file are given").with_hint("remove one"))
+            }
             (uri, file) if uri > file => Ok(self.globals.uri.clone()),
             _ => self.globals.uri_file.as_deref().map(config::read_text).transpose(),
         }
@@ -155,7 +164,8 @@ impl Session {
         options.max_lag = globals.max_lag.unwrap_or(options.max_lag);
         options.control_database = globals.control_db.clone().unwrap_or(options.control_database);
         if let Some(user) = &globals.shard_user {
-            let password = self.secret("shard_password_file", &globals.shard_password_file, "TIDEMARK_SHARD_PASSWORD")?;
+            let password =
+                self.secret("shard_password_file", &globals.shard_password_file, "TIDEMARK_SHARD_PASSWORD")?;
             let password = password.and_then(|bytes| String::from_utf8(bytes).ok()).ok_or_else(|| {
                 Error::usage("--shard-user has no password in UTF-8")
                     .with_hint("set TIDEMARK_SHARD_PASSWORD, or pass --shard-password-file")
@@ -198,7 +208,8 @@ impl Session {
         let question = format::printable(question);
         let ask = tokio::task::spawn_blocking(move || {
             let mut answer = String::new();
-            write!(std::io::stderr(), "{question} [y/N] ").and_then(|()| std::io::stdin().read_line(&mut answer))?;
+            write!(std::io::stderr(), "{question} [y/N] ")
+                .and_then(|()| std::io::stdin().read_line(&mut answer))?;
             std::io::Result::Ok(matches!(answer.trim().to_ascii_lowercase().as_str(), "y" | "yes"))
         });
         self.context.interruptible(async { ask.await?.map(Some).map_err(Error::failed) }).await

@@ -12,23 +12,61 @@ const FOREIGN_FLAGS: &[(&[&str], &str)] = &[
     (&["--db", "-d"], "write --include DB"),
     (&["--collection", "-c"], "write --include DB.COLLECTION"),
     (&["--nsInclude", "--ns"], "write --include PATTERN"),
-    (&["--nsExclude", "--excludeCollection", "--excludeCollectionsWithPrefix"], "write --exclude PATTERN, such as 'shop.tmp_*'"),
+    (
+        &["--nsExclude", "--excludeCollection", "--excludeCollectionsWithPrefix"],
+        "write --exclude PATTERN, such as 'shop.tmp_*'",
+    ),
     (&["--nsFrom", "--nsTo", "--ns-from", "--ns-to"], "write --rename FROM=TO, such as 'shop.*=copy.*'"),
-    (&["--gzip", "--compression", "--compression-level"], "leave it out: backups are always compressed, and import recognises gzip by itself"),
+    (
+        &["--gzip", "--compression", "--compression-level"],
+        "leave it out: backups are always compressed, and import recognises gzip by itself",
+    ),
     (&["--oplog"], "leave it out: a backup saves the oplog by default (--consistency oplog)"),
-    (&["--oplogReplay", "--oplogFile"], "leave it out: a restore includes the saved oplog, and --to POINT chooses the moment"),
+    (
+        &["--oplogReplay", "--oplogFile"],
+        "leave it out: a restore includes the saved oplog, and --to POINT chooses the moment",
+    ),
     (&["--oplogLimit", "--time"], "write --to POINT"),
-    (&["--archive", "--dir", "--out", "-o"], "backups go to --repo LOCATION; `tidemark import` and `tidemark export` read and write mongodump's files"),
+    (
+        &["--archive", "--dir", "--out", "-o"],
+        "backups go to --repo LOCATION; `tidemark import` and `tidemark export` read and write mongodump's files",
+    ),
     (&["--host", "--port", "--mongodb-uri"], "write --uri mongodb://HOST:PORT"),
-    (&["--username", "-u", "-p", "--authenticationDatabase", "--authenticationMechanism"], "put the login in the URI: mongodb://USER:PASSWORD@HOST/?authSource=admin"),
-    (&["--password"], "a MongoDB password goes in the URI; the repository's goes in TIDEMARK_PASSWORD or --password-file"),
-    (&["--ssl", "--tls", "--sslCAFile", "--sslPEMKeyFile", "--tlsInsecure"], "put it in the URI: ?tls=true&tlsCAFile=CA.pem&tlsCertificateKeyFile=CLIENT.pem"),
+    (
+        &["--username", "-u", "-p", "--authenticationDatabase", "--authenticationMechanism"],
+        "put the login in the URI: mongodb://USER:PASSWORD@HOST/?authSource=admin",
+    ),
+    (
+        &["--password"],
+        "a MongoDB password goes in the URI; the repository's goes in TIDEMARK_PASSWORD or --password-file",
+    ),
+    (
+        &["--ssl", "--tls", "--sslCAFile", "--sslPEMKeyFile", "--tlsInsecure"],
+        "put it in the URI: ?tls=true&tlsCAFile=CA.pem&tlsCertificateKeyFile=CLIENT.pem",
+    ),
     (&["--readPreference"], "put readPreference in the URI, or write --node HOST:PORT or --tag NAME=VALUE"),
     (&["--dryRun"], "write --dry-run"),
-    (&["--dumpDbUsersAndRoles", "--restoreDbUsersAndRoles", "--with-users-and-roles"], "users and roles are always saved, and `tidemark restore --users` restores them"),
-    (&["--numParallelCollections", "-j", "--numInsertionWorkersPerCollection", "--num-parallel-collections"], "leave it out: the work is spread by itself; --limit-rate and --memory hold it back"),
-    (&["--maintainInsertionOrder", "--stopOnError", "--bypassDocumentValidation", "--keepIndexVersion"], "leave it out: a restore keeps capped order, stops at an error and bypasses validators by itself"),
-    (&["--query", "--queryFile"], "a backup holds whole collections; `tidemark restore` and `tidemark export` take --query JSON"),
+    (
+        &["--dumpDbUsersAndRoles", "--restoreDbUsersAndRoles", "--with-users-and-roles"],
+        "users and roles are always saved, and `tidemark restore --users` restores them",
+    ),
+    (
+        &[
+            "--numParallelCollections",
+            "-j",
+            "--numInsertionWorkersPerCollection",
+            "--num-parallel-collections",
+        ],
+        "leave it out: the work is spread by itself; --limit-rate and --memory hold it back",
+    ),
+    (
+        &["--maintainInsertionOrder", "--stopOnError", "--bypassDocumentValidation", "--keepIndexVersion"],
+        "leave it out: a restore keeps capped order, stops at an error and bypasses validators by itself",
+    ),
+    (
+        &["--query", "--queryFile"],
+        "a backup holds whole collections; `tidemark restore` and `tidemark export` take --query JSON",
+    ),
     (&["--older-than"], "write `tidemark prune --keep-within DURATION`"),
 ];
 
@@ -52,5 +90,9 @@ pub fn explain(error: &clap::Error, arguments: &[OsString]) -> Result<Outcome> {
         }
     }
     let error = Error::usage(message.trim_start_matches("error: ").trim_end());
-    Err(if unknown.starts_with("mongodb") { error.with_hint("put --uri before the connection string") } else { error })
+    Err(if unknown.starts_with("mongodb") {
+        error.with_hint("put --uri before the connection string")
+    } else {
+        error
+    })
 }

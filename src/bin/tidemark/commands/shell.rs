@@ -36,8 +36,12 @@ impl Command {
             Self::Man { folder } => {
                 std::fs::create_dir_all(&folder)
                     .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
-                    .map_err(|error| Error::failed(format!("cannot write to {}: {error}", folder.display())))?;
-                session.print(&folder.to_string_lossy(), || format!("Wrote the man pages to {}", folder.display()))
+                    .map_err(|error| {
+                        Error::failed(format!("cannot write to {}: {error}", folder.display()))
+                    })?;
+                session.print(&folder.to_string_lossy(), || {
+                    format!("Wrote the man pages to {}", folder.display())
+                })
             }
         }
     }

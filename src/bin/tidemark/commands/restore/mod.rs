@@ -14,7 +14,9 @@ use crate::session::{Outcome, Session};
 /// restored, and a collection that holds documents is refused.
 #[derive(Clone, clap::Args)]
 #[group(skip)]
-#[command(after_help = "Example:\n  tidemark restore --uri mongodb://staging.example.com --to '15m ago' --include shop --rename 'shop.*=copy.*'")]
+#[command(
+    after_help = "Example:\n  tidemark restore --uri mongodb://staging.example.com --to '15m ago' --include shop --rename 'shop.*=copy.*'"
+)]
 pub struct Args {
     /// Restore this backup, at its own point
     #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
@@ -93,7 +95,12 @@ impl Args {
 }
 
 /// Shows what a drop would remove and asks. Then narrows `options` to the plan that was shown.
-pub async fn confirm_drop(session: &Session, repository: &Repository, target: &Deployment, options: &mut RestoreOptions) -> Result<()> {
+pub async fn confirm_drop(
+    session: &Session,
+    repository: &Repository,
+    target: &Deployment,
+    options: &mut RestoreOptions,
+) -> Result<()> {
     let mut trial = options.clone();
     trial.dry_run = true;
     let plan = repository.restore(target, &trial, session.context()).await?;
@@ -112,6 +119,7 @@ pub async fn confirm_drop(session: &Session, repository: &Repository, target: &D
     match session.confirm(&format!("{losses}\nGo on?")).await? {
         Some(true) => Ok(()),
         Some(false) => Err(Error::new(ErrorKind::Refused, "the drop was declined, and nothing was changed")),
-        None => Err(Error::new(ErrorKind::Refused, format!("there is no terminal to confirm on. {losses}")).with_hint("add --yes to go on")),
+        None => Err(Error::new(ErrorKind::Refused, format!("there is no terminal to confirm on. {losses}"))
+            .with_hint("add --yes to go on")),
     }
 }

@@ -18,18 +18,33 @@ pub fn text(report: &RestoreReport) -> String {
         format::count(report.collections.len() as u64),
         format::bytes(report.bytes),
     );
-    let shown = report.collections.iter().filter(|collection| report.dry_run || collection.source != collection.namespace);
-    text += &lines("", shown.map(|collection| match collection.source == collection.namespace {
-        true => collection.namespace.to_string(),
-        false => format!("{} as {}", collection.source, collection.namespace),
-    }));
+    let shown = report
+        .collections
+        .iter()
+        .filter(|collection| report.dry_run || collection.source != collection.namespace);
+    text += &lines(
+        "",
+        shown.map(|collection| match collection.source == collection.namespace {
+            true => collection.namespace.to_string(),
+            false => format!("{} as {}", collection.source, collection.namespace),
+        }),
+    );
     text += &lines(if report.dry_run { "Would drop" } else { "Dropped" }, report.dropped.iter().map(dropped));
-    text += &lines("Left alone", report.target_only.iter().map(|name| format!("{name}, which only the target has")));
+    text += &lines(
+        "Left alone",
+        report.target_only.iter().map(|name| format!("{name}, which only the target has")),
+    );
     if report.already_present > 0 {
-        text += &format!("Left alone   {} documents whose _id the target holds\n", format::count(report.already_present));
+        text += &format!(
+            "Left alone   {} documents whose _id the target holds\n",
+            format::count(report.already_present)
+        );
     }
     if report.clashes > 0 {
-        text += &format!("Refused      {} missing documents clash on a unique index\n", format::count(report.clashes));
+        text += &format!(
+            "Refused      {} missing documents clash on a unique index\n",
+            format::count(report.clashes)
+        );
         text += &lines("", report.clash_examples.iter().cloned());
     }
     text += &lines("Added", report.accounts.added.iter().cloned());
@@ -44,7 +59,8 @@ pub fn text(report: &RestoreReport) -> String {
 
 /// What `--drop` removes.
 pub fn losses(plan: &RestoreReport) -> String {
-    let losses = lines("Drop", plan.dropped.iter().map(dropped)) + &lines("Replace", plan.accounts.replaced.iter().cloned());
+    let losses = lines("Drop", plan.dropped.iter().map(dropped))
+        + &lines("Replace", plan.accounts.replaced.iter().cloned());
     format!("On {}, this will:\n{}", plan.target, losses.trim_end())
 }
 

@@ -7,7 +7,9 @@ use crate::session::{Outcome, Session};
 /// Take a full backup
 #[derive(Clone, clap::Args)]
 #[group(skip)]
-#[command(after_help = "Example:\n  tidemark backup --uri mongodb://prod.example.com --repo s3://backups/prod --exclude 'logs.*'")]
+#[command(
+    after_help = "Example:\n  tidemark backup --uri mongodb://prod.example.com --repo s3://backups/prod --exclude 'logs.*'"
+)]
 pub struct Args {
     #[command(flatten)]
     selection: SelectionFlags,
@@ -50,7 +52,8 @@ impl Args {
         let options = self.options()?;
         // In this order, so that a wrong URI leaves no empty repository behind.
         let source = session.source().await?;
-        let report = session.repository_or_create().await?.backup(&source, &options, session.context()).await?;
+        let report =
+            session.repository_or_create().await?.backup(&source, &options, session.context()).await?;
         session.print(&report, || text(&report))
     }
 }

@@ -9,7 +9,9 @@ use crate::session::{Outcome, Session};
 /// Save the oplog until stopped, so that any moment can be restored
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(after_help = "Example:\n  tidemark follow --uri mongodb://prod.example.com --repo s3://backups/prod")]
+#[command(
+    after_help = "Example:\n  tidemark follow --uri mongodb://prod.example.com --repo s3://backups/prod"
+)]
 pub struct Args {
     #[command(flatten)]
     selection: SelectionFlags,
@@ -28,10 +30,16 @@ impl Args {
         options.interval = self.interval.unwrap_or(options.interval);
         options.once = self.once;
         let source = session.source().await?;
-        let report = session.repository_or_create().await?.follow(&source, &options, session.context()).await?;
+        let report =
+            session.repository_or_create().await?.follow(&source, &options, session.context()).await?;
         session.print(&report, || {
-            let through = report.point.map(|point| format!(", through {}", format::point(point))).unwrap_or_default();
-            format!("Saved {} entries, {}{through}", format::count(report.entries), format::bytes(report.bytes))
+            let through =
+                report.point.map(|point| format!(", through {}", format::point(point))).unwrap_or_default();
+            format!(
+                "Saved {} entries, {}{through}",
+                format::count(report.entries),
+                format::bytes(report.bytes)
+            )
         })
     }
 }

@@ -24,7 +24,12 @@ fn text(listing: &Listing) -> String {
     let mut text = format::table(header, listing.backups.iter().map(row));
     if !listing.ranges.is_empty() {
         let ranges = listing.ranges.iter().map(|range| {
-            [format::point(range.from), format::point(range.to), of(&range.source, &range.selection), end(range, listing)]
+            [
+                format::point(range.from),
+                format::point(range.to),
+                of(&range.source, &range.selection),
+                end(range, listing),
+            ]
         });
         text = format!("{text}\n\n{}", format::table(["RESTORABLE FROM", "TO", "OF", "THEN"], ranges));
     }
@@ -55,7 +60,8 @@ fn of(source: &str, selection: &str) -> String {
 
 fn end(range: &RestorableRange, listing: &Listing) -> String {
     let continues = |other: &RestorableRange| {
-        (&other.deployment, &other.selection) == (&range.deployment, &range.selection) && other.from > range.to
+        (&other.deployment, &other.selection) == (&range.deployment, &range.selection)
+            && other.from > range.to
     };
     match &range.ended_by {
         Some(reason) => reason.clone(),

@@ -1,0 +1,30 @@
+//! Backs up one deployment, and restores it into another.
+//!
+//! Usage: `back_up_and_restore REPOSITORY SOURCE_URI TARGET_URI`
+
+use tidemark::{BackupOptions, Context, Deployment, Event, OpenOptions, Repository, RestoreOptions};
+
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let [_, location, source, target] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: back_up_and_restore REPOSITORY SOURCE_URI TARGET_URI".into());
+    };
+    let context = Context::default().with_listener(|event| match event {
+        Event::Phase { name, .. } => eprintln!("{name}"),
+        Event::Warning(text) => eprintln!("warning: {text}"),
+        _ => {}
+    });
+    let mut open = OpenOptions::default();
+    open.create = true;
+    let repository = Repository::open(location, &open).await?;
+
+    let backup =
+        repository.backup(&Deployment::connect(source).await?, &BackupOptions::default(), &context).await?;
+    println!("saved {} documents as {}", backup.documents, backup.id);
+
+    let mut options = RestoreOptions::default();
+    options.backup = Some(backup.id);
+    let restored = repository.restore(&Deployment::connect(target).await?, &options, &context).await?;
+    println!("restored {} documents", restored.documents);
+    Ok(())
+}
