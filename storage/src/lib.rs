@@ -37,6 +37,8 @@ pub use open::OpenOptions;
 pub use passwords::Password;
 pub use repository::Repository;
 pub use segments::SegmentRef;
+#[cfg(feature = "s3")]
+pub use store::S3Store;
 pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, open_store};
 pub use summary::{BackupSummary, SetSummary};
 pub use timeline::{Plan, Range, Timeline, Wanted};

@@ -10,7 +10,7 @@ use crate::format::cipher::{Secrets, random_key};
 use crate::format::keys::Key;
 use crate::id::random_name;
 use crate::repository::missing;
-use crate::{Password, Repository, Store, open_store};
+use crate::{Password, Repository, Store, background, open_store};
 
 /// How to open a repository.
 #[derive(Clone, Debug, Default)]
@@ -103,6 +103,7 @@ impl Repository {
         };
         let marker = Marker { id, encrypted: new.is_encrypted(), created: jiff::Timestamp::now() };
         if new.create(&Key::Marker, &marker).await? {
+            background::spawn(new.clone().probe(marker));
             return Ok(new);
         }
         let winner: Marker = new.read(&Key::Marker).await?.ok_or_else(|| missing(Key::Marker))?;
@@ -115,6 +116,16 @@ impl Repository {
             let _ = new.store.delete(&key_file.to_string()).await;
         }
         Self::locked(new.store).unlock(winner, options).await
+    }
+
+    /// Some servers take a conditional write for a plain one. Writing the marker again shows it.
+    async fn probe(self, marker: Marker) {
+        if matches!(self.create(&Key::Marker, &marker).await, Ok(true)) {
+            tracing::warn!(
+                "{} ignores conditional writes: do not cancel or prune while a backup is being published",
+                self.location()
+            );
+        }
     }
 
     async fn unlock(mut self, marker: Marker, options: &OpenOptions) -> Result<Self> {

@@ -100,6 +100,10 @@ impl Store for Doomed {
         self.step("delete", key).around(self.store.delete(key)).await
     }
 
+    async fn locked_until(&self, key: &str) -> Result<Option<jiff::Timestamp>> {
+        self.store.locked_until(key).await
+    }
+
     async fn clear_uploads(&self, before: jiff::Timestamp) -> Result<u64> {
         self.step("clear", "uploads").around(self.store.clear_uploads(before)).await
     }

@@ -8,6 +8,8 @@ mod folder;
 mod memory;
 #[cfg_attr(not(target_os = "linux"), path = "no_ring.rs")]
 mod ring;
+#[cfg(feature = "s3")]
+mod s3;
 mod upload;
 
 use std::ops::Range;
@@ -20,6 +22,8 @@ use tidemark_model::{Error, ErrorKind, Result};
 
 pub use folder::FolderStore;
 pub use memory::MemoryStore;
+#[cfg(feature = "s3")]
+pub use s3::S3Store;
 pub(crate) use upload::Upload;
 
 /// The content of an object on its way to a store. An error means that it must not be stored.
@@ -80,6 +84,12 @@ pub trait Store: Send + Sync + 'static {
     /// Removes an object if it exists. One that may not be removed yet is [`ErrorKind::Refused`].
     async fn delete(&self, key: &str) -> Result<()>;
 
+    /// Until when a retention rule protects the object, in a store whose [`delete`](Self::delete)
+    /// would only hide it. A prune leaves it alone until then.
+    async fn locked_until(&self, _key: &str) -> Result<Option<jiff::Timestamp>> {
+        Ok(None)
+    }
+
     /// Removes what uploads that began before `before` and never ended left behind, and counts them.
     async fn clear_uploads(&self, _before: jiff::Timestamp) -> Result<u64> {
         Ok(0)
@@ -99,6 +109,8 @@ async fn store_at(location: &str) -> Result<Arc<dyn Store>> {
         return Ok(Arc::new(FolderStore::new(location)?));
     };
     match scheme.to_ascii_lowercase().as_str() {
+        #[cfg(feature = "s3")]
+        "s3" => Ok(Arc::new(S3Store::open(rest, aws_config::from_env()).await?)),
         "file" => Ok(Arc::new(FolderStore::new(rest)?)),
         // The rest is not shown: a connection string given by mistake holds a password.
         _ => Err(Error::usage(format!("this build cannot keep a repository at {scheme}://"))

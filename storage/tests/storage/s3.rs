@@ -1,0 +1,159 @@
+//! The S3 store against a real server.
+
+use std::sync::Arc;
+
+use aws_sdk_s3::config::{Credentials, Region};
+use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_model::{ErrorKind, Result};
+use tidemark_storage::{BackupId, Repository, S3Store, Store};
+use tidemark_testbed::{Direction, Fault, Link, Port, Proxy, S3Server};
+
+use crate::rig::*;
+
+fn settings(endpoint: &str, secret: &str) -> aws_config::ConfigLoader {
+    let keys = Credentials::new(S3Server::KEY, secret, None, None, "test");
+    let settings = aws_config::defaults(aws_config::BehaviorVersion::latest()).empty_test_environment();
+    settings.credentials_provider(keys).region(Region::new(S3Server::REGION)).endpoint_url(endpoint)
+}
+
+async fn try_open(endpoint: &str, location: &str) -> Result<Arc<dyn Store>> {
+    Ok(Arc::new(S3Store::open(location, settings(endpoint, S3Server::SECRET)).await?))
+}
+
+async fn open(endpoint: &str, location: &str) -> Arc<dyn Store> {
+    try_open(endpoint, location).await.unwrap()
+}
+
+async fn behind_proxy(server: &S3Server, location: &str) -> (Proxy, Arc<dyn Store>) {
+    let (proxy, _) = server.behind_proxy().await;
+    let store = open(&format!("http://{}", proxy.host()), location).await;
+    (proxy, store)
+}
+
+async fn client(server: &S3Server) -> aws_sdk_s3::Client {
+    aws_sdk_s3::Client::new(&settings(&server.endpoint(), S3Server::SECRET).load().await)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_real_server() {
+    let server = S3Server::start().await;
+    crate::contract::holds(open(&server.endpoint(), "backups/contract").await).await;
+    prefixes_have_one_meaning(&server).await;
+    options_reach_the_server(&server).await;
+    mistakes_are_explained(&server).await;
+    transfers_outlast_faults(&server).await;
+    one_collection_is_read_alone(&server).await;
+    only_our_old_uploads_are_cleared(&server).await;
+    listings_go_past_one_page(&server).await;
+}
+
+async fn prefixes_have_one_meaning(server: &S3Server) {
+    open(&server.endpoint(), "backups/p é+%").await.create("k", "x".into()).await.unwrap();
+    for (location, expected) in
+        [("backups//p é+%", 1), ("backups/p é+%//", 1), ("backups/p é+%2", 0), ("backups/p", 0)]
+    {
+        assert_eq!(keys(&open(&server.endpoint(), location).await, "").await.len(), expected, "{location}");
+    }
+}
+
+async fn options_reach_the_server(server: &S3Server) {
+    let location = "backups/options?storage_class=reduced_redundancy&checksums=false&conditional_writes=false&path_style=true";
+    let store = open(&server.endpoint(), location).await;
+    assert_eq!(store.location(), "s3://backups/options");
+    let repository = Repository::on_store(store.clone(), &options(None)).await.unwrap();
+    write(&repository, &BackupId::generate(), vec![blob(1, 9 << 20)]).await;
+    assert_eq!(store.create("tidemark", "x".into()).await.unwrap_err().kind(), ErrorKind::AlreadyExists);
+    let listed =
+        client(server).await.list_objects_v2().bucket("backups").prefix("options/").send().await.unwrap();
+    let classes: Vec<_> =
+        listed.contents().iter().map(|object| object.storage_class().unwrap().as_str()).collect();
+    assert_eq!(classes, ["REDUCED_REDUNDANCY", "STANDARD"]);
+    // This server has no key service, and says so only if it is asked to encrypt.
+    let error = open(&server.endpoint(), "backups/options?sse=AES256")
+        .await
+        .create("k", "x".into())
+        .await
+        .unwrap_err();
+    assert!(error.to_string().contains("encryption"), "{error}");
+}
+
+async fn mistakes_are_explained(server: &S3Server) {
+    for location in [
+        "",
+        "key:hunter2@backups/p",
+        "backups/../p",
+        "backups?secret=hunter2",
+        "backups?storage_class=GLACIER",
+    ] {
+        let error = try_open(&server.endpoint(), location).await.err().unwrap();
+        assert!(error.kind() == ErrorKind::Usage && !format!("{error:?}").contains("hunter2"), "{error:?}");
+    }
+    let unused = Port::reserve();
+    let wrong_key = S3Store::open("backups", settings(&server.endpoint(), "hunter2")).await.unwrap();
+    for (store, kind, hint) in [
+        (open(&server.endpoint(), "absent/p").await, ErrorKind::Failed, "bucket's name"),
+        (Arc::new(wrong_key), ErrorKind::Denied, "AWS_SECRET_ACCESS_KEY"),
+        (
+            open(&format!("http://{}", unused.host()), "backups?retry_for=0s").await,
+            ErrorKind::Unavailable,
+            "AWS_ENDPOINT_URL",
+        ),
+    ] {
+        let error = Repository::on_store(store, &options(None)).await.unwrap_err();
+        assert!(error.kind() == kind && error.hint().unwrap().contains(hint), "{error:?}");
+    }
+}
+
+async fn transfers_outlast_faults(server: &S3Server) {
+    let (proxy, store) = behind_proxy(server, "backups/faults?timeout=3s").await;
+    let content = noise(1, 17 << 20);
+    proxy.inject([Fault::Status(500), Fault::Status(503), Fault::Cut(Direction::ToServer, 1 << 20)]);
+    replace(&store, "object", &content).await;
+    assert_eq!(proxy.pending(), []);
+
+    proxy.take_requests();
+    proxy.inject([Fault::Cut(Direction::ToClient, 8 << 20), Fault::Stall(Direction::ToClient, 8 << 20)]);
+    // A download that began again each time would meet this one too.
+    proxy.inject([Fault::Cut(Direction::ToClient, 12 << 20)]);
+    assert!(store.read("object", None).await.unwrap() == content);
+    assert_eq!((proxy.take_requests().len(), proxy.pending().len()), (3, 1));
+
+    let (proxy, store) = behind_proxy(server, "backups/faults?retry_for=200ms").await;
+    store.read("object", Some(0..1)).await.unwrap();
+    proxy.set_link(Link::Down);
+    assert_eq!(store.read("object", Some(0..1)).await.unwrap_err().kind(), ErrorKind::Unavailable);
+}
+
+async fn one_collection_is_read_alone(server: &S3Server) {
+    let (proxy, store) = behind_proxy(server, "backups/ranges").await;
+    let repository = Repository::on_store(store, &options(None)).await.unwrap();
+    let (writer, mut frames) = (repository.frame_writer(&BackupId::generate(), budget()), Vec::new());
+    for batch in [blob(1, 1 << 20), words(10), words(20), blob(2, 1 << 20)] {
+        frames.push(writer.write(batch).await.unwrap().await.unwrap());
+    }
+    writer.flush().await.unwrap();
+    proxy.take_requests();
+    proxy.inject([Fault::Cut(Direction::ToClient, 4096)]);
+    assert_eq!(read(&repository, &frames[1..3]).await.unwrap(), [content(&words(10)), content(&words(20))]);
+    let reads = proxy.take_requests().into_iter().filter(|request| request.starts_with("GET"));
+    assert_eq!((reads.count(), proxy.pending().len()), (1, 1));
+}
+
+async fn only_our_old_uploads_are_cleared(server: &S3Server) {
+    let (client, store) = (client(server).await, open(&server.endpoint(), "backups/left").await);
+    let pack = format!("backups/{}/pack-0a-000000", BackupId::generate());
+    for key in [format!("left/{pack}"), format!("left2/{pack}"), "left/video.mp4".into()] {
+        client.create_multipart_upload().bucket("backups").key(key).send().await.unwrap();
+    }
+    assert_eq!(store.clear_uploads(jiff::Timestamp::UNIX_EPOCH).await.unwrap(), 0);
+    assert_eq!(store.clear_uploads(jiff::Timestamp::MAX).await.unwrap(), 1);
+    assert_eq!(client.list_multipart_uploads().bucket("backups").send().await.unwrap().uploads().len(), 2);
+}
+
+async fn listings_go_past_one_page(server: &S3Server) {
+    let store = open(&server.endpoint(), "backups/pages").await;
+    let names: Vec<_> = (0..1005).map(|n| format!("{n:04}")).collect();
+    let creating = stream::iter(&names).map(|name| store.create(name, "x".into())).buffer_unordered(8);
+    creating.try_collect::<()>().await.unwrap();
+    assert_eq!(keys(&store, "").await, names);
+}
