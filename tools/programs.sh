@@ -47,5 +47,18 @@ provide_peers() {
   provide zstd zstd
 }
 
+# Azure's own emulator, which only npm has.
+provide_azurite() {
+  local folder=$programs_cache/azurite
+  hash azurite-blob 2>/dev/null && return
+  provide nodejs node npm
+  if [[ ! -e $folder/complete ]]; then
+    echo "Installing azurite from npm into $folder" >&2
+    npm install --prefix "$folder" --ignore-scripts --no-audit --no-fund --loglevel error azurite@3.37.0 >&2
+    touch "$folder/complete"
+  fi
+  PATH=$PATH:$folder/node_modules/.bin
+}
+
 # A server holds a file open for each collection and index.
 ulimit -n "$(ulimit -Hn)" 2>/dev/null || true

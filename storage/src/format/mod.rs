@@ -6,7 +6,7 @@ pub mod keys;
 pub mod object;
 
 /// CRC-64/NVME of `parts` in a row.
-fn checksum(parts: &[&[u8]]) -> [u8; CHECKSUM_BYTES] {
+pub fn checksum(parts: &[&[u8]]) -> [u8; CHECKSUM_BYTES] {
     let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc64Nvme);
     parts.iter().for_each(|part| digest.update(part));
     digest.finalize().to_le_bytes()

@@ -1,6 +1,7 @@
 //! A bad network between a client and one server on loopback.
 
 use std::{
+    collections::HashSet,
     io,
     sync::{Arc, Mutex},
     time::Duration,
@@ -49,6 +50,9 @@ struct Rules {
     delay: Duration,
     read_only: bool,
     requests: Vec<String>,
+    for_first_attempts: Option<Fault>,
+    attempted: HashSet<String>,
+    happened: usize,
 }
 
 /// A TCP proxy that also knows where an HTTP request starts. It stops on drop.
@@ -78,6 +82,7 @@ impl Proxy {
                         rules: rules.clone(),
                         link: link.subscribe(),
                         exchange: Mutex::default(),
+                        own_fault: Mutex::default(),
                     };
                     connections.spawn(connection.serve(client, server.clone(), cuts.subscribe()));
                 }
@@ -98,6 +103,18 @@ impl Proxy {
     /// The injected faults that have not happened yet.
     pub fn pending(&self) -> Vec<Fault> {
         self.rules.lock().unwrap().faults.clone()
+    }
+
+    /// From now on, the first attempt at each HTTP request meets this fault, if it fits.
+    pub fn spoil_first_attempts(&self, fault: Option<Fault>) {
+        let mut rules = self.rules.lock().unwrap();
+        rules.for_first_attempts = fault;
+        rules.attempted.clear();
+    }
+
+    /// How many faults have happened since the last call.
+    pub fn take_fault_count(&self) -> usize {
+        std::mem::take(&mut self.rules.lock().unwrap().happened)
     }
 
     /// Closes every open connection.
@@ -141,6 +158,8 @@ struct Connection {
     rules: Arc<Mutex<Rules>>,
     link: watch::Receiver<Link>,
     exchange: Mutex<Exchange>,
+    /// A fault for the current exchange alone.
+    own_fault: Mutex<Option<Fault>>,
 }
 
 impl Connection {
@@ -189,7 +208,7 @@ impl Connection {
                 }
             }
             let fits = |fault: &Fault| matches!(*fault, Fault::Cut(way, after) | Fault::Stall(way, after) if way == direction && passed + length > after);
-            let fault = self.rules.lock().unwrap().faults.extract_if(.., |fault| fits(fault)).next();
+            let fault = self.take_fault(fits);
             let Some(Fault::Cut(_, after) | Fault::Stall(_, after)) = fault else {
                 to.write_all(chunk).await?;
                 continue;
@@ -220,10 +239,21 @@ impl Connection {
         if rules.read_only && !request.starts_with("GET ") && !request.starts_with("HEAD ") {
             return Some(403);
         }
-        match rules.faults.extract_if(.., |fault| matches!(fault, Fault::Status(_))).next() {
+        *self.own_fault.lock().unwrap() =
+            rules.for_first_attempts.filter(|_| rules.attempted.insert(request.into()));
+        drop(rules);
+        match self.take_fault(|fault| matches!(fault, Fault::Status(_))) {
             Some(Fault::Status(status)) => Some(status),
             _ => None,
         }
+    }
+
+    fn take_fault(&self, fits: impl Fn(&Fault) -> bool) -> Option<Fault> {
+        let mut rules = self.rules.lock().unwrap();
+        let own = self.own_fault.lock().unwrap().take_if(|fault| fits(fault));
+        let fault = own.or_else(|| rules.faults.extract_if(.., |fault| fits(fault)).next());
+        rules.happened += usize::from(fault.is_some());
+        fault
     }
 }
 

@@ -1,0 +1,75 @@
+//! A tour of the product on throw-away servers.
+
+use std::time::Instant;
+
+use bson::doc;
+use serde_json::Value;
+use tidemark_testbed::{Cli, Deployment, assert_same_at, documents, parse_point, traffic};
+
+use crate::{Common, datasets::Dataset};
+
+/// The share of the `orders` benchmark that is loaded: 200,000 documents.
+const ORDERS_SHARE: f64 = 0.1;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    common: Common,
+}
+
+pub async fn run(Args { common }: Args) {
+    let cli = Cli::new(common.tidemark);
+    println!("Starting two throw-away replica sets, and loading a shop and a bank into the first");
+    let (source, target) = tokio::join!(Deployment::replica_set(1), Deployment::replica_set(1));
+    Dataset::Orders.load(&source, ORDERS_SHARE * common.scale).await;
+    traffic::prepare(&source).await;
+
+    println!("\n1. Back up while transactions and updates go on");
+    let writes = traffic::start(&source, &[traffic::Kind::Transfers, traffic::Kind::Edits]);
+    writes.advance(5).await;
+    let (backup, seconds) = show(&cli, &["backup", "--uri", source.uri()]).await;
+    let megabytes = |field: &str| backup[field].as_f64().unwrap() / 1e6;
+    let speed = |report: &Value, seconds: f64| {
+        let (count, size) = (&report["documents"], megabytes("bytes"));
+        format!("{count} documents ({size:.0} MB) in {seconds:.2} s: {:.0} MB/s", size / seconds)
+    };
+    println!("   {}, stored in {:.0} MB", speed(&backup, seconds), megabytes("stored_bytes"));
+    writes.advance(50).await;
+    writes.stop().await;
+
+    println!("\n2. Restore into the second replica set");
+    let id = backup["id"].as_str().unwrap();
+    let (restore, seconds) = show(&cli, &["restore", "--uri", target.uri(), "--backup", id]).await;
+    println!("   {}, with indexes", speed(&restore, seconds));
+    assert_same_at(&source, &target, parse_point(&backup["point"])).await;
+    println!("   Every document equals, byte for byte, the source's own snapshot at {}", backup["point"]);
+
+    recover(&cli, &source).await;
+}
+
+async fn recover(cli: &Cli, source: &Deployment) {
+    println!("\n3. Delete every account by accident, then find the moment before and bring them back");
+    let accounts = documents(source, "bank.accounts", None).await;
+    source.run("bank", doc! { "delete": "accounts", "deletes": [{ "q": {}, "limit": 0 }] }).await;
+    show(cli, &["follow", "--once", "--uri", source.uri()]).await;
+    let (log, _) = show(cli, &["log", "--include", "bank.accounts", "--op", "delete"]).await;
+    let before = log[0]["before"].as_str().unwrap();
+    println!("   The last point before the first delete is {before}");
+    show(cli, &["restore", "--uri", source.uri(), "--to", before, "--include", "bank.accounts"]).await;
+
+    let [mut was, mut is] = [accounts, documents(source, "bank.accounts", None).await];
+    for side in [&mut was, &mut is] {
+        side.sort_by_key(|account| account.get_i32("_id").unwrap());
+    }
+    assert!(was == is, "the accounts differ from those that were deleted");
+    println!("   All {} accounts are back, with the transfers made after the backup", is.len());
+}
+
+/// Prints the command, runs it, and returns its output and how many seconds it took.
+async fn show(cli: &Cli, arguments: &[&str]) -> (Value, f64) {
+    let quoted =
+        arguments.iter().map(|&word| if word.contains('?') { format!("'{word}'") } else { word.into() });
+    println!("   $ tidemark {}", quoted.collect::<Vec<_>>().join(" "));
+    let started = Instant::now();
+    (cli.json(arguments).await, started.elapsed().as_secs_f64())
+}
