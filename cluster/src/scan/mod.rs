@@ -132,6 +132,8 @@ fn records_after(token: RawDocumentBuf) -> RawDocumentBuf {
 
 /// `token` moved to `record`. Its other fields tie it to one life of the member's files.
 fn token_at(token: &RawDocumentBuf, record: i64) -> Result<RawDocumentBuf> {
+    // The server takes 0 for no record at all, so the place before the first is -1.
+    let record = if record == 0 { -1 } else { record };
     with(rawdoc! { "$recordId": record }, raw::without(token.as_bytes(), &["$recordId"])?)
 }
 
