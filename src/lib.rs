@@ -57,4 +57,7 @@ pub use tidemark_pipeline::restore::{
 pub use tidemark_storage::{
     BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,
 };
-pub use upkeep::*;
+pub use upkeep::{
+    CopyOptions, CopyReport, DeleteReport, LockedObject, PasswordInfo, Period, Problem, PruneOptions,
+    PruneReport, RepairOptions, RepairReport, Verdict, VerifyOptions, VerifyReport,
+};

@@ -40,7 +40,7 @@ pub(crate) struct Checked {
     pub last: LastCheck,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Catalog {
     /// Deleted ones too, until their data is gone.
     pub published: BTreeMap<BackupId, BackupSummary>,
@@ -63,7 +63,7 @@ impl Repository {
 
     /// The catalog that a listing shows. Other objects in it are ignored.
     pub(crate) async fn catalog_of(&self, listed: &[Listed]) -> Result<Catalog> {
-        let mut catalog = Catalog::default();
+        let mut catalog = Catalog { pins: pins(listed), ..Catalog::default() };
         let (index, _) = self.read_records(listed, &mut catalog.unreadable).await?;
         let mut records: HashMap<_, _> =
             index.records.into_iter().map(|record| (record.key.clone(), record)).collect();
@@ -74,10 +74,6 @@ impl Repository {
                 }
                 (Key::Outcome(id), Some(_)) => drop(catalog.abandoned.insert(id.clone())),
                 (Key::Tombstone(id), _) => drop(catalog.deleted.insert(id.clone(), info.modified)),
-                (Key::Pin { backup, serial, pinned }, _) => {
-                    let newest = catalog.pins.entry(backup.clone()).or_default();
-                    *newest = (*serial, *pinned).max(*newest);
-                }
                 (Key::Break { group, at }, record) => {
                     // The key alone ends the range.
                     let unknown = || Break { at: *at, reason: format!("see the damaged object {key}") };
@@ -187,6 +183,18 @@ impl Repository {
         }
         Ok(Some((record, checks)))
     }
+}
+
+/// The newest change of each pin among `listed`.
+pub(crate) fn pins(listed: &[Listed]) -> BTreeMap<BackupId, (u64, bool)> {
+    let mut pins = BTreeMap::<_, (u64, bool)>::new();
+    for object in listed {
+        if let Key::Pin { backup, serial, pinned } = &object.key {
+            let newest = pins.entry(backup.clone()).or_default();
+            *newest = (*serial, *pinned).max(*newest);
+        }
+    }
+    pins
 }
 
 /// Whether the object says more than its key does.

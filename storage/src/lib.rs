@@ -22,6 +22,7 @@ mod segments;
 mod store;
 mod summary;
 mod timeline;
+mod upkeep;
 mod workers;
 
 pub use activity::Activity;
@@ -34,7 +35,7 @@ pub use manifest::{
     CollectionCopy, Consistency, Group, Layout, Manifest, Origin, SetCopy, SetOplog, SetRole,
 };
 pub use open::OpenOptions;
-pub use passwords::Password;
+pub use passwords::{Password, PasswordInfo};
 pub use repository::Repository;
 pub use segments::SegmentRef;
 #[cfg(feature = "s3")]
@@ -42,3 +43,6 @@ pub use store::S3Store;
 pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, open_store};
 pub use summary::{BackupSummary, SetSummary};
 pub use timeline::{Plan, Range, Timeline, Wanted};
+pub use upkeep::{
+    CopyReport, LockedObject, Period, Problem, PruneOptions, PruneReport, RepairReport, Verdict, Verified,
+};

@@ -62,6 +62,7 @@ impl Repository {
             store,
             secrets: Arc::new(Secrets::plain("")),
             id: "".into(),
+            key_file: None,
             created: false,
             written: Arc::default(),
         }
@@ -96,11 +97,10 @@ impl Repository {
             Some(_) => Secrets::encrypted(random_key()?),
             None => Secrets::plain(&id),
         };
-        let new = Self { secrets: Arc::new(secrets), id: id.as_str().into(), created: true, ..self };
-        let key_file = match &options.password {
-            Some(password) => Some(Key::Password(new.write_key_file(password).await?)),
-            None => None,
-        };
+        let mut new = Self { secrets: Arc::new(secrets), id: id.as_str().into(), created: true, ..self };
+        if let Some(password) = &options.password {
+            new.key_file = Some(new.write_key_file(password).await?.into());
+        }
         let marker = Marker { id, encrypted: new.is_encrypted(), created: jiff::Timestamp::now() };
         if new.create(&Key::Marker, &marker).await? {
             background::spawn(new.clone().probe(marker));
@@ -111,9 +111,9 @@ impl Repository {
         if winner.id == marker.id {
             return Ok(new);
         }
-        if let Some(key_file) = key_file {
+        if let Some(name) = &new.key_file {
             // If it stays, it is ignored: it names another repository.
-            let _ = new.store.delete(&key_file.to_string()).await;
+            let _ = new.store.delete(&Key::Password(name.to_string()).to_string()).await;
         }
         Self::locked(new.store).unlock(winner, options).await
     }
@@ -132,7 +132,11 @@ impl Repository {
         self.id = marker.id.into();
         let location = self.location();
         let secrets = match (marker.encrypted, &options.password) {
-            (true, Some(password)) => Secrets::encrypted(self.find_master_key(password).await?),
+            (true, Some(password)) => {
+                let (name, master) = self.find_master_key(password).await?;
+                self.key_file = Some(name.into());
+                Secrets::encrypted(master)
+            }
             (false, None) => Secrets::plain(&self.id),
             (true, None) => return Err(needs_password(format!("the repository {location} is encrypted"))),
             (false, Some(_)) => {

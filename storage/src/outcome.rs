@@ -1,11 +1,13 @@
 //! How a backup ends. One key, created only if absent, says "published" or "abandoned".
 
+use std::collections::HashSet;
+
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, ErrorKind, Result};
 
 use crate::format::keys::{self, Key};
 use crate::id::random_name;
-use crate::repository::missing;
+use crate::repository::{Listed, missing};
 use crate::{BackupId, BackupSummary, Manifest, Repository, background};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -17,7 +19,7 @@ pub(crate) struct Outcome {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Published {
     /// Each publisher writes a manifest of its own, and the winner's counts.
-    manifest: String,
+    pub manifest: String,
     pub summary: BackupSummary,
 }
 
@@ -38,11 +40,21 @@ impl Repository {
         if let Some(frame) = manifest.frames().find(|frame| !frame.pack.starts_with(&data)) {
             return Err(Error::failed(format!("backup {id} names a frame of another, in {}", frame.pack)));
         }
-        let (decided, checkpoints, ()) =
-            tokio::join!(self.decide(manifest), self.list(&checkpoints), self.refresh_index());
+        let (decided, checkpoints, data, ()) = tokio::join!(
+            self.decide(manifest),
+            self.list(&checkpoints),
+            self.list(&data),
+            self.refresh_index()
+        );
         decided?;
         self.written().checkpoints.retain(|slot, _| slot.backup.as_ref() != Some(id));
-        self.tidy(checkpoints.into_iter().flatten().map(|object| object.key).collect()).await;
+        // A run that was cut off and resumed leaves packs that no frame of the manifest is in.
+        let named: HashSet<&str> = manifest.frames().map(|frame| &*frame.pack).collect();
+        let is_spare =
+            |object: &Listed| matches!(object.key, Key::Pack { .. }) && !named.contains(&*object.info.key);
+        let spare = data.into_iter().flatten().filter(is_spare);
+        let useless = checkpoints.into_iter().flatten().chain(spare).map(|object| object.key).collect();
+        self.tidy(useless).await;
         Ok(())
     }
 

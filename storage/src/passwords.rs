@@ -71,6 +71,18 @@ impl KeyFile {
     }
 }
 
+/// One of the passwords that open a repository.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PasswordInfo {
+    /// The name of its key file.
+    pub id: String,
+    /// When it was added, in RFC 3339.
+    pub created: String,
+    /// Whether the repository was opened with it.
+    pub in_use: bool,
+}
+
 /// The key files that are in force.
 #[derive(Default)]
 struct KeyRing {
@@ -79,6 +91,59 @@ struct KeyRing {
 }
 
 impl Repository {
+    /// Oldest first.
+    pub async fn passwords(&self) -> Result<Vec<PasswordInfo>> {
+        self.secrets.master().ok_or_else(|| self.not_encrypted())?;
+        let mut files = self.key_ring().await?.files;
+        files.sort_by_key(|(_, file)| file.created);
+        let info = |(id, file): (String, KeyFile)| PasswordInfo {
+            in_use: self.key_file.as_deref() == Some(&id),
+            created: format!("{:.0}", file.created),
+            id,
+        };
+        Ok(files.into_iter().map(info).collect())
+    }
+
+    /// Gives the password's id. One that opens the repository already is not added again.
+    pub async fn add_password(&self, password: &Password) -> Result<String> {
+        for (name, file) in self.key_ring().await?.files {
+            if file.open(password).await?.is_some() {
+                return Ok(name);
+            }
+        }
+        self.write_key_file(password).await
+    }
+
+    /// Adds `password`, and then removes the one that the repository was opened with.
+    pub async fn change_password(&self, password: &Password) -> Result<String> {
+        let (new, old) = (self.add_password(password).await?, self.key_file.as_deref().unwrap_or_default());
+        if new == old {
+            return Err(Error::refused("the new password is the one in use").with_hint("give another"));
+        }
+        self.retire_key_file(old).await.map(|()| new)
+    }
+
+    pub async fn remove_password(&self, id: &str) -> Result<()> {
+        let passwords = self.passwords().await?;
+        if !self.list(keys::PASSWORDS).await?.iter().any(|object| object.key == Key::Password(id.into())) {
+            // Never shown: it may be the password itself.
+            return Err(Error::new(ErrorKind::NotFound, "no password has this id")
+                .with_hint("`tidemark password list` shows the ids"));
+        }
+        // The one in use is the only one that somebody is known to have.
+        if !passwords.iter().any(|password| password.in_use && password.id != id) {
+            return Err(Error::refused("the password in use cannot be removed")
+                .with_hint("open the repository with another password, or use `tidemark password change`"));
+        }
+        self.retire_key_file(id).await
+    }
+
+    /// The tombstone keeps a mirror from bringing the file back.
+    async fn retire_key_file(&self, name: &str) -> Result<()> {
+        self.stamp(&Key::RemovedPassword(name.into())).await?;
+        self.store.delete(&Key::Password(name.into()).to_string()).await
+    }
+
     /// Locks the master key under `password` too, and gives the new file's name.
     pub(crate) async fn write_key_file(&self, password: &Password) -> Result<String> {
         let master = self.secrets.master().ok_or_else(|| self.not_encrypted())?;
@@ -103,12 +168,13 @@ impl Repository {
         Ok(name)
     }
 
-    pub(crate) async fn find_master_key(&self, password: &Password) -> Result<KeyBytes> {
+    /// The name of the key file that `password` opens, and the key in it.
+    pub(crate) async fn find_master_key(&self, password: &Password) -> Result<(String, KeyBytes)> {
         let ring = self.key_ring().await?;
         for (name, file) in &ring.files {
             let opened = file.open(password).await;
             if let Some(master) = opened.map_err(|error| damage(Key::Password(name.clone()), error))? {
-                return Ok(master);
+                return Ok((name.clone(), master));
             }
         }
         Err(match ring.damage {

@@ -25,6 +25,8 @@ pub struct Repository {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) secrets: Arc<Secrets>,
     pub(crate) id: Arc<str>,
+    /// The name of the key file that opened it.
+    pub(crate) key_file: Option<Arc<str>>,
     pub(crate) created: bool,
     pub(crate) written: Arc<Mutex<Written>>,
 }
@@ -49,6 +51,12 @@ pub(crate) struct Listed {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Stamp {
     at: jiff::Timestamp,
+}
+
+impl Stamp {
+    pub fn now() -> Self {
+        Self { at: jiff::Timestamp::now() }
+    }
 }
 
 impl std::fmt::Debug for Repository {
@@ -121,7 +129,7 @@ impl Repository {
     }
 
     pub(crate) async fn stamp(&self, key: &Key) -> Result<()> {
-        self.create(key, &Stamp { at: jiff::Timestamp::now() }).await.map(drop)
+        self.create(key, &Stamp::now()).await.map(drop)
     }
 
     /// Reads a record, or `None` if its key does not exist.

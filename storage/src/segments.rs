@@ -49,7 +49,11 @@ impl Track {
         Self { group: group.token(secrets), set: secrets.token(set.as_bytes()) }
     }
 
-    fn segment(&self, span: OplogSpan) -> Key {
+    pub fn folder(&self) -> String {
+        format!("{}{}/{}/", keys::OPLOG, self.group, self.set)
+    }
+
+    pub fn segment(&self, span: OplogSpan) -> Key {
         Key::Segment { group: self.group.clone(), set: self.set.clone(), span }
     }
 }
@@ -84,7 +88,7 @@ impl Repository {
             };
         }
         let track = Track::new(&self.secrets, group, set);
-        let folder = format!("{}{}/{}/", keys::OPLOG, track.group, track.set);
+        let folder = track.folder();
         let follows_ours = self.written().segments.get(&folder).is_some_and(|&last| joins(last, span.after));
         if !follows_ours {
             // A gap that is marked when it comes about is never taken for a lost segment.

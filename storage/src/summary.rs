@@ -73,6 +73,11 @@ impl BackupSummary {
         self.point.map_or(self.started, time_of)
     }
 
+    /// The point through which its own oplog is settled on every replica set.
+    pub(crate) fn own_oplog_end(&self) -> Option<Point> {
+        self.sets.iter().filter_map(|set| Some(set.span?.settled.point)).min()
+    }
+
     /// Whether saved oplog can carry it to later points.
     pub fn is_base(&self) -> bool {
         self.point.is_some() && !self.sets.is_empty() && self.sets.iter().all(|set| set.span.is_some())

@@ -69,6 +69,14 @@ pub fn encode_batch(batch: Batch, place: Place<'_>) -> Result<Buffer> {
     }
 }
 
+/// Moves a frame that was encoded with no key to `place`, without compressing it again.
+pub fn seal(plain: &[u8], place: Place<'_>) -> Result<Buffer> {
+    check(plain)?;
+    let mut frame = Buffer::with_capacity(plain.len() + TAG_BYTES);
+    frame.extend_from_slice(&plain[..plain.len() - CHECKSUM_BYTES]);
+    finish(frame, plain[8], content_length(plain)?, place)
+}
+
 fn begin(content_bytes: usize) -> Result<Buffer> {
     if content_bytes > CONTENT_BYTES_MAX {
         return Err(Error::failed(format!(

@@ -10,6 +10,7 @@ pub const MARKER: &str = "tidemark";
 pub const PASSWORDS: &str = "keys/";
 pub const BACKUPS: &str = "backups/";
 pub const CATALOG: &str = "catalog/";
+pub const PINS: &str = "catalog/pins/";
 pub const OPLOG: &str = "oplog/";
 pub const CHECKPOINTS: &str = "checkpoints/";
 pub const RESTORES: &str = "restores/";
@@ -99,7 +100,7 @@ impl Display for Key {
             Self::Outcome(backup) => write!(f, "{CATALOG}outcomes/{backup}"),
             Self::Tombstone(backup) => write!(f, "{CATALOG}deleted/{backup}"),
             Self::Pin { backup, serial, pinned } => {
-                write!(f, "{CATALOG}pins/{backup}/{serial:x}-{}", if *pinned { "on" } else { "off" })
+                write!(f, "{PINS}{backup}/{serial:x}-{}", if *pinned { "on" } else { "off" })
             }
             Self::Break { group, at } => write!(f, "{CATALOG}breaks/{group}-{}", point(at)),
             Self::Trim { group, through } => write!(f, "{CATALOG}trims/{group}-{}", point(through)),

@@ -20,6 +20,9 @@ use crate::buffers::Buffer;
 
 /// Files are written here, and renamed once they are whole and synced.
 const PARTIAL: &str = ".partial";
+const READING: &str = "reading";
+/// What reading a bad sector gives.
+const EIO: i32 = 5;
 
 /// Keeps objects as files under a folder, which is made on the first write.
 #[derive(Clone)]
@@ -62,7 +65,11 @@ impl FolderStore {
         }
         let (store, path) = (self.clone(), self.root.join(key));
         let result = tokio::task::spawn_blocking(move || work(&store, &path)).await?;
-        result.map_err(|error| explain(&error).context(format!("{doing} {}/{key}", self.location)))
+        let explain = |error: io::Error| match error.raw_os_error() {
+            Some(EIO) if doing == READING => Error::damaged(error),
+            _ => explain(&error),
+        };
+        result.map_err(|error| explain(error).context(format!("{doing} {}/{key}", self.location)))
     }
 
     fn begin_file(&self) -> io::Result<NamedTempFile> {
@@ -149,7 +156,7 @@ impl Store for FolderStore {
     }
 
     async fn read(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
-        self.on_path("reading", key, move |_, path| {
+        self.on_path(READING, key, move |_, path| {
             let mut file = File::open(path)?;
             let (range, file_bytes) = (range.unwrap_or(0..u64::MAX), file.metadata()?.len());
             let length = range.end.min(file_bytes).saturating_sub(range.start);

@@ -110,7 +110,9 @@ async fn store_at(location: &str) -> Result<Arc<dyn Store>> {
     };
     match scheme.to_ascii_lowercase().as_str() {
         #[cfg(feature = "s3")]
-        "s3" => Ok(Arc::new(S3Store::open(rest, aws_config::from_env()).await?)),
+        "s3" => Ok(Arc::new(
+            S3Store::open(rest, aws_config::defaults(aws_config::BehaviorVersion::latest())).await?,
+        )),
         "file" => Ok(Arc::new(FolderStore::new(rest)?)),
         // The rest is not shown: a connection string given by mistake holds a password.
         _ => Err(Error::usage(format!("this build cannot keep a repository at {scheme}://"))

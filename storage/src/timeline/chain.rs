@@ -62,9 +62,35 @@ impl Chain {
         path
     }
 
+    /// The segments that no other covers.
+    pub fn widest(&self) -> impl Iterator<Item = &SegmentRef> {
+        self.by_cover().map(|(cover, _)| cover)
+    }
+
+    /// Each segment that makes others needless, with those.
+    pub fn covers(&self) -> impl Iterator<Item = (&SegmentRef, &[SegmentRef])> {
+        self.by_cover().filter(|(_, covered)| !covered.is_empty())
+    }
+
+    fn by_cover(&self) -> impl Iterator<Item = (&SegmentRef, &[SegmentRef])> {
+        let mut rest = &self.segments[..];
+        std::iter::from_fn(move || {
+            let (cover, later) = rest.split_first()?;
+            let covered;
+            (covered, rest) =
+                later.split_at(later.iter().take_while(|next| covers(&cover.span, &next.span)).count());
+            Some((cover, covered))
+        })
+    }
+
     pub fn settled(&self) -> Option<OpTime> {
         self.stretches.iter().map(|stretch| stretch.settled).max()
     }
+}
+
+/// Whether `wide` holds every entry of `narrow`, and knows as much of them.
+pub(crate) fn covers(wide: &OplogSpan, narrow: &OplogSpan) -> bool {
+    joins(narrow.after, wide.after) && joins(wide.last, narrow.last) && wide.settled >= narrow.settled
 }
 
 fn continues(own: &OplogSpan, next: &OplogSpan) -> bool {

@@ -143,6 +143,13 @@ impl Timeline {
         ends.into_iter().collect()
     }
 
+    /// The last place before `time` where a backup's own oplog of the track is settled.
+    pub(crate) fn backup_end_before(&self, track: &Track, time: OpTime) -> Option<OpTime> {
+        let sets = self.backups.iter().flat_map(|backup| backup.sets.iter().map(move |set| (backup, set)));
+        let own = sets.filter(|(backup, set)| Track::new(&self.secrets, &backup.group, &set.name) == *track);
+        own.filter_map(|(_, set)| Some(set.span?.settled)).filter(|&end| end < time).max()
+    }
+
     fn chain(&self, group: &Group, set: &str) -> Option<&Chain> {
         self.chains.get(&Track::new(&self.secrets, group, set))
     }

@@ -1,8 +1,13 @@
 //! The storage crate, through its public face.
 
+#[cfg(feature = "s3")]
+mod bucket;
 mod contract;
 mod frames;
+mod mirror;
+mod prune;
 mod rig;
 #[cfg(feature = "s3")]
 mod s3;
 mod timeline;
+mod verify;

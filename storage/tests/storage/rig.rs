@@ -1,13 +1,16 @@
 //! Repositories, backups and oplog made without a server.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bson::rawdoc;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
-use tidemark_model::{Batch, Budget, CollectionSpec, Namespace, OpTime, OplogSpan, Point, Result, Selection};
+use tidemark_model::{
+    Batch, Budget, CollectionSpec, Context, Namespace, OpTime, OplogSpan, Point, Result, Selection,
+};
 use tidemark_storage::*;
 
 pub const SET: &str = "rs0";
@@ -177,4 +180,21 @@ pub async fn entries(repository: &Repository, plan: &Plan) -> Vec<u32> {
 pub async fn ranges(repository: &Repository) -> Vec<(u32, u32)> {
     let ranges = repository.timeline().await.unwrap().ranges();
     ranges.iter().map(|range| (range.from.seconds(), range.to.seconds())).collect()
+}
+
+pub async fn open(store: &Arc<dyn Store>, password: Option<&str>) -> Repository {
+    Repository::on_store(store.clone(), &options(password)).await.unwrap()
+}
+
+/// For a prune that waits for nothing.
+pub fn at_once() -> PruneOptions {
+    let mut options = PruneOptions::default();
+    (options.grace, options.abandon_after) = (Duration::ZERO, Duration::ZERO);
+    options
+}
+
+pub async fn prune(repository: &Repository, change: impl FnOnce(&mut PruneOptions)) -> PruneReport {
+    let mut options = at_once();
+    change(&mut options);
+    repository.prune(&options, &Context::default()).await.unwrap()
 }

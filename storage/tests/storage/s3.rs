@@ -20,18 +20,18 @@ async fn try_open(endpoint: &str, location: &str) -> Result<Arc<dyn Store>> {
     Ok(Arc::new(S3Store::open(location, settings(endpoint, S3Server::SECRET)).await?))
 }
 
-async fn open(endpoint: &str, location: &str) -> Arc<dyn Store> {
+pub async fn open(endpoint: &str, location: &str) -> Arc<dyn Store> {
     try_open(endpoint, location).await.unwrap()
 }
 
-async fn behind_proxy(server: &S3Server, location: &str) -> (Proxy, Arc<dyn Store>) {
+pub async fn behind_proxy(server: &S3Server, location: &str) -> (Proxy, Arc<dyn Store>) {
     let (proxy, _) = server.behind_proxy().await;
     let store = open(&format!("http://{}", proxy.host()), location).await;
     (proxy, store)
 }
 
-async fn client(server: &S3Server) -> aws_sdk_s3::Client {
-    aws_sdk_s3::Client::new(&settings(&server.endpoint(), S3Server::SECRET).load().await)
+pub async fn client(endpoint: &str) -> aws_sdk_s3::Client {
+    aws_sdk_s3::Client::new(&settings(endpoint, S3Server::SECRET).load().await)
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -63,8 +63,14 @@ async fn options_reach_the_server(server: &S3Server) {
     let repository = Repository::on_store(store.clone(), &options(None)).await.unwrap();
     write(&repository, &BackupId::generate(), vec![blob(1, 9 << 20)]).await;
     assert_eq!(store.create("tidemark", "x".into()).await.unwrap_err().kind(), ErrorKind::AlreadyExists);
-    let listed =
-        client(server).await.list_objects_v2().bucket("backups").prefix("options/").send().await.unwrap();
+    let listed = client(&server.endpoint())
+        .await
+        .list_objects_v2()
+        .bucket("backups")
+        .prefix("options/")
+        .send()
+        .await
+        .unwrap();
     let classes: Vec<_> =
         listed.contents().iter().map(|object| object.storage_class().unwrap().as_str()).collect();
     assert_eq!(classes, ["REDUCED_REDUNDANCY", "STANDARD"]);
@@ -140,7 +146,7 @@ async fn one_collection_is_read_alone(server: &S3Server) {
 }
 
 async fn only_our_old_uploads_are_cleared(server: &S3Server) {
-    let (client, store) = (client(server).await, open(&server.endpoint(), "backups/left").await);
+    let (client, store) = (client(&server.endpoint()).await, open(&server.endpoint(), "backups/left").await);
     let pack = format!("backups/{}/pack-0a-000000", BackupId::generate());
     for key in [format!("left/{pack}"), format!("left2/{pack}"), "left/video.mp4".into()] {
         client.create_multipart_upload().bucket("backups").key(key).send().await.unwrap();

@@ -6,7 +6,7 @@ use aws_sdk_s3::types::{ServerSideEncryption, StorageClass};
 use percent_encoding::percent_decode_str;
 use tidemark_model::{Error, Result};
 
-const OPTIONS: &str = "region, endpoint, path_style, sse, sse_kms_key_id, storage_class, checksums, conditional_writes, timeout, retry_for";
+const OPTIONS: &str = "region, endpoint, profile, path_style, sse, sse_kms_key_id, storage_class, checksums, conditional_writes, timeout, retry_for";
 const DURATION_MAX: Duration = Duration::from_secs(86_400);
 
 #[derive(Debug)]
@@ -16,6 +16,7 @@ pub struct Location {
     pub prefix: String,
     pub region: Option<String>,
     pub endpoint: Option<String>,
+    pub profile: Option<String>,
     pub path_style: Option<bool>,
     pub sse: Option<ServerSideEncryption>,
     pub sse_kms_key_id: Option<String>,
@@ -49,6 +50,7 @@ impl Location {
             prefix: words.flat_map(|word| [word, "/"]).collect(),
             region: None,
             endpoint: None,
+            profile: None,
             path_style: None,
             sse: None,
             sse_kms_key_id: None,
@@ -80,6 +82,7 @@ impl Location {
         match name {
             "region" => self.region = Some(text()?),
             "endpoint" => self.endpoint = Some(text()?),
+            "profile" => self.profile = Some(text()?),
             "path_style" => self.path_style = Some(switch()?),
             "sse" => {
                 let known = ServerSideEncryption::try_parse(value);

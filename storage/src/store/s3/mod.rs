@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
+use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::{BehaviorVersion, ConfigLoader, Region};
 use aws_sdk_s3::config::retry::RetryConfig;
 use aws_sdk_s3::config::{
@@ -57,6 +58,11 @@ impl S3Store {
         let location = Location::parse(location)?;
         if let Some(region) = &location.region {
             settings = settings.region(Region::new(region.clone()));
+        }
+        if let Some(profile) = &location.profile {
+            // Named apart, since keys in the environment would win over the profile's.
+            let keys = ProfileFileCredentialsProvider::builder().profile_name(profile).build();
+            settings = settings.profile_name(profile).credentials_provider(keys);
         }
         let settings = settings.behavior_version(BehaviorVersion::v2026_12_14()).load().await;
         let endpoint = (location.endpoint.clone())

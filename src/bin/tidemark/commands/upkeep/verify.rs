@@ -1,0 +1,91 @@
+use serde_json::json;
+use tidemark::{BackupId, ErrorKind, Moment, Problem, Result, VerifyOptions, VerifyReport};
+
+use crate::flags::{self, SelectionFlags};
+use crate::format;
+use crate::session::{Outcome, Session};
+
+/// Read and check everything that is stored
+#[derive(Clone, clap::Args)]
+#[group(skip)]
+#[command(
+    after_help = "Example:\n  tidemark verify --repo s3://backups/prod\n  tidemark verify --against mongodb://staging.example.com"
+)]
+pub struct Args {
+    /// Only this backup, without the saved oplog
+    #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
+    backup: Option<BackupId>,
+    /// Then compare with this deployment, document by document
+    #[arg(long, value_name = "URI")]
+    pub against: Option<String>,
+    /// The point to compare [default: the backup's, or else the latest]
+    #[arg(long, value_name = "POINT", value_parser = flags::moment, requires = "against")]
+    to: Option<Moment>,
+    #[command(flatten)]
+    selection: SelectionFlags,
+    /// Do not compare expiry (TTL) settings, as after `restore --no-expiry`
+    #[arg(long, requires = "against")]
+    ignore_expiry: bool,
+}
+
+impl Args {
+    pub fn options(&self) -> Result<VerifyOptions> {
+        let mut options = VerifyOptions::default();
+        options.backup = self.backup.clone();
+        options.to = self.to;
+        options.selection = self.selection.selection()?;
+        options.ignore_expiry = self.ignore_expiry;
+        Ok(options)
+    }
+
+    pub async fn run(self, session: &Session) -> Result<Outcome> {
+        let options = self.options()?;
+        let repository = match session.repository().await {
+            Err(error) if error.kind() == ErrorKind::Damaged && session.is_json() => {
+                let problem =
+                    json!({ "object": null, "message": error.to_string(), "backups": [], "ranges": [] });
+                session.print(&json!({ "ok": false, "problems": [problem] }), String::new)?;
+                session.notice(error.to_string());
+                return Ok(Outcome::Problems);
+            }
+            opened => opened?,
+        };
+        let against = match &self.against {
+            Some(uri) => Some(session.connect(uri).await?),
+            None => None,
+        };
+        let report = repository.verify(&options, against.as_ref(), session.context()).await?;
+        session.print(&report, || text(&report))?;
+        Ok(if report.ok { Outcome::Done } else { Outcome::Problems })
+    }
+}
+
+pub fn text(report: &VerifyReport) -> String {
+    let mut text = format!(
+        "Read       {} backups, {} objects, {}\n",
+        format::count(report.backups),
+        format::count(report.objects),
+        format::bytes(report.bytes)
+    );
+    text.extend(
+        report.gaps.iter().map(|gap| format!("Gap        no oplog was saved from {}\n", super::period(gap))),
+    );
+    text += &problems(&report.problems);
+    text + match (report.ok, report.problems.is_empty()) {
+        (true, _) => "No problem was found",
+        (false, true) => "What is stored is sound, and the deployment differs from it",
+        (false, false) => "Damage was found; `tidemark repair --from-repo MIRROR` heals it from a mirror",
+    }
+}
+
+pub(super) fn problems(problems: &[Problem]) -> String {
+    let mut text = String::new();
+    for problem in problems {
+        text += &format!("Problem    {}\n", problem.message);
+        text.extend(problem.backups.iter().map(|id| format!("           backup {id} does not restore\n")));
+        text.extend(
+            problem.ranges.iter().map(|lost| format!("           not restorable: {}\n", super::period(lost))),
+        );
+    }
+    text
+}

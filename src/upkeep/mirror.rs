@@ -1,0 +1,81 @@
+//! Mirrors, and healing from them.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tidemark_storage::open_store;
+
+use crate::{Context, CopyReport, Error, ErrorKind, OpenOptions, RepairReport, Repository, Result, Store};
+
+/// Where [`Repository::copy`] keeps its mirror.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CopyOptions {
+    /// A location, as for [`Repository::open`].
+    pub to: String,
+    /// Fail if the mirror does not exist.
+    pub no_create: bool,
+}
+
+/// What [`Repository::repair`] heals from.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct RepairOptions {
+    /// A mirror's location. Without one, only small records that others imply are made again.
+    pub from: Option<String>,
+}
+
+impl Repository {
+    /// Brings a mirror up to date: first what it lacks, then the deletions. It has the same passwords.
+    ///
+    /// Damage is never copied. It is [`ErrorKind::Damaged`], once all that is sound has been.
+    pub async fn copy(&self, options: &CopyOptions, context: &Context) -> Result<CopyReport> {
+        if options.to.is_empty() {
+            return Err(
+                Error::usage("the mirror has no location").with_hint("give --to-repo a folder or a URL")
+            );
+        }
+        context
+            .interruptible(async {
+                self.storage.copy(open_store(&options.to).await?, !options.no_create, context).await
+            })
+            .await
+    }
+
+    /// As [`copy`](Self::copy), to a store of the caller's.
+    pub async fn copy_to_store(&self, mirror: Arc<dyn Store>, context: &Context) -> Result<CopyReport> {
+        context.interruptible(self.storage.copy(mirror, true, context)).await
+    }
+
+    /// Verifies everything, heals what it can, and verifies that again.
+    pub async fn repair(&self, options: &RepairOptions, context: &Context) -> Result<RepairReport> {
+        let repair = async {
+            let mirror = match &options.from {
+                Some(location) => Some(open_store(location).await?),
+                None => None,
+            };
+            self.storage.repair(mirror, context).await
+        };
+        context.interruptible(repair).await
+    }
+
+    /// As [`repair`](Self::repair), from a store of the caller's.
+    pub async fn repair_from_store(&self, mirror: Arc<dyn Store>, context: &Context) -> Result<RepairReport> {
+        context.interruptible(self.storage.repair(Some(mirror), context)).await
+    }
+
+    /// As [`open`](Self::open), but a damaged marker or key file is read from `mirror` instead.
+    pub async fn open_for_repair(location: &str, mirror: &str, options: &OpenOptions) -> Result<Self> {
+        match Self::open(location, options).await {
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                let (store, mirror) = (open_store(location).await?, open_store(mirror).await?);
+                Ok(Self {
+                    storage: tidemark_storage::Repository::on_damaged_store(store, mirror, options).await?,
+                })
+            }
+            opened => opened,
+        }
+    }
+}

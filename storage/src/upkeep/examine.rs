@@ -1,0 +1,230 @@
+//! Finding the objects that are damaged or missing.
+
+use std::collections::BTreeSet;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_model::{Budget, Context, Error, ErrorKind, OplogSpan, Result};
+
+use super::sound::Pack;
+use super::survey::Survey;
+use crate::format::keys::{self, Key};
+use crate::repository::{Listed, damage, each, missing};
+use crate::segments::Track;
+use crate::{BackupId, FrameRef, Repository};
+
+const BACKUPS_AT_ONCE: usize = 4;
+
+/// An object that is damaged or missing. Oplog that no segment holds is one missing segment.
+pub(super) struct Flaw {
+    pub key: Key,
+    pub error: Error,
+    /// The backup that does not restore without it.
+    pub backup: Option<BackupId>,
+    /// What the manifest names in it, if it is a pack.
+    pub frames: Vec<FrameRef>,
+}
+
+impl Flaw {
+    pub fn new(key: &Key, error: Error, backup: Option<&BackupId>) -> Self {
+        Self { key: key.clone(), error, backup: backup.cloned(), frames: Vec::new() }
+    }
+}
+
+/// What to read.
+pub(super) struct Scope {
+    pub backups: BTreeSet<BackupId>,
+    /// Objects that no backup needs for itself.
+    pub others: Vec<Listed>,
+}
+
+impl Survey {
+    /// Everything but the data that only waits to be removed.
+    pub fn whole_scope(&self) -> Scope {
+        let (backups, unfinished) = (self.expected_backups(), self.unfinished());
+        let is_other = |object: &&Listed| match &object.key {
+            Key::Outcome(id) => !backups.contains(id),
+            Key::Segment { group, span, .. } => {
+                self.timeline.catalog.trims.get(group).is_none_or(|&through| span.last.point > through)
+            }
+            key => key.owner().is_none_or(|id| unfinished.contains_key(id)),
+        };
+        Scope { others: self.objects.iter().filter(is_other).cloned().collect(), backups }
+    }
+
+    pub fn objects_in<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Listed> {
+        let own =
+            |id: &BackupId| self.under(&keys::data_of(id)).iter().chain(self.find(&Key::Outcome(id.clone())));
+        scope.backups.iter().flat_map(own).chain(&scope.others)
+    }
+
+    /// The stretches of oplog that were saved, by what follows them, and are gone.
+    pub fn holes(&self) -> Vec<(Track, OplogSpan)> {
+        let mut holes = Vec::new();
+        for (track, chain) in &self.timeline.chains {
+            let (trim, starts) = (self.timeline.catalog.trims.get(&track.group), self.starts(track));
+            let mut previous = None;
+            for stretch in &chain.stretches {
+                let last = stretch.after;
+                if !starts.contains(&last) && trim.is_none_or(|&through| through < last.point) {
+                    let saved_from = previous.max(starts.range(..last).next_back().copied());
+                    let after = saved_from
+                        .or_else(|| self.timeline.backup_end_before(track, last))
+                        .unwrap_or_default();
+                    holes.push((track.clone(), OplogSpan { after, last, settled: last }));
+                }
+                previous = Some(stretch.last);
+            }
+        }
+        holes
+    }
+
+    pub fn starts(&self, track: &Track) -> BTreeSet<tidemark_model::OpTime> {
+        let start = |object: &Listed| match object.key {
+            Key::Start { after, .. } => Some(after),
+            _ => None,
+        };
+        self.under(&track.folder()).iter().filter_map(start).collect()
+    }
+
+    pub fn hole_flaws(&self) -> Vec<Flaw> {
+        let flaw = |(track, span): (Track, OplogSpan)| {
+            let (from, to) = (span.after.point, span.last.point);
+            Flaw::new(
+                &track.segment(span),
+                missing(format!("the oplog from {from} to {to} under {}", track.folder())),
+                None,
+            )
+        };
+        self.holes().into_iter().map(flaw).collect()
+    }
+}
+
+impl Repository {
+    /// Reads every byte in `scope`, and what it takes to open the repository.
+    pub(super) async fn examine(
+        &self,
+        survey: &Survey,
+        scope: &Scope,
+        context: &Context,
+    ) -> Result<Vec<Flaw>> {
+        context.phase("verifying", survey.objects_in(scope).map(|object| object.info.bytes).sum());
+        let mut flaws = Vec::from_iter(
+            flaw_in(self.read_sound(&Key::Marker).await)?.map(|error| Flaw::new(&Key::Marker, error, None)),
+        );
+        if let Some(name) = self.key_file.as_deref()
+            && survey.under(&Key::Password(name.into()).to_string()).is_empty()
+        {
+            let key = Key::Password(name.into());
+            flaws.push(Flaw::new(&key, missing(&key), None));
+        }
+
+        let budget = context.budget().part(3, 4);
+        let share = budget.part(1, BACKUPS_AT_ONCE.min(scope.backups.len()));
+        let backups: Vec<_> = scope
+            .backups
+            .iter()
+            .map(|id| self.examine_backup(survey, id, share.part(1, 1), context))
+            .collect();
+        flaws.extend(stream::iter(backups).buffered(BACKUPS_AT_ONCE).try_concat().await?);
+
+        let budget = &budget;
+        let others = each(scope.others.clone(), |object: Listed| async move {
+            let Some(error) = self.examine_object(&object, budget, context).await? else { return Ok(None) };
+            // Running work replaces its records, and a prune removes what it has merged.
+            let is_gone = self
+                .store
+                .read(&object.info.key, Some(0..1))
+                .await
+                .is_err_and(|error| error.kind() == ErrorKind::NotFound);
+            Ok((!is_gone).then(|| Flaw::new(&object.key, error, None)))
+        });
+        flaws.extend(others.await?.into_iter().flatten());
+        Ok(flaws)
+    }
+
+    async fn examine_backup(
+        &self,
+        survey: &Survey,
+        id: &BackupId,
+        budget: Budget,
+        context: &Context,
+    ) -> Result<Vec<Flaw>> {
+        let (mut flaws, mut unread) = (Vec::new(), survey.under(&keys::data_of(id)).to_vec());
+        let mut take =
+            |key: &Key| Some(unread.remove(unread.iter().position(|object| object.key == *key)?).info.bytes);
+        let (manifest, packs) = self.packs_of(id).await;
+        context.progress(0, take(&manifest).unwrap_or(0));
+        // Without the manifest, any of the backup's objects may be needed.
+        let needed_by = packs.is_err().then_some(id);
+        flaws.extend(
+            flaw_in(packs.as_ref().map_err(Error::clone))?.map(|error| Flaw::new(&manifest, error, Some(id))),
+        );
+        for pack in packs.unwrap_or_default() {
+            let checked = match take(&pack.key) {
+                Some(length) => self.examine_pack(&pack, length, budget.clone(), context).await,
+                None => Err(missing(&pack.key)),
+            };
+            flaws.extend(
+                flaw_in(checked)?
+                    .map(|error| Flaw { frames: pack.frames, ..Flaw::new(&pack.key, error, Some(id)) }),
+            );
+        }
+        for object in unread {
+            let error = self.examine_object(&object, &budget, context).await?;
+            flaws.extend(error.map(|error| Flaw::new(&object.key, error, needed_by)));
+        }
+        Ok(flaws)
+    }
+
+    /// A backup's packs, and the last object that was read to find them: its outcome or its manifest.
+    pub(super) async fn packs_of(&self, id: &BackupId) -> (Key, Result<Vec<Pack>>) {
+        let outcome = Key::Outcome(id.clone());
+        let key = match self.outcome(id).await.map(|outcome| outcome?.published) {
+            Ok(Some(published)) => published.manifest_key(),
+            Ok(None) => return (outcome.clone(), Err(missing(outcome))),
+            Err(error) => return (outcome, Err(error)),
+        };
+        let packs = self.read(&key).await.and_then(|manifest| {
+            Pack::all_of(&manifest.ok_or_else(|| missing(&key))?).map_err(|error| damage(&key, error))
+        });
+        (key, packs)
+    }
+
+    async fn examine_object(
+        &self,
+        object: &Listed,
+        budget: &Budget,
+        context: &Context,
+    ) -> Result<Option<Error>> {
+        if let Key::Pack { .. } = object.key {
+            let pack = Pack { key: object.key.clone(), frames: Vec::new() };
+            return flaw_in(self.examine_pack(&pack, object.info.bytes, budget.clone(), context).await);
+        }
+        let _memory = budget.reserve(object.info.bytes as usize).await;
+        context.progress(0, object.info.bytes);
+        flaw_in(self.read_sound(&object.key).await)
+    }
+
+    pub(super) async fn examine_pack(
+        &self,
+        pack: &Pack,
+        length: u64,
+        budget: Budget,
+        context: &Context,
+    ) -> Result<()> {
+        let mut parts = self.read_sound_pack(pack, length, budget).await?;
+        while let Some(part) = parts.try_next().await? {
+            context.progress(0, part.len() as u64);
+        }
+        Ok(())
+    }
+}
+
+/// Tells an object's own fault from a failure to ask for it.
+pub(super) fn flaw_in<T>(read: Result<T>) -> Result<Option<Error>> {
+    match read {
+        Ok(_) => Ok(None),
+        Err(error) if error.kind() == ErrorKind::Damaged => Ok(Some(error)),
+        Err(error) => Err(error),
+    }
+}

@@ -1,0 +1,19 @@
+//! Keeping a repository sound: checking it, thinning it out, mirroring it and healing it.
+
+mod copy;
+mod examine;
+mod marks;
+mod merge;
+mod prune;
+mod repair;
+mod retention;
+mod sound;
+mod survey;
+mod sweep;
+mod verify;
+
+pub use copy::CopyReport;
+pub use prune::{PruneOptions, PruneReport, Verdict};
+pub use repair::RepairReport;
+pub use sweep::LockedObject;
+pub use verify::{Period, Problem, Verified};

@@ -1,0 +1,148 @@
+//! One look at every object of a repository, and at the work that runs in it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tidemark_model::{ErrorKind, Result};
+
+use crate::activity::{BEAT, Running};
+use crate::format::keys::{self, Key};
+use crate::repository::{Listed, each};
+use crate::{BackupId, Repository, Timeline};
+
+/// Work that has missed this many beats is taken for dead.
+pub(super) const SILENCE_MAX: Duration = BEAT.saturating_mul(6);
+/// The work that removes objects. It uses none.
+pub(super) const PRUNE: &str = "prune";
+
+pub(super) struct Survey {
+    /// All but the marker, by key.
+    pub objects: Vec<Listed>,
+    pub timeline: Timeline,
+    pub work: Vec<Work>,
+    /// Backups that have a manifest and no outcome, and no sign that they were cut off.
+    pub lost_outcomes: BTreeSet<BackupId>,
+    /// By the store's clock, if the caller has just recorded its own work.
+    pub now: Timestamp,
+}
+
+/// One record under `running/`.
+pub(super) struct Work {
+    pub record: Listed,
+    pub running: Running,
+}
+
+impl Repository {
+    pub(super) async fn survey(&self) -> Result<Survey> {
+        // Before and after, since work that starts or ends meanwhile may use what is listed.
+        let mut work = self.work().await?;
+        let mut objects = Vec::new();
+        // Whatever an object names is written before it, and so is listed after it.
+        for prefix in
+            [keys::PASSWORDS, keys::RESTORES, keys::CHECKPOINTS, keys::OPLOG, keys::CATALOG, keys::BACKUPS]
+        {
+            objects.extend(self.list(prefix).await?);
+        }
+        work.extend(self.work().await?);
+        work.sort_by(|a, b| a.record.info.key.cmp(&b.record.info.key));
+        work.dedup_by(|a, b| a.record.key == b.record.key);
+        objects.extend(work.iter().map(|work| work.record.clone()));
+        objects.sort_unstable_by(|a, b| a.info.key.cmp(&b.info.key));
+
+        let timeline = self.timeline_of(self.catalog_of(&objects).await?, &objects);
+        let now = work.iter().map(|work| work.record.info.modified).max().unwrap_or_else(Timestamp::now);
+        let mut survey = Survey { objects, timeline, work, lost_outcomes: BTreeSet::new(), now };
+        for (id, data) in survey.unfinished() {
+            let has = |is: fn(&Key) -> bool| data.iter().any(|object| is(&object.key));
+            if has(|key| matches!(key, Key::Manifest { .. }))
+                && !has(|key| matches!(key, Key::Checkpoint { .. }))
+                && !survey.work.iter().any(|work| work.running.backups.contains(&id))
+                && !self.exists(&Key::Outcome(id.clone())).await?
+            {
+                survey.lost_outcomes.insert(id);
+            }
+        }
+        Ok(survey)
+    }
+
+    pub(super) async fn work(&self) -> Result<Vec<Work>> {
+        let read = each(self.list(keys::RUNNING).await?, |record: Listed| async move {
+            let running = match self.read(&record.key).await {
+                Err(error) if error.kind() == ErrorKind::Damaged => {
+                    Some(Running { work: "unknown work".into(), backups: Vec::new() })
+                }
+                read => read?,
+            };
+            Ok(running.map(|running| Work { record, running }))
+        });
+        Ok(read.await?.into_iter().flatten().collect())
+    }
+
+    /// Whether a prune has given a sign of life lately. The caller must have recorded its own work.
+    pub(super) async fn is_being_pruned(&self) -> Result<bool> {
+        let work = self.work().await?;
+        let now = work.iter().map(|work| work.record.info.modified).max().unwrap_or_else(Timestamp::now);
+        Ok(work
+            .iter()
+            .any(|work| work.running.work == PRUNE && !is_older(work.record.info.modified, SILENCE_MAX, now)))
+    }
+}
+
+impl Survey {
+    pub fn under(&self, prefix: &str) -> &[Listed] {
+        let from = &self.objects[self.objects.partition_point(|object| object.info.key.as_str() < prefix)..];
+        &from[..from.partition_point(|object| object.info.key.starts_with(prefix))]
+    }
+
+    pub fn find(&self, key: &Key) -> Option<&Listed> {
+        self.under(&key.to_string()).first().filter(|object| object.key == *key)
+    }
+
+    pub fn is_deleted(&self, id: &BackupId) -> bool {
+        self.timeline.catalog.deleted.contains_key(id)
+    }
+
+    /// The backups that should restore: those that are listed, and those that damage hides.
+    pub fn expected_backups(&self) -> BTreeSet<BackupId> {
+        let hidden = self.timeline.catalog.unreadable.iter().filter_map(|(key, _)| match key {
+            Key::Outcome(id) => Some(id),
+            _ => None,
+        });
+        let all = self.timeline.catalog.published.keys().chain(hidden).chain(&self.lost_outcomes);
+        all.filter(|id| !self.is_deleted(id)).cloned().collect()
+    }
+
+    /// The objects of each backup that has not ended in any way.
+    pub fn unfinished(&self) -> BTreeMap<BackupId, Vec<Listed>> {
+        let (expected, mut unfinished) = (self.expected_backups(), BTreeMap::<_, Vec<_>>::new());
+        for object in &self.objects {
+            if let Some(id) = object.key.owner()
+                && !(expected.contains(id)
+                    || self.is_deleted(id)
+                    || self.timeline.catalog.abandoned.contains(id))
+            {
+                unfinished.entry(id.clone()).or_default().push(object.clone());
+            }
+        }
+        unfinished
+    }
+
+    /// The work, other than prunes, that has been heard from within `silence`.
+    pub fn live_work(&self, silence: Duration) -> impl Iterator<Item = &Running> {
+        let live = self.work.iter().filter(move |work| !self.is_older(work.record.info.modified, silence));
+        live.map(|work| &work.running).filter(|running| running.work != PRUNE)
+    }
+
+    pub fn is_older(&self, time: Timestamp, age: Duration) -> bool {
+        is_older(time, age, self.now)
+    }
+}
+
+fn is_older(time: Timestamp, age: Duration, now: Timestamp) -> bool {
+    age.is_zero() || time <= earlier_by(now, age)
+}
+
+pub(super) fn earlier_by(time: Timestamp, duration: Duration) -> Timestamp {
+    time.checked_sub(duration).unwrap_or(Timestamp::MIN)
+}

@@ -1,0 +1,180 @@
+//! Checking a repository, and saying what its damage costs.
+
+use std::collections::{BTreeSet, HashSet};
+use std::time::Instant;
+
+use serde::Serialize;
+use tidemark_model::{Context, Point, Result};
+
+use super::examine::{Flaw, Scope};
+use super::survey::Survey;
+use crate::format::keys::{self, Key};
+use crate::repository::Listed;
+use crate::{BackupId, Check, CheckKind, ObjectInfo, Range, Repository};
+
+/// A stored check keeps the words of this many problems.
+const PROBLEMS_RECORDED: usize = 100;
+
+/// Every point from `from` through `to`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[non_exhaustive]
+pub struct Period {
+    /// The first point.
+    pub from: Point,
+    /// The last point.
+    pub to: Point,
+}
+
+/// An object that is damaged or missing.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Problem {
+    /// Its key. For missing oplog, the key that one segment with all of it would have.
+    pub object: String,
+    /// What is wrong with it.
+    pub message: String,
+    /// The backups that do not restore without it.
+    pub backups: Vec<BackupId>,
+    /// The time that depends on it, and that no sound backup and oplog give.
+    pub ranges: Vec<Period>,
+}
+
+pub struct Verified {
+    pub problems: Vec<Problem>,
+    /// Where no oplog was ever saved. That is no damage.
+    pub gaps: Vec<Period>,
+    pub backups: u64,
+    pub objects: u64,
+    pub bytes: u64,
+}
+
+impl Repository {
+    /// Reads and checks every object, or those of one backup, and records the result if it may.
+    pub async fn verify(&self, only: Option<&BackupId>, context: &Context) -> Result<Verified> {
+        let started = Instant::now();
+        let activity = self.begin_activity("verify", only.into_iter().cloned().collect()).await;
+        let mut survey = self.survey().await?;
+        let scope = match only {
+            None => survey.whole_scope(),
+            Some(id) => {
+                if !survey.expected_backups().contains(id) {
+                    survey.timeline.backup(id)?;
+                }
+                Scope { backups: [id.clone()].into(), others: survey.under(keys::PASSWORDS).to_vec() }
+            }
+        };
+        let (objects, bytes) = survey
+            .objects_in(&scope)
+            .fold((1, 0), |(count, bytes), object| (count + 1, bytes + object.info.bytes));
+        let mut flaws = self.examine(&survey, &scope, context).await?;
+        if !(flaws.is_empty() && survey.holes().is_empty()) {
+            // A prune does not know of work that may not write, and a listing can miss what is being written.
+            survey = self.survey().await?;
+            flaws.retain(|flaw| flaw.backup.as_ref().is_none_or(|id| !survey.is_deleted(id)));
+            flaws.extend(only.is_none().then(|| survey.hole_flaws()).into_iter().flatten());
+        }
+        let problems = self.problems(&survey, flaws);
+        self.record_verified(&scope.backups, &problems, started, context).await;
+        activity.end().await;
+        let gaps = if only.is_none() { survey.gaps() } else { Vec::new() };
+        Ok(Verified { problems, gaps, backups: scope.backups.len() as u64, objects, bytes })
+    }
+
+    pub(super) async fn record_verified(
+        &self,
+        backups: &BTreeSet<BackupId>,
+        problems: &[Problem],
+        started: Instant,
+        context: &Context,
+    ) {
+        let affected: BTreeSet<_> = problems.iter().flat_map(|problem| &problem.backups).collect();
+        let (failed, passed) = backups.iter().cloned().partition(|id| affected.contains(id));
+        let check = Check {
+            kind: CheckKind::Verify,
+            at: jiff::Timestamp::now(),
+            seconds: started.elapsed().as_secs_f64(),
+            documents: 0,
+            passed,
+            failed,
+            problems: problems
+                .iter()
+                .take(PROBLEMS_RECORDED)
+                .map(|problem| problem.message.clone())
+                .collect(),
+        };
+        if let Err(error) = self.record_check(&check).await {
+            context.notice(format!("The result is not recorded in the repository: {error}"));
+        }
+    }
+
+    /// Compares what could be restored with no flaw to what can with all of them.
+    pub(super) fn problems(&self, survey: &Survey, flaws: Vec<Flaw>) -> Vec<Problem> {
+        if flaws.is_empty() {
+            return Vec::new();
+        }
+        let supposed =
+            |flaw: &Flaw| Listed { key: flaw.key.clone(), info: ObjectInfo::new("", 0, survey.now) };
+        let all: Vec<_> =
+            survey.under(keys::OPLOG).iter().cloned().chain(flaws.iter().map(supposed)).collect();
+        let whole = self.timeline_of(survey.timeline.catalog.clone(), &all);
+
+        let flawed: HashSet<_> = flaws.iter().map(|flaw| flaw.key.to_string()).collect();
+        let sound: Vec<_> = survey
+            .under(keys::OPLOG)
+            .iter()
+            .filter(|object| !flawed.contains(&object.info.key))
+            .cloned()
+            .collect();
+        let mut catalog = survey.timeline.catalog.clone();
+        for id in flaws.iter().filter_map(|flaw| flaw.backup.as_ref()) {
+            catalog.published.remove(id);
+        }
+        let (expected, left) = (whole.ranges(), self.timeline_of(catalog, &sound).ranges());
+
+        let problem = |flaw: Flaw| {
+            let mut ranges = Vec::new();
+            if let Some(range) = flaw.backup.as_ref().and_then(|id| whole.range_of(whole.backup(id).ok()?)) {
+                ranges = uncovered(&range, &left);
+            } else if let Key::Segment { group, span, .. } = &flaw.key {
+                let of_group = expected.iter().filter(|range| range.group.token(&self.secrets) == *group);
+                ranges.extend(of_group.flat_map(|range| uncovered(range, &left)));
+                ranges.retain(|lost| lost.to > span.after.point && lost.from <= span.last.point);
+            }
+            Problem {
+                object: flaw.key.to_string(),
+                message: flaw.error.to_string(),
+                backups: flaw.backup.into_iter().collect(),
+                ranges,
+            }
+        };
+        flaws.into_iter().map(problem).collect()
+    }
+}
+
+impl Survey {
+    fn gaps(&self) -> Vec<Period> {
+        let mut gaps = BTreeSet::new();
+        for (track, chain) in &self.timeline.chains {
+            let starts = self.starts(track);
+            let marked = chain.stretches.windows(2).filter(|pair| starts.contains(&pair[1].after));
+            gaps.extend(marked.map(|pair| Period {
+                from: pair[0].last.point.next().min(pair[1].after.point),
+                to: pair[1].after.point,
+            }));
+        }
+        gaps.into_iter().collect()
+    }
+}
+
+/// The parts of `range` that none of `left`, which is sorted by start, covers.
+pub(super) fn uncovered(range: &Range, left: &[Range]) -> Vec<Period> {
+    let (mut from, mut periods) = (range.from, Vec::new());
+    for other in left.iter().filter(|other| other.group == range.group && other.from <= range.to) {
+        if other.from > from {
+            periods.push(Period { from, to: other.from.previous() });
+        }
+        from = from.max(other.to.next());
+    }
+    periods.extend((from <= range.to).then_some(Period { from, to: range.to }));
+    periods
+}
