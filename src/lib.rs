@@ -43,7 +43,7 @@ pub use backup::{BackupOptions, BackupReport};
 pub use deployment::{ConnectOptions, Deployment};
 pub use dump::*;
 pub use follow::{FollowOptions, FollowReport};
-pub use history::*;
+pub use history::{Change, ChangeKind, CompactOptions, Interval, LogOptions, State, StateOptions};
 pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
 pub use proof::*;
 pub use repository::Repository;

@@ -7,8 +7,8 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tidemark_model::{Batch, Budget, Context, Error, OpTime, Point, Result, Selection};
 use tidemark_oplog::{is_saved, retain};
 use tidemark_storage::{
-    BackupId, BackupSummary, CollectionCopy, FrameRef, FrameWriter, Manifest, Origin, Plan, Repository,
-    SetCopy, SetOplog, Wanted,
+    BackupId, CollectionCopy, FrameRef, FrameWriter, Manifest, Origin, Plan, Repository, SetCopy, SetOplog,
+    Wanted,
 };
 
 use crate::state::entries;
@@ -21,7 +21,7 @@ const STREAM_BYTES_MIN: usize = 24 << 20;
 const STREAMS_MAX: usize = 8;
 
 /// Returns the base itself if the wanted point is its own.
-pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context) -> Result<BackupSummary> {
+pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context) -> Result<Manifest> {
     let (started, everything) = (jiff::Timestamp::now(), Selection::default());
     let open = async {
         Sets::open(repository, &repository.timeline().await?, wanted, None, &everything, context).await
@@ -36,7 +36,7 @@ pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context
             "Backup {} is already at that point; `tidemark follow` saves the oplog that leads further",
             plan.base.id
         ));
-        return Ok(plan.base);
+        return Ok(Manifest::clone(&sets.manifest));
     }
 
     let id = BackupId::generate();
@@ -63,7 +63,7 @@ pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context
         omissions: base.omissions.clone(),
     };
     repository.publish(&manifest).await?;
-    Ok(manifest.summary())
+    Ok(manifest)
 }
 
 async fn write_sets(

@@ -1,1 +1,10 @@
-//! Reading the past with no server.
+//! What the saved oplog offers besides a restore: a search, a new backup, and the documents of any point.
+
+mod compact;
+mod log;
+mod state;
+
+pub use compact::CompactOptions;
+pub use log::LogOptions;
+pub use state::{State, StateOptions};
+pub use tidemark_pipeline::log::{Change, ChangeKind, Interval};

@@ -203,7 +203,7 @@ impl Matcher {
     }
 }
 
-/// Reads Extended JSON, `ObjectId("…")` as mongosh prints it, or a bare word. 24 hex digits may be
+/// Reads Extended JSON, `ObjectId("…")` and `UUID("…")` as mongosh prints them, or a bare word. 24 hex digits may be
 /// an object id or a string.
 fn keys_of(text: &str) -> Result<Vec<Vec<u8>>> {
     let text = text.trim();
@@ -215,6 +215,12 @@ fn keys_of(text: &str) -> Result<Vec<Vec<u8>>> {
         text.strip_prefix("ObjectId(").and_then(|rest| rest.strip_suffix(')'))
     {
         vec![ObjectId::parse_str(inner.trim_matches(['"', '\''])).map_err(|error| unreadable(&error))?.into()]
+    } else if let Some(inner) = text.strip_prefix("UUID(").and_then(|rest| rest.strip_suffix(')')) {
+        vec![
+            bson::Uuid::parse_str(inner.trim_matches(['"', '\'']))
+                .map_err(|error| unreadable(&error))?
+                .into(),
+        ]
     } else if let Ok(object_id) = ObjectId::parse_str(text) {
         vec![object_id.into(), text.into()]
     } else {

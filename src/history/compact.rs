@@ -1,0 +1,27 @@
+use serde::{Deserialize, Serialize};
+use tidemark_pipeline::compact::compact;
+use tidemark_storage::Wanted;
+
+use crate::{BackupId, BackupReport, Context, Moment, Repository, Result};
+
+/// What [`Repository::compact`] starts from, and where it ends.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct CompactOptions {
+    /// The backup to start from. The default is the newest that reaches the point.
+    pub backup: Option<BackupId>,
+    /// The new backup's point. The default is the latest that can be restored.
+    pub to: Option<Moment>,
+}
+
+impl Repository {
+    /// Makes a new full backup from a backup and the saved oplog, with no server. It does not depend
+    /// on either of them afterwards.
+    ///
+    /// If the backup that it would start from is at that point already, it reports that one.
+    pub async fn compact(&self, options: &CompactOptions, context: &Context) -> Result<BackupReport> {
+        let wanted = Wanted::new(options.backup.clone(), Some(options.to.unwrap_or(Moment::Latest)));
+        Ok(BackupReport::of(&compact(&self.storage, &wanted, context).await?))
+    }
+}
