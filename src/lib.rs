@@ -41,11 +41,11 @@ pub use bson;
 pub use agent::*;
 pub use backup::{BackupOptions, BackupReport};
 pub use deployment::{ConnectOptions, Deployment};
-pub use dump::*;
+pub use dump::{ExportFormat, ExportOptions, ExportReport, ExportTarget, ImportOptions, ImportSource};
 pub use follow::{FollowOptions, FollowReport};
 pub use history::{Change, ChangeKind, CompactOptions, Interval, LogOptions, State, StateOptions};
 pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
-pub use proof::*;
+pub use proof::{CompareOptions, Comparison, Difference, DifferenceKind, DrillOptions, DrillReport};
 pub use repository::Repository;
 pub use tidemark_model::{
     Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,

@@ -38,6 +38,8 @@ pub use open::OpenOptions;
 pub use passwords::{Password, PasswordInfo};
 pub use repository::Repository;
 pub use segments::SegmentRef;
+#[cfg(any(feature = "gcs", feature = "azure"))]
+pub use store::CloudStore;
 #[cfg(feature = "s3")]
 pub use store::S3Store;
 pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, open_store};

@@ -45,18 +45,14 @@ const FOREIGN_FLAGS: &[(&[&str], &str)] = &[
         "put it in the URI: ?tls=true&tlsCAFile=CA.pem&tlsCertificateKeyFile=CLIENT.pem",
     ),
     (&["--readPreference"], "put readPreference in the URI, or write --node HOST:PORT or --tag NAME=VALUE"),
+    (&["--numInsertionWorkersPerCollection"], "write --writers N, or leave it out"),
     (&["--dryRun"], "write --dry-run"),
     (
         &["--dumpDbUsersAndRoles", "--restoreDbUsersAndRoles", "--with-users-and-roles"],
         "users and roles are always saved, and `tidemark restore --users` restores them",
     ),
     (
-        &[
-            "--numParallelCollections",
-            "-j",
-            "--numInsertionWorkersPerCollection",
-            "--num-parallel-collections",
-        ],
+        &["--numParallelCollections", "-j", "--num-parallel-collections"],
         "leave it out: the work is spread by itself; --limit-rate and --memory hold it back",
     ),
     (
@@ -66,6 +62,27 @@ const FOREIGN_FLAGS: &[(&[&str], &str)] = &[
     (
         &["--query", "--queryFile"],
         "a backup holds whole collections; `tidemark restore` and `tidemark export` take --query JSON",
+    ),
+    (
+        &["--forceTableScan", "--base-snapshot", "--replset-remapping"],
+        "leave it out: Tidemark works this out by itself",
+    ),
+    (&["--writeConcern"], "leave it out: a restore always waits for a majority"),
+    (
+        &["--viewsAsCollections"],
+        "a view is saved as its definition, and its documents with the collection that it is on",
+    ),
+    (
+        &["--noIndexRestore", "--noOptionsRestore"],
+        "a restore always creates options and indexes; --no-expiry leaves out only expiry",
+    ),
+    (
+        &["--preserveUUID"],
+        "leave it out: restored collections get new UUIDs, and no oplog is replayed that needs the old ones",
+    ),
+    (
+        &["--type"],
+        "backups are always logical and full; `tidemark compact` makes one from saved oplog, and `tidemark export` takes --format",
     ),
     (&["--older-than"], "write `tidemark prune --keep-within DURATION`"),
 ];

@@ -20,6 +20,8 @@ use bytes::Bytes;
 use futures::stream::BoxStream;
 use tidemark_model::{Error, ErrorKind, Result};
 
+#[cfg(any(feature = "gcs", feature = "azure"))]
+pub use cloud::CloudStore;
 pub use folder::FolderStore;
 pub use memory::MemoryStore;
 #[cfg(feature = "s3")]
@@ -114,6 +116,14 @@ async fn store_at(location: &str) -> Result<Arc<dyn Store>> {
             S3Store::open(rest, aws_config::defaults(aws_config::BehaviorVersion::latest())).await?,
         )),
         "file" => Ok(Arc::new(FolderStore::new(rest)?)),
+        #[cfg(feature = "gcs")]
+        "gs" => {
+            Ok(Arc::new(CloudStore::gcs(rest, object_store::gcp::GoogleCloudStorageBuilder::from_env())?))
+        }
+        #[cfg(feature = "azure")]
+        "az" => {
+            Ok(Arc::new(CloudStore::azure(rest, object_store::azure::MicrosoftAzureBuilder::from_env())?))
+        }
         // The rest is not shown: a connection string given by mistake holds a password.
         _ => Err(Error::usage(format!("this build cannot keep a repository at {scheme}://"))
             .with_hint("give a folder, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix")),

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "s3")]
 mod bucket;
+#[cfg(all(feature = "gcs", feature = "azure"))]
+mod cloud;
 mod contract;
 mod frames;
 mod mirror;

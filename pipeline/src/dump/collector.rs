@@ -1,0 +1,125 @@
+//! Gathers the documents of a dump into frames, whichever order its collections come in.
+
+use std::collections::{BTreeMap, HashMap};
+
+use tidemark_model::{Batch, CollectionSpec, Context, Error, ErrorKind, Namespace, Purpose, Result};
+use tidemark_oplog::is_saved;
+use tokio::sync::mpsc;
+
+use super::oplog::DumpOplog;
+use super::{ImportSettings, Metadata, Receiver, Slot, names};
+
+const FRAME_BYTES: usize = 4 << 20;
+/// `--dumpDbUsersAndRoles` puts `admin`'s collections in the database's folder, under this prefix.
+const BORROWED_FROM_ADMIN: &str = "$admin.";
+
+pub struct Collector {
+    pub specs: Vec<CollectionSpec>,
+    pub oplog: Option<DumpOplog>,
+    /// Each name that was declared: its position in `specs`, and whether it was borrowed from `admin`.
+    declared: HashMap<Namespace, (usize, bool)>,
+    settings: ImportSettings,
+    filling: BTreeMap<Slot, Vec<u8>>,
+    filling_bytes: usize,
+    /// An archive may have any number of collections open at once.
+    filling_bytes_max: usize,
+    frames: mpsc::Sender<(Slot, Vec<u8>)>,
+    context: Context,
+}
+
+impl Collector {
+    pub fn new(
+        settings: ImportSettings,
+        memory_bytes: usize,
+        frames: mpsc::Sender<(Slot, Vec<u8>)>,
+        context: Context,
+    ) -> Self {
+        Self {
+            specs: Vec::new(),
+            oplog: None,
+            declared: HashMap::new(),
+            settings,
+            filling: BTreeMap::new(),
+            filling_bytes: 0,
+            // A growing vector can hold twice its length.
+            filling_bytes_max: memory_bytes / 2,
+            frames,
+            context,
+        }
+    }
+
+    fn send(&mut self, slot: Slot) -> Result<()> {
+        let Some(mut documents) = self.filling.remove(&slot) else { return Ok(()) };
+        self.filling_bytes -= documents.len();
+        if slot == Slot::Oplog {
+            let entries = Batch::from_stream(documents)?;
+            let oplog = match &mut self.oplog {
+                Some(oplog) => oplog,
+                None => {
+                    let first = entries.documents().next().unwrap_or_default();
+                    self.oplog.insert(DumpOplog::starting_with(first, &self.settings.selection)?)
+                }
+            };
+            documents = oplog.accept(&entries)?;
+        }
+        if documents.is_empty() {
+            return Ok(());
+        }
+        documents.shrink_to_fit();
+        // Whoever stopped listening has the reason.
+        self.frames
+            .blocking_send((slot, documents))
+            .map_err(|_| Error::new(ErrorKind::Interrupted, "interrupted"))
+    }
+}
+
+impl Receiver for Collector {
+    fn collection(&mut self, listed: &Namespace, metadata: Option<Metadata>) -> Result<Slot> {
+        names::check(listed)?;
+        let borrowed = listed.collection().strip_prefix(BORROWED_FROM_ADMIN);
+        let namespace = borrowed.map_or_else(|| listed.clone(), |name| Namespace::new("admin", name));
+        if !matches!(namespace.purpose(), Purpose::Data | Purpose::Auth | Purpose::Temporary)
+            || !is_saved(&self.settings.selection, namespace.database(), namespace.collection())
+        {
+            return Ok(Slot::Skipped);
+        }
+        match self.declared.get(&namespace.logical()) {
+            // The users of several databases, from several dumps into one folder.
+            Some(&(position, true)) if borrowed.is_some() => return Ok(Slot::Collection(position)),
+            Some(_) => {
+                return Err(Error::refused(format!("the dump holds {} twice", namespace.logical()))
+                    .with_hint("it may be two dumps in one folder; remove the files of one"));
+            }
+            None => {}
+        }
+        if metadata.is_none() && borrowed.is_none() {
+            self.context
+                .warn(format!("{namespace} has no metadata in the dump, so it gets no options or indexes"));
+        }
+        let position = self.specs.len();
+        self.declared.insert(namespace.logical(), (position, borrowed.is_some()));
+        self.specs.push(metadata.unwrap_or_default().into_spec(namespace)?);
+        Ok(Slot::Collection(position))
+    }
+
+    fn document(&mut self, slot: Slot, document: &[u8]) -> Result<()> {
+        if slot == Slot::Skipped || (slot == Slot::Oplog && self.settings.ignore_oplog) {
+            return Ok(());
+        }
+        if self.filling.get(&slot).is_some_and(|documents| documents.len() + document.len() > FRAME_BYTES) {
+            self.send(slot)?;
+        }
+        self.filling.entry(slot).or_default().extend_from_slice(document);
+        self.filling_bytes += document.len();
+        while self.filling_bytes > self.filling_bytes_max
+            && let Some((&fullest, _)) = self.filling.iter().max_by_key(|(_, documents)| documents.len())
+        {
+            self.send(fullest)?;
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, slot: Slot) -> Result<()> {
+        self.send(slot)
+    }
+}

@@ -1,0 +1,11 @@
+//! mongodump's folder: a folder for each database, and in it two files for each collection.
+
+mod read;
+mod write;
+
+pub use read::read;
+pub use write::DirectoryWriter;
+
+const DOCUMENTS_SUFFIX: &str = ".bson";
+const METADATA_SUFFIX: &str = ".metadata.json";
+const PRELUDE: &str = "prelude.json";

@@ -1,0 +1,234 @@
+//! Writes a state in another tool's format.
+
+use std::path::Path;
+
+use bson::rawdoc;
+use futures::TryStreamExt;
+use serde::{Deserialize, Serialize};
+use tidemark_cluster::Version;
+use tidemark_model::{Batch, Context, Error, Namespace, Purpose, Renames, Result};
+use tokio::sync::mpsc;
+
+use super::archive::ArchiveWriter;
+use super::directory::DirectoryWriter;
+use super::lines::{Lines, LinesWriter};
+use super::output::{Destination, Folder, Output};
+use super::{Entry, Metadata, Writer, names};
+use crate::query::Query;
+use crate::state::State;
+
+/// The form of an export.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Format {
+    /// One file, for `mongorestore --archive`.
+    #[default]
+    Archive,
+    /// A folder, for `mongorestore --dir`.
+    Directory,
+    /// Canonical Extended JSON, one document a line, for `mongoimport`.
+    Jsonl,
+}
+
+pub struct ExportSettings {
+    pub format: Format,
+    pub gzip: bool,
+    pub renames: Renames,
+    pub query: Option<Query>,
+    pub users: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Exported {
+    pub collections: u64,
+    pub documents: u64,
+    pub bytes: u64,
+}
+
+/// Where an entry's documents come from.
+#[derive(Clone, Copy)]
+enum Content {
+    /// The state's collection at this position, through the query.
+    Data(usize),
+    Accounts(usize),
+    /// Without `admin.system.version`, mongorestore takes users for those of MongoDB 2.4.
+    AuthSchema,
+    Nothing,
+}
+
+enum Message {
+    Begin(usize),
+    Documents(Batch),
+    End(usize),
+    Finish,
+}
+
+pub async fn export(
+    state: &State,
+    destination: Destination,
+    settings: &ExportSettings,
+    context: &Context,
+) -> Result<Exported> {
+    let (entries, contents): (Vec<_>, Vec<_>) = plan(state, settings, context)?.into_iter().unzip();
+    context.interruptible(state.check_present()).await?;
+    let version = declared_version(&state.manifest().server_version, &entries).to_owned();
+    let (format, gzip, listener) = (settings.format, settings.gzip, context.clone());
+    let (messages, mut queue) = mpsc::channel(1);
+    let writing = tokio::task::spawn_blocking(move || {
+        let mut writer = open_writer(destination, format, gzip, &version, &entries, listener)?;
+        while let Some(message) = queue.blocking_recv() {
+            match message {
+                Message::Begin(position) => writer.begin(&entries[position])?,
+                Message::Documents(batch) => writer.documents(&batch)?,
+                Message::End(position) => writer.end(&entries[position])?,
+                Message::Finish => return writer.finish(),
+            }
+        }
+        Ok(())
+    });
+    let fed = context.interruptible(feed(state, &contents, settings.query.as_ref(), messages, context)).await;
+    // Awaited after a failure too, since the writer then removes what it wrote.
+    writing.await?.and(fed)
+}
+
+fn plan(state: &State, settings: &ExportSettings, context: &Context) -> Result<Vec<(Entry, Content)>> {
+    let with_purpose = |purpose| {
+        state
+            .collections()
+            .iter()
+            .enumerate()
+            .filter(move |(_, collection)| collection.spec.purpose() == purpose)
+    };
+    let mut planned = Vec::new();
+    if settings.users {
+        // mongorestore wants users, then roles, then all else.
+        for (position, collection) in with_purpose(Purpose::Auth).rev() {
+            let entry = Entry {
+                namespace: collection.spec.namespace.clone(),
+                metadata: Metadata::of(&collection.spec)?,
+            };
+            planned.push((entry, Content::Accounts(position)));
+        }
+        if planned.is_empty() {
+            return Err(Error::refused("the backup holds no users or roles").with_hint("leave out --users"));
+        }
+        let metadata = Metadata { name: Some("system.version".into()), ..Metadata::default() };
+        planned.push((
+            Entry { namespace: Namespace::new("admin", "system.version"), metadata },
+            Content::AuthSchema,
+        ));
+    }
+    let specs = with_purpose(Purpose::Data).map(|(_, collection)| &collection.spec);
+    let renamed = crate::restore::naming::rename(specs, &settings.renames)?;
+    for ((position, collection), spec) in with_purpose(Purpose::Data).zip(renamed) {
+        names::check(&spec.namespace)?;
+        settings.query.as_ref().map(|query| query.check_applies(&collection.spec)).transpose()?;
+        let name = collection.spec.namespace.logical();
+        if settings.format == Format::Jsonl && spec.is_view() {
+            context.notice(format!("{name} is a view, which has no documents of its own, and is left out"));
+            continue;
+        }
+        if settings.format == Format::Jsonl && spec.is_time_series() {
+            context.warn(format!("the time series {name} is written as its buckets, not as measurements"));
+        }
+        if collection.sharding.is_some() {
+            context.notice(format!("{name} is sharded, and no format of export can say so"));
+        }
+        let mut metadata = Metadata::of(&spec)?;
+        // Under `mongorestore --preserveUUID`, a copy with the original's id would displace it.
+        metadata.id = metadata.id.filter(|_| spec.namespace == collection.spec.namespace);
+        let content = if spec.is_view() { Content::Nothing } else { Content::Data(position) };
+        planned.push((Entry { namespace: spec.namespace, metadata }, content));
+    }
+    Ok(planned)
+}
+
+/// Buckets are written under their own name, where newer tools look only if the server was before 8.3.
+fn declared_version<'a>(version: &'a str, entries: &[Entry]) -> &'a str {
+    let has_buckets = entries.iter().any(|entry| entry.namespace.is_buckets());
+    if has_buckets && Version::parse(version) >= Version::new(8, 3, 0) { "8.2.0" } else { version }
+}
+
+fn open_writer(
+    destination: Destination,
+    format: Format,
+    gzip: bool,
+    version: &str,
+    entries: &[Entry],
+    context: Context,
+) -> Result<Box<dyn Writer>> {
+    Ok(match (format, destination) {
+        (Format::Archive, destination) => {
+            Box::new(ArchiveWriter::new(Output::open(destination, gzip)?, version, entries)?)
+        }
+        (Format::Directory, Destination::Path(path)) => {
+            Box::new(DirectoryWriter::new(Folder::create(path, gzip)?, version, entries)?)
+        }
+        (Format::Directory, Destination::Stream(_)) => {
+            return Err(Error::usage("a directory cannot be written to a stream")
+                .with_hint("use --format archive, or give --out a folder"));
+        }
+        (Format::Jsonl, Destination::Path(path)) if !names_json_file(&path) => {
+            Box::new(LinesWriter::new(Lines::Many(Folder::create(path, gzip)?, None), context))
+        }
+        (Format::Jsonl, destination) if entries.len() == 1 => {
+            Box::new(LinesWriter::new(Lines::One(Output::open(destination, gzip)?), context))
+        }
+        (Format::Jsonl, _) => {
+            return Err(Error::usage(format!(
+                "one file of JSON lines holds one collection, and {} are selected",
+                entries.len()
+            ))
+            .with_hint("choose one with --include DB.COLLECTION, or give --out a folder"));
+        }
+    })
+}
+
+fn names_json_file(path: &Path) -> bool {
+    let name = path.to_string_lossy().to_ascii_lowercase();
+    let name = name.strip_suffix(".gz").unwrap_or(&name);
+    [".json", ".jsonl", ".ndjson"].iter().any(|suffix| name.ends_with(suffix))
+        || (path.exists() && !path.is_dir())
+}
+
+async fn feed(
+    state: &State,
+    contents: &[Content],
+    query: Option<&Query>,
+    messages: mpsc::Sender<Message>,
+    context: &Context,
+) -> Result<Exported> {
+    let messages = &messages;
+    let send = |message| async move {
+        messages.send(message).await.map_err(|_| Error::failed("the writer has stopped"))
+    };
+    context.phase("exporting", state.collections().iter().map(|collection| collection.bytes).sum());
+    let mut exported = Exported::default();
+    for (entry, &content) in contents.iter().enumerate() {
+        send(Message::Begin(entry)).await?;
+        match content {
+            Content::Data(position) | Content::Accounts(position) => {
+                let mut batches = state.read(position, context.budget().part(1, 2));
+                while let Some(mut batch) = batches.try_next().await? {
+                    context.progress(batch.len() as u64, batch.document_bytes() as u64);
+                    if let Content::Data(_) = content {
+                        batch = if let Some(query) = query { query.filter(&batch)? } else { batch };
+                        exported.documents += batch.len() as u64;
+                        exported.bytes += batch.document_bytes() as u64;
+                    }
+                    send(Message::Documents(batch)).await?;
+                }
+            }
+            Content::AuthSchema => {
+                let schema = rawdoc! { "_id": "authSchema", "currentVersion": 5 };
+                send(Message::Documents(Batch::from_stream(schema.into_bytes())?)).await?;
+            }
+            Content::Nothing => {}
+        }
+        exported.collections += u64::from(matches!(content, Content::Data(_) | Content::Nothing));
+        send(Message::End(entry)).await?;
+    }
+    send(Message::Finish).await?;
+    Ok(exported)
+}

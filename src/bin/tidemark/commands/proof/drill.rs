@@ -1,0 +1,70 @@
+use std::path::PathBuf;
+
+use tidemark::{BackupId, DrillOptions, DrillReport, Moment, Result};
+
+use crate::flags::{self, SelectionFlags};
+use crate::format;
+use crate::session::{Outcome, Session};
+
+/// Restore into a throw-away mongod, compare, and record the result
+///
+/// With --uri, --uri-file or TIDEMARK_TARGET_URI it uses that deployment, which must be empty, and
+/// empties it again. The throw-away mongod keeps its data in --temp-dir.
+#[derive(Clone, clap::Args)]
+#[group(skip)]
+#[command(after_help = "Example:\n  tidemark drill --repo s3://backups/prod --temp-dir /mnt/scratch")]
+pub struct Args {
+    /// This backup, at its own point [default: the latest state, saved oplog included]
+    #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
+    backup: Option<BackupId>,
+    /// The state at this point
+    #[arg(long, value_name = "POINT", value_parser = flags::moment)]
+    to: Option<Moment>,
+    #[command(flatten)]
+    selection: SelectionFlags,
+    /// The program of the throw-away server [default: mongod on PATH]
+    #[arg(long, value_name = "FILE")]
+    mongod: Option<PathBuf>,
+    /// Leave the restored data in the deployment of --uri
+    #[arg(long)]
+    keep: bool,
+}
+
+impl Args {
+    pub fn options(&self) -> Result<DrillOptions> {
+        let mut options = DrillOptions::default();
+        options.backup = self.backup.clone();
+        options.to = self.to;
+        options.selection = self.selection.selection()?;
+        options.mongod = self.mongod.clone();
+        options.keep = self.keep;
+        Ok(options)
+    }
+
+    pub async fn run(self, session: &Session) -> Result<Outcome> {
+        let (options, repository) = (self.options()?, session.repository().await?);
+        let target = match session.given_target_uri()? {
+            Some(uri) => Some(session.connect(&uri).await?),
+            None => None,
+        };
+        let report = repository.drill(target.as_ref(), &options, session.context()).await?;
+        session.print(&report, || text(&report))?;
+        Ok(if report.ok { Outcome::Done } else { Outcome::Problems })
+    }
+}
+
+pub fn text(report: &DrillReport) -> String {
+    let restore = report.restore_seconds.map(|seconds| format!(", of which {seconds:.1} s to restore"));
+    let mut text = format!(
+        "Drill     {}\nBackup    {}\nPoint     {}\nCompared  {} documents in {} collections\nTime      {:.1} s{}\n",
+        if report.ok { "passed" } else { "FAILED" },
+        report.backup,
+        report.point.map_or("none".into(), format::point),
+        format::count(report.documents),
+        format::count(report.collections),
+        report.seconds,
+        restore.unwrap_or_default(),
+    );
+    text.extend(report.problems.iter().map(|problem| format!("Problem   {problem}\n")));
+    text
+}
