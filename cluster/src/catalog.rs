@@ -4,7 +4,7 @@ use bson::{RawDocument, RawDocumentBuf, rawdoc};
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_model::{CollectionId, CollectionSpec, Error, ErrorKind, Namespace, Result, raw};
 
-use crate::{Connection, Topology, code};
+use crate::{Connection, code};
 
 const LISTINGS_AT_ONCE: usize = 8;
 
@@ -112,14 +112,14 @@ pub async fn exists(connection: &Connection, spec: &CollectionSpec) -> Result<bo
     Ok(!collections_of(connection, spec.namespace.database(), filter).await?.is_empty())
 }
 
-/// Starts a command on a collection. It goes by UUID, which a rename keeps, except through mongos.
+/// Starts a command on a collection. It goes by UUID where it can.
 pub(crate) fn command_on(
     connection: &Connection,
     verb: &str,
     spec: &CollectionSpec,
 ) -> Result<RawDocumentBuf> {
     let (mut command, verb) = (RawDocumentBuf::new(), <&bson::raw::CStr>::try_from(verb)?);
-    match spec.id.filter(|_| connection.layout() != Topology::Sharded) {
+    match spec.id.filter(|_| !connection.reads_by_name()) {
         Some(id) => command.append(verb, id.to_binary()),
         None => command.append(verb, spec.namespace.collection()),
     }

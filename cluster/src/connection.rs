@@ -72,6 +72,7 @@ pub struct Connection {
     backoff: Backoff,
     topology: Topology,
     version: Version,
+    reads_by_name: bool,
     label: Arc<str>,
     /// The member that the URI named alone. As with mongodump, it is then the one to read from.
     named_member: Option<Arc<str>>,
@@ -109,6 +110,7 @@ impl Connection {
             backoff: uri.retry_limit.map_or_else(Backoff::default, Backoff::for_up_to),
             topology: Topology::Standalone,
             version: Version::default(),
+            reads_by_name: false,
             label: host.as_str().into(),
             named_member: (options.direct_connection == Some(true)).then(|| host.as_str().into()),
             newest_seen: Arc::default(),
@@ -144,6 +146,7 @@ impl Connection {
         } else if hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid") {
             self.topology = Topology::Sharded;
         }
+        self.reads_by_name = self.topology == Topology::Sharded || !self.may("useUUID").await?;
         Ok(hello)
     }
 
@@ -175,6 +178,7 @@ impl Connection {
             options: Arc::new(options),
             read_preference: ReadPreference::PrimaryPreferred { options: None },
             topology: Topology::ReplicaSet,
+            reads_by_name: self.reads_by_name && name.is_none(),
             label: name.or(hosts.first().copied()).unwrap_or_default().into(),
             named_member: None,
             newest_seen: Arc::default(),
@@ -198,6 +202,12 @@ impl Connection {
 
     pub fn version(&self) -> Version {
         self.version
+    }
+
+    /// Whether collections cannot be named by UUID, which a rename keeps: mongos does not take
+    /// one, and a server only from a user with the action `useUUID`.
+    pub fn reads_by_name(&self) -> bool {
+        self.reads_by_name
     }
 
     /// The replica set's name, or else the first host. It holds no secret.
@@ -312,6 +322,15 @@ impl Connection {
             outcome = tokio::spawn(call) => outcome?.map_err(driver_error),
             error = watch => Err(error),
         }
+    }
+
+    /// Whether the user has an `action` that applies to the whole server.
+    pub(crate) async fn may(&self, action: &str) -> Result<bool> {
+        Ok(self.privileges().await?.is_none_or(|privileges| {
+            let lists = privileges.iter().filter_map(|privilege| privilege.get_array("actions").ok());
+            let mut held = lists.flat_map(|list| raw::elements(list.as_bytes())).flatten();
+            held.any(|held| held.as_str().is_some_and(|held| held == action || held == "anyAction"))
+        }))
     }
 
     /// What the logged-in user may do, as `connectionStatus` lists it; `None` if nobody is logged in.

@@ -166,7 +166,10 @@ impl SourceSet {
                 .query("local", rawdoc! { "find": "oplog.rs", "projection": { "ts": 1 }, "limit": 1 })
                 .await?;
             connection.query("config", rawdoc! { "find": "transactions", "limit": 1 }).await?;
-            if needs_direct_role && !may_read_shards_directly(connection).await? {
+            if !connection.may("useUUID").await? {
+                return Err(Error::new(ErrorKind::Denied, "the user lacks the action useUUID"));
+            }
+            if needs_direct_role && !connection.may("issueDirectShardOperations").await? {
                 return Err(Error::new(ErrorKind::Denied, "the user lacks the role directShardOperations"));
             }
             Ok(())
@@ -200,16 +203,4 @@ impl SourceSet {
             ),
         }
     }
-}
-
-async fn may_read_shards_directly(connection: &Connection) -> Result<bool> {
-    Ok(connection.privileges().await?.is_none_or(|privileges| {
-        let actions = privileges.iter().filter_map(|privilege| privilege.get_array("actions").ok());
-        actions.flat_map(|actions| raw::elements(actions.as_bytes())).any(|action| {
-            matches!(
-                action.ok().and_then(|action| action.as_str()),
-                Some("issueDirectShardOperations" | "anyAction")
-            )
-        })
-    }))
 }

@@ -12,7 +12,7 @@ async fn the_stock_roles_suffice_and_users_come_only_on_request() {
     let secured = || Deployment::builder().auth().replica_set(1);
     let (source, target) = tokio::join!(secured(), secured());
     zoo::load(&source).await;
-    // What the role `restore` may not write on some servers is refused by name; see the guide.
+    // Older servers need the action `update` to put this one back.
     if source.version() < (7, 0) {
         source
             .run(

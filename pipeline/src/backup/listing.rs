@@ -104,7 +104,7 @@ pub(super) async fn at_snapshot(
     before.into_checkpoint(&member.connection, SetRole::Whole, ReadAt::Snapshot(point), point).await
 }
 
-/// Through mongos reads go by name, so a collection that was replaced meanwhile reads as another.
+/// Where reads go by name, a collection that was replaced meanwhile reads as another.
 pub(super) async fn replaced_since(connection: &Connection, specs: &[CollectionSpec]) -> Result<Vec<String>> {
     let mut databases: Vec<String> = specs.iter().map(|spec| spec.namespace.database().to_owned()).collect();
     databases.dedup();

@@ -77,8 +77,11 @@ impl SetBackup {
             Err(error) = self.save_checkpoints() => return Err(error),
         };
         let (connection, read_at) = (&member.connection, copier.progress().read_at);
+        if connection.reads_by_name() {
+            self.check_not_replaced(connection, read_at).await?;
+        }
         if connection.layout() == Topology::Sharded {
-            self.finish_through_mongos(connection, read_at).await?;
+            self.add_sharding(connection).await?;
         }
         if self.set.kind == SetKind::Config {
             // A shard that was added after this set's oplog began is a break in it; this finds an earlier one.
@@ -97,9 +100,9 @@ impl SetBackup {
         Ok(end)
     }
 
-    async fn finish_through_mongos(&self, mongos: &Connection, read_at: ReadAt) -> Result<()> {
+    async fn check_not_replaced(&self, connection: &Connection, read_at: ReadAt) -> Result<()> {
         let specs: Vec<_> = self.copier.progress().collections.iter().map(|copy| copy.spec.clone()).collect();
-        for name in mongos.backoff().retry(|| listing::replaced_since(mongos, &specs)).await? {
+        for name in connection.backoff().retry(|| listing::replaced_since(connection, &specs)).await? {
             let omission = format!("all or part of {name}, which was dropped or replaced during the copy");
             if read_at != ReadAt::Local {
                 return Err(
@@ -108,6 +111,10 @@ impl SetBackup {
             }
             self.copier.progress().omissions.push(omission);
         }
+        Ok(())
+    }
+
+    async fn add_sharding(&self, mongos: &Connection) -> Result<()> {
         let routing = mongos.backoff().retry(|| listing::routing(mongos)).await;
         let mut progress = self.copier.progress();
         match routing {
