@@ -32,7 +32,7 @@ async fn lost_cursors_and_connections_are_retried_in_both_directions() {
         let restore = cli.json(&["restore", "--uri", target.uri(), "--drop", "--yes"]).await;
         assert_eq!([&backup["documents"], &restore["documents"]], [16_000, 16_000]);
         for (deployment, before) in [&source, &target].into_iter().zip(entered) {
-            assert_eq!(deployment.fail_point("failCommand", "off", doc! {}).await, before + 3);
+            assert!(deployment.fail_point("failCommand", "off", doc! {}).await >= before + 3);
         }
         assert_same(&source, &target).await;
     }

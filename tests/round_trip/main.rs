@@ -5,6 +5,8 @@ mod choices;
 mod failures;
 mod fidelity;
 mod following;
+mod library;
+mod members;
 mod resuming;
 
 use bson::doc;
