@@ -34,7 +34,8 @@ async fn the_examples_work() {
     assert_same(&source, &target).await;
 
     example("masked_staging_copy", &[repository, target.uri()]).await;
-    let (real, masked) = (documents(&source, "shop.orders", None).await, documents(&target, "shop.orders", None).await);
+    let (real, masked) =
+        (documents(&source, "shop.orders", None).await, documents(&target, "shop.orders", None).await);
     assert_eq!(masked.len(), 500);
     for (real, masked) in real.iter().zip(&masked) {
         assert_ne!(real.get_str("email").unwrap(), masked.get_str("email").unwrap());
@@ -75,14 +76,20 @@ impl Store for OwnStore {
     }
 
     async fn read(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
-        let content = self.0.lock().unwrap().get(key).cloned().ok_or_else(|| Error::new(ErrorKind::NotFound, key))?;
+        let content =
+            self.0.lock().unwrap().get(key).cloned().ok_or_else(|| Error::new(ErrorKind::NotFound, key))?;
         let (range, within) = (range.unwrap_or(0..u64::MAX), |at: u64| content.len().min(at as usize));
         Ok(content.slice(within(range.start)..within(range.end)))
     }
 
     fn list<'a>(&'a self, prefix: &'a str) -> BoxStream<'a, Result<ObjectInfo>> {
-        let objects = self.0.lock().unwrap().clone().into_iter().filter(move |(key, _)| key.starts_with(prefix));
-        stream::iter(objects.map(|(key, content)| Ok(ObjectInfo::new(key, content.len() as u64, jiff::Timestamp::now())))).boxed()
+        let objects =
+            self.0.lock().unwrap().clone().into_iter().filter(move |(key, _)| key.starts_with(prefix));
+        stream::iter(
+            objects
+                .map(|(key, content)| Ok(ObjectInfo::new(key, content.len() as u64, jiff::Timestamp::now()))),
+        )
+        .boxed()
     }
 
     async fn delete(&self, key: &str) -> Result<()> {
@@ -108,7 +115,10 @@ async fn a_caller_brings_a_store_hears_progress_cancels_and_drops_documents() {
     });
     let mut slow = BackupOptions::default();
     slow.limit_rate = Some(200_000);
-    assert_eq!(repository.backup(&deployment, &slow, &stopping).await.unwrap_err().kind(), ErrorKind::Interrupted);
+    assert_eq!(
+        repository.backup(&deployment, &slow, &stopping).await.unwrap_err().kind(),
+        ErrorKind::Interrupted
+    );
 
     let heard = Arc::new(AtomicU64::new(0));
     let counter = Arc::clone(&heard);
@@ -118,10 +128,16 @@ async fn a_caller_brings_a_store_hears_progress_cancels_and_drops_documents() {
         }
     });
     repository.backup(&deployment, &BackupOptions::default(), &context).await.unwrap();
-    assert_eq!((heard.load(Ordering::Relaxed), repository.list(&context).await.unwrap().backups.len()), (3000, 1));
+    assert_eq!(
+        (heard.load(Ordering::Relaxed), repository.list(&context).await.unwrap().backups.len()),
+        (3000, 1)
+    );
 
     let mut options = RestoreOptions::default();
-    assert_eq!(repository.restore(&deployment, &options, &context).await.unwrap_err().kind(), ErrorKind::Refused);
+    assert_eq!(
+        repository.restore(&deployment, &options, &context).await.unwrap_err().kind(),
+        ErrorKind::Refused
+    );
     options.renames = Renames::new(&["shop=even"]).unwrap();
     options.transform = Some(Transform::new(|_, order| {
         Ok(if order.get_i64("_id")? % 2 == 0 { Transformed::Keep } else { Transformed::Skip })

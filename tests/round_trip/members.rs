@@ -12,13 +12,18 @@ async fn hidden_and_tagged_members_serve_on_request_and_lagging_ones_never() {
     let (primary, spare) = (set.primary().await, set.set().secondaries().await[0]);
     let mut config = set.admin(doc! { "replSetGetConfig": 1 }).await.get_document("config").unwrap().clone();
     config.insert("version", config.get_i32("version").unwrap() + 1);
-    for member in config.get_array_mut("members").unwrap().iter_mut().filter_map(|member| member.as_document_mut()) {
+    for member in
+        config.get_array_mut("members").unwrap().iter_mut().filter_map(|member| member.as_document_mut())
+    {
         if member.get_str("host").unwrap() == spare.host() {
             member.extend(doc! { "hidden": true, "priority": 0, "votes": 0, "tags": { "use": "backup" } });
         }
     }
     set.admin(doc! { "replSetReconfig": config }).await;
-    wait_until("the new settings", || async { spare.admin(doc! { "hello": 1 }).await.contains_key("hidden") }).await;
+    wait_until("the new settings", || async {
+        spare.admin(doc! { "hello": 1 }).await.contains_key("hidden")
+    })
+    .await;
 
     let (cli, uri) = (cli(), format!("{}&timeoutMS=300", set.uri()));
     let is_read_from_spare = async |flags: &[&str]| {
