@@ -76,6 +76,16 @@ impl Repository {
         options: &BackupOptions,
         context: &Context,
     ) -> Result<BackupReport> {
+        let work = |context| async move { self.take_backup(source, options, &context).await };
+        crate::agent::exclusively(source, "backup", context, work).await
+    }
+
+    async fn take_backup(
+        &self,
+        source: &Deployment,
+        options: &BackupOptions,
+        context: &Context,
+    ) -> Result<BackupReport> {
         let (storage, source) = (&self.storage, &source.source);
         let settings =
             BackupSettings { selection: options.selection.clone(), consistency: options.consistency };

@@ -38,7 +38,10 @@ mod upkeep;
 /// The version of `bson` whose raw documents the API takes and gives.
 pub use bson;
 
-pub use agent::*;
+pub use agent::{
+    Agent, AgentInfo, AgentOptions, Checkup, Coverage, Diagnosis, Grade, JobInfo, JobState, LockInfo, Queue,
+    ScheduleInfo, Status, StatusOptions, Work,
+};
 pub use backup::{BackupOptions, BackupReport};
 pub use deployment::{ConnectOptions, Deployment};
 pub use dump::{ExportFormat, ExportOptions, ExportReport, ExportTarget, ImportOptions, ImportSource};

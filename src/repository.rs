@@ -8,17 +8,24 @@ use crate::{OpenOptions, Result, Store};
 #[derive(Clone, Debug)]
 pub struct Repository {
     pub(crate) storage: tidemark_storage::Repository,
+    /// The query of the location that it was opened by, which agents pass on to each other.
+    pub(crate) store_options: String,
 }
 
 impl Repository {
     /// Opens the repository in a folder, or at `s3://…`, `gs://…` or `az://…`.
     pub async fn open(location: &str, options: &OpenOptions) -> Result<Self> {
-        Ok(Self { storage: tidemark_storage::Repository::open(location, options).await? })
+        let storage = tidemark_storage::Repository::open(location, options).await?;
+        let query = location.find('?').filter(|_| storage.location().contains("://"));
+        Ok(Self { storage, store_options: query.map_or("", |start| &location[start..]).into() })
     }
 
     /// Opens the repository on a store of the caller's.
     pub async fn on_store(store: Arc<dyn Store>, options: &OpenOptions) -> Result<Self> {
-        Ok(Self { storage: tidemark_storage::Repository::on_store(store, options).await? })
+        Ok(Self {
+            storage: tidemark_storage::Repository::on_store(store, options).await?,
+            store_options: String::new(),
+        })
     }
 
     /// Waits for the tidying that ended work leaves behind, such as aborting a failed upload. Call

@@ -14,11 +14,17 @@ impl Repository {
         options: &RestoreOptions,
         context: &Context,
     ) -> Result<RestoreReport> {
-        let plan = async {
-            let target_id = target.connection.backoff().retry(|| target.source.deployment_id()).await?;
-            Restore::plan(&self.storage, &target.connection, &target_id, options, context).await
+        let work = |context: Context| async move {
+            let plan = async {
+                let target_id = target.connection.backoff().retry(|| target.source.deployment_id()).await?;
+                Restore::plan(&self.storage, &target.connection, &target_id, options, &context).await
+            };
+            let restore = context.interruptible(Box::pin(plan)).await?;
+            if options.dry_run { Ok(restore.report().clone()) } else { restore.run().await }
         };
-        let restore = context.interruptible(Box::pin(plan)).await?;
-        if options.dry_run { Ok(restore.report().clone()) } else { restore.run().await }
+        match options.dry_run {
+            true => Box::pin(work(context.clone())).await,
+            false => crate::agent::exclusively(target, "restore", context, work).await,
+        }
     }
 }

@@ -51,6 +51,10 @@ impl Source {
         &self.connection
     }
 
+    pub fn policy(&self) -> &MemberPolicy {
+        &self.policy
+    }
+
     /// The deployment as one set; for a sharded cluster, read through mongos.
     pub fn whole(&self) -> SourceSet {
         // A host's name can change between runs, and only a replica set has an oplog to continue.

@@ -1,1 +1,39 @@
-//! Running as a service.
+//! Running as a service: agents, their queue, and the view of both.
+
+mod coverage;
+mod doctor;
+mod guest;
+mod queue;
+mod service;
+mod sets;
+mod status;
+mod waiting;
+mod work;
+mod worker;
+
+pub use coverage::Coverage;
+pub use doctor::{Checkup, Diagnosis, Grade};
+pub(crate) use guest::exclusively;
+pub use queue::{JobInfo, Queue, ScheduleInfo};
+pub use service::{Agent, AgentOptions};
+pub use status::{AgentInfo, LockInfo, Status, StatusOptions};
+use tidemark_cluster::Topology;
+use tidemark_coord::Hub;
+pub use tidemark_coord::JobState;
+pub use work::Work;
+
+use crate::Deployment;
+
+impl Deployment {
+    fn hub(&self) -> Hub {
+        Hub::new(self.connection.clone(), self.control_database.as_deref().unwrap_or("admin"))
+    }
+
+    /// The lock whose holder leads a backup or a restore.
+    fn leading_lock(&self) -> String {
+        match self.connection.layout() {
+            Topology::Sharded => "config".into(),
+            _ => self.source.whole().name,
+        }
+    }
+}

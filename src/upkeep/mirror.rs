@@ -72,6 +72,7 @@ impl Repository {
             Err(error) if error.kind() == ErrorKind::Damaged => {
                 let (store, mirror) = (open_store(location).await?, open_store(mirror).await?);
                 Ok(Self {
+                    store_options: String::new(),
                     storage: tidemark_storage::Repository::on_damaged_store(store, mirror, options).await?,
                 })
             }

@@ -4,17 +4,22 @@ use bson::RawDocumentBuf;
 use tidemark_model::{Error, Namespace, Result, raw};
 
 use super::Target;
+use crate::Connection;
 
 /// The user's privileges; `None` where nobody is logged in and the server alone can tell.
 pub struct Rights(Option<Vec<RawDocumentBuf>>);
 
 impl Target {
     pub async fn rights(&self) -> Result<Rights> {
-        self.connection.backoff().retry(|| self.connection.privileges()).await.map(Rights)
+        Rights::of(&self.connection).await
     }
 }
 
 impl Rights {
+    pub async fn of(connection: &Connection) -> Result<Self> {
+        connection.backoff().retry(|| connection.privileges()).await.map(Self)
+    }
+
     /// Refuses unless the user has `action` on `namespace`.
     pub fn require(&self, action: &str, namespace: &Namespace) -> Result<()> {
         let grants = |privilege: &RawDocumentBuf| {

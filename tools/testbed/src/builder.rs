@@ -21,6 +21,7 @@ pub struct Builder {
     auth: bool,
     tls: bool,
     config_shard: bool,
+    config_servers: usize,
     members_per_shard: usize,
     shard_prefix: String,
     programs: PathBuf,
@@ -36,6 +37,7 @@ impl Default for Builder {
             auth: false,
             tls: false,
             config_shard: false,
+            config_servers: 1,
             members_per_shard: 1,
             shard_prefix: "shard".into(),
             programs: PathBuf::new(),
@@ -62,6 +64,10 @@ impl Builder {
     /// Makes the config servers a shard too, named `config`, beside the others. Needs MongoDB 8.0.
     pub fn config_shard(self) -> Self {
         Self { config_shard: true, ..self }
+    }
+
+    pub fn config_servers(self, config_servers: usize) -> Self {
+        Self { config_servers, ..self }
     }
 
     pub fn members_per_shard(self, members_per_shard: usize) -> Self {
@@ -131,7 +137,7 @@ impl Builder {
         let site = self.site();
         let routing = async {
             let role = ["--configsvr", "--setParameter=reshardingMinimumOperationDurationMillis=0"];
-            let config = site.replica_set("config", 1, &role).await;
+            let config = site.replica_set("config", site.settings.config_servers, &role).await;
             (site.server("mongos", "router", vec![format!("--configdb={}", config.address())]).await, config)
         };
         let ((router, config), mut sets) = join(routing, join_all((0..shards).map(|n| site.shard(n)))).await;

@@ -1,0 +1,66 @@
+//! What users do to the queue. Every call here can be repeated, and is, through an election.
+
+use bson::{doc, serialize_to_document};
+use tidemark_model::{Error, ErrorKind, Result};
+
+use super::{Hub, JOBS, SCHEDULES};
+use crate::{Job, Schedule, Spec, Write, unique_name};
+
+impl Hub {
+    pub async fn submit(&self, spec: Spec) -> Result<Job> {
+        let job = Job::new(unique_name(&spec.kind), spec, self.patiently(|| self.now()).await?);
+        let document = serialize_to_document(&job)?;
+        self.patiently(|| self.insert(JOBS, document.clone())).await?;
+        Ok(job)
+    }
+
+    pub async fn job(&self, id: &str) -> Result<Job> {
+        self.patiently(|| self.find_by_id(JOBS, id)).await?.ok_or_else(|| {
+            Error::new(ErrorKind::NotFound, format!("there is no job {id:?}"))
+                .with_hint("`tidemark status` lists the jobs; those that ended 30 days ago are gone")
+        })
+    }
+
+    /// The jobs that ended last, newest first.
+    pub async fn ended_jobs(&self, limit: i32) -> Result<Vec<Job>> {
+        let query =
+            doc! { "filter": { "ended": { "$type": "date" } }, "sort": { "ended": -1 }, "limit": limit };
+        self.patiently(|| self.find(JOBS, query.clone())).await
+    }
+
+    /// Ends a queued job, or tells a running one's leader to. Returns the job as it then is.
+    pub async fn cancel(&self, id: &str) -> Result<Job> {
+        loop {
+            let job = self.job(id).await?;
+            let Some(cancelled) = job.cancel(self.patiently(|| self.now()).await?) else { return Ok(job) };
+            let write = Write::Job(cancelled);
+            self.patiently(|| self.write(&write)).await?;
+        }
+    }
+
+    /// Adding a schedule that exists just so changes nothing.
+    pub async fn add_schedule(&self, schedule: Schedule) -> Result<Schedule> {
+        let document = serialize_to_document(&schedule)?;
+        self.patiently(|| self.insert(SCHEDULES, document.clone())).await?;
+        let stored: Option<Schedule> = self.patiently(|| self.find_by_id(SCHEDULES, &schedule.name)).await?;
+        let is_same = |stored: &Schedule| {
+            (&stored.cron, &stored.zone, &stored.spec) == (&schedule.cron, &schedule.zone, &schedule.spec)
+        };
+        stored.filter(is_same).ok_or_else(|| {
+            Error::refused(format!("another schedule is named {}", schedule.name)).with_hint(format!(
+                "choose another name, or first run `tidemark schedule remove {}`",
+                schedule.name
+            ))
+        })
+    }
+
+    /// Jobs that it has already put in the queue stay.
+    pub async fn remove_schedule(&self, name: &str) -> Result<()> {
+        let stored: Option<bson::Document> = self.patiently(|| self.find_by_id(SCHEDULES, name)).await?;
+        if stored.is_none() {
+            return Err(Error::new(ErrorKind::NotFound, format!("there is no schedule {name:?}"))
+                .with_hint("`tidemark schedule list` shows the names"));
+        }
+        self.patiently(|| self.delete(SCHEDULES, name)).await.map(drop)
+    }
+}

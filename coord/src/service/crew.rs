@@ -1,0 +1,171 @@
+//! The tasks that an agent has running.
+
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use tidemark_model::{Context, Error, Event, Point, Result};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tracing::Instrument;
+
+use crate::{Command, Done, Fitness, LockKey, News, Progress, Proposal, Task, Write};
+
+/// A task that has not ended this long after it was told to is dropped.
+const STOP_LIMIT: Duration = Duration::from_secs(5);
+
+/// Does what an agent has decided on.
+#[async_trait]
+pub trait Worker: Send + Sync + 'static {
+    async fn probe(&self, set: &str) -> Fitness;
+    /// The names of the deployment's replica sets.
+    async fn sets(&self) -> Result<Vec<String>>;
+    async fn perform(&self, task: Task, assignment: Assignment) -> Result<Done>;
+}
+
+/// A task's line to its agent.
+pub struct Assignment {
+    /// Of the lock under which it runs.
+    pub epoch: u64,
+    /// Cancelled when the task must stop.
+    pub context: Context,
+    key: LockKey,
+    candidates: UnboundedReceiver<Point>,
+    news: UnboundedSender<News>,
+}
+
+impl Assignment {
+    /// Makes a proposal, and waits for the next candidate to answer. `None` means stop.
+    pub async fn propose(&mut self, proposal: Proposal, receipt: Option<String>) -> Option<Point> {
+        self.news.send(News::Proposed(self.key.clone(), proposal, receipt)).ok()?;
+        self.candidates.recv().await
+    }
+}
+
+/// Dropping it stops the task.
+struct Running {
+    context: Context,
+    candidates: UnboundedSender<Point>,
+    progress: Arc<Mutex<Progress>>,
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.context.cancel();
+    }
+}
+
+pub(super) struct Crew {
+    worker: Arc<dyn Worker>,
+    context: Context,
+    running: BTreeMap<LockKey, Running>,
+    news: UnboundedSender<News>,
+    inbox: UnboundedReceiver<News>,
+}
+
+impl Crew {
+    pub fn new(worker: Arc<dyn Worker>, context: Context) -> Self {
+        let (news, inbox) = unbounded_channel();
+        Self { worker, context, running: BTreeMap::new(), news, inbox }
+    }
+
+    /// Carries out any command but a write, which it hands back.
+    pub fn obey(&mut self, command: Command) -> Option<Write> {
+        let (worker, news) = (Arc::clone(&self.worker), self.news.clone());
+        match command {
+            Command::Write(write) => return Some(*write),
+            Command::Probe(set) => {
+                tokio::spawn(async move {
+                    let fitness = worker.probe(&set).await;
+                    news.send(News::Probed(set, fitness)).ok();
+                });
+            }
+            Command::Discover => {
+                tokio::spawn(async move {
+                    match worker.sets().await {
+                        Ok(sets) => drop(news.send(News::Discovered(sets))),
+                        Err(error) => tracing::warn!(%error, "cannot list the replica sets"),
+                    }
+                });
+            }
+            Command::Start(key, epoch, task) => self.start(key, epoch, task),
+            Command::SaveThrough(key, point) => {
+                // A task that has ended says so by itself.
+                self.running.get(&key)?.candidates.send(point).ok();
+            }
+            Command::Stop(key) => drop(self.running.remove(&key)),
+        }
+        None
+    }
+
+    fn start(&mut self, key: LockKey, epoch: u64, task: Task) {
+        let span = tracing::info_span!("task", task = task.name(), lock = key.name, epoch);
+        let progress = Arc::<Mutex<Progress>>::default();
+        let (heard, heard_in) = (Arc::clone(&progress), span.clone());
+        let context =
+            self.context.child().with_listener(move |event| heard_in.in_scope(|| hear(event, &heard)));
+        let (sender, candidates) = unbounded_channel();
+        self.running.insert(key.clone(), Running { context: context.clone(), candidates: sender, progress });
+
+        let (worker, news) = (Arc::clone(&self.worker), self.news.clone());
+        let assignment =
+            Assignment { epoch, context: context.clone(), key: key.clone(), candidates, news: news.clone() };
+        let run = async move {
+            tracing::info!("began");
+            let overdue = async {
+                context.cancelled().await;
+                tokio::time::sleep(STOP_LIMIT).await;
+            };
+            let outcome = tokio::select! {
+                outcome = AssertUnwindSafe(worker.perform(task, assignment)).catch_unwind() => {
+                    outcome.unwrap_or_else(|_| Err(Error::failed("the task panicked; the agent's log has the place")))
+                }
+                () = overdue => Err(Error::failed("the task did not stop when told to")),
+            };
+            match &outcome {
+                Err(error) if !context.is_cancelled() => {
+                    tracing::error!(%error, hint = error.hint(), "failed")
+                }
+                _ => tracing::info!("ended"),
+            }
+            news.send(News::Ended(key, outcome.map_err(Into::into))).ok();
+        };
+        tokio::spawn(run.instrument(span));
+    }
+
+    pub async fn next_news(&mut self) -> News {
+        let news = self.inbox.recv().await.expect("the crew holds a sender");
+        if let News::Ended(key, _) = &news {
+            self.running.remove(key);
+        }
+        news
+    }
+
+    pub fn progress(&self) -> impl Iterator<Item = News> {
+        self.running.iter().map(|(key, task)| {
+            News::Progressed(
+                key.clone(),
+                task.progress.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+            )
+        })
+    }
+}
+
+fn hear(event: Event, progress: &Mutex<Progress>) {
+    let progress = || progress.lock().unwrap_or_else(PoisonError::into_inner);
+    match event {
+        Event::Phase { name, total_bytes, .. } => {
+            *progress() = Progress { phase: name.into(), total_bytes, ..Progress::default() };
+        }
+        Event::Progress { documents, bytes, .. } => {
+            let mut progress = progress();
+            progress.documents += documents;
+            progress.bytes += bytes;
+        }
+        Event::Notice(text) => tracing::info!("{text}"),
+        Event::Warning(text) => tracing::warn!("{text}"),
+        _ => {}
+    }
+}

@@ -1,0 +1,171 @@
+//! Runs an [`Agent`] against a real hub, a real clock and a real [`Worker`].
+
+mod crew;
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use bson::DateTime;
+use futures::future::join_all;
+use tidemark_model::{Context, Error, Result};
+
+use self::crew::Crew;
+pub use self::crew::{Assignment, Worker};
+use crate::{Agent, Clocks, Command, Hub, Presence, Registration, View, Write};
+
+/// After this long, a leaving agent lets what it still holds lapse.
+const LEAVE_LIMIT: Duration = Duration::from_secs(15);
+/// After a lost race, until the winner's write can be read.
+const PAUSE_AFTER_LOSS: Duration = Duration::from_millis(25);
+
+/// When a running agent last finished a round with the hub. Clones share it.
+#[derive(Clone, Default)]
+pub struct Pulse(Arc<Mutex<Option<Instant>>>);
+
+impl Pulse {
+    pub fn is_within(&self, limit: Duration) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).is_some_and(|last| last.elapsed() < limit)
+    }
+
+    fn beat(&self) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+    }
+}
+
+/// One agent's talk with the hub.
+struct Link {
+    hub: Hub,
+    me: Presence,
+    /// The server's time at the last sign of life, and when that reply came.
+    announced: Option<(DateTime, Instant)>,
+}
+
+impl Link {
+    /// Writes, then reads. Returns the view and a time that the server had reached before it.
+    async fn round(&mut self, writes: Vec<Write>) -> Result<(View, DateTime)> {
+        let outcomes = join_all(writes.iter().map(|write| self.hub.write(write))).await;
+        if outcomes.into_iter().collect::<Result<Vec<_>>>()?.contains(&false) {
+            tokio::time::sleep(PAUSE_AFTER_LOSS).await;
+        }
+        // A view counts only while this write succeeds, so an agent with no majority gets none.
+        let (seen, heard) = match self.announced.filter(|(_, heard)| heard.elapsed() < self.me.lease() / 4) {
+            Some(recent) => recent,
+            None => *self.announced.insert((self.hub.announce(&self.me).await?, Instant::now())),
+        };
+        let now = seen.saturating_add_duration(heard.elapsed());
+        Ok((self.hub.view().await?, now))
+    }
+}
+
+struct Service {
+    agent: Agent,
+    crew: Crew,
+    context: Context,
+    started: Instant,
+    leaving_since: Option<Instant>,
+    /// Something has happened that the next step should act on.
+    has_news: bool,
+}
+
+impl Service {
+    /// Waits for `future`, while it hears the workers and stops those whose lease runs out.
+    /// If `impatient`, it returns `None` at the first news.
+    async fn attend<T>(&mut self, future: impl Future<Output = T>, impatient: bool) -> Option<T> {
+        let mut future = std::pin::pin!(future);
+        while !(impatient && self.has_news) {
+            let deadline = self.agent.deadline().map(|deadline| self.started + deadline);
+            tokio::select! {
+                biased;
+                () = tokio::time::sleep_until(deadline.unwrap_or(self.started).into()), if deadline.is_some() => {
+                    let commands = self.agent.expire(self.started.elapsed());
+                    self.obey(commands);
+                }
+                () = self.context.cancelled(), if self.leaving_since.is_none() => {
+                    tracing::info!("handing every lock over");
+                    self.agent.leave();
+                    (self.leaving_since, self.has_news) = (Some(Instant::now()), true);
+                }
+                news = self.crew.next_news() => {
+                    self.agent.hear(news, self.started.elapsed());
+                    self.has_news = true;
+                }
+                output = &mut future => return Some(output),
+            }
+        }
+        None
+    }
+
+    /// Returns the writes, which go out with the next round.
+    fn obey(&mut self, commands: Vec<Command>) -> Vec<Write> {
+        commands.into_iter().filter_map(|command| self.crew.obey(command)).collect()
+    }
+
+    fn step(&mut self, view: &View, server: DateTime) -> Vec<Write> {
+        let local = self.started.elapsed();
+        self.crew.progress().for_each(|news| self.agent.hear(news, local));
+        self.has_news = false;
+        let commands = self.agent.step(view, Clocks { server, local });
+        self.obey(commands)
+    }
+}
+
+/// Works as the agent `me` until `context` is cancelled, and then hands its locks over.
+///
+/// `work` is what tasks run under. It must not be cancelled with `context`: a task that ended
+/// without being told to would count as failed.
+pub async fn serve(
+    hub: Hub,
+    me: Presence,
+    registration: &Registration,
+    worker: Arc<dyn Worker>,
+    pulse: Pulse,
+    context: &Context,
+    work: Context,
+) -> Result<()> {
+    let round_limit = me.lease() / 2;
+    let mut service = Service {
+        agent: Agent::new(me.clone()),
+        crew: Crew::new(worker, work),
+        context: context.clone(),
+        started: Instant::now(),
+        leaving_since: None,
+        has_news: false,
+    };
+    let mut link = Link { hub, me, announced: None };
+    let (mut writes, mut is_cut_off) = (Vec::new(), false);
+    while service.leaving_since.is_none_or(|since| since.elapsed() < LEAVE_LIMIT) {
+        let round = tokio::time::timeout(round_limit, link.round(std::mem::take(&mut writes)));
+        let outcome = service.attend(round, false).await.and_then(Result::ok);
+        let late = || Err(Error::unavailable(format!("no answer in {round_limit:?}")));
+        match outcome.unwrap_or_else(late) {
+            Ok((view, _)) if !view.registration.as_ref().is_some_and(|theirs| theirs.is_of(registration)) => {
+                return Err(Error::refused("the cluster's registered repository was removed or changed")
+                    .with_hint("start the agent again"));
+            }
+            Ok((view, now)) => {
+                if std::mem::take(&mut is_cut_off) {
+                    tracing::info!("the control collections answer again");
+                }
+                let was_leaving = service.leaving_since.is_some();
+                writes = service.step(&view, now);
+                pulse.beat();
+                if was_leaving && writes.is_empty() && service.agent.holds_nothing() {
+                    return tokio::time::timeout(round_limit, link.hub.withdraw(&link.me))
+                        .await
+                        .unwrap_or(Ok(()));
+                }
+            }
+            Err(error) => {
+                if !std::mem::replace(&mut is_cut_off, true) {
+                    tracing::warn!(%error, "cannot use the control collections; trying on");
+                }
+                service.has_news = false;
+            }
+        }
+        if writes.is_empty() {
+            service.attend(tokio::time::sleep(service.agent.poll()), true).await;
+        }
+    }
+    tracing::warn!("could not hand over in time; the leases will lapse");
+    Ok(())
+}

@@ -1,0 +1,137 @@
+//! One agent, from joining a deployment to leaving it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidemark_coord::{Presence, Pulse, Registration, serve, unique_name};
+
+use super::coverage::BackupList;
+use super::sets::Sets;
+use super::worker::Worker;
+use crate::{Context, Deployment, Error, Repository, Result};
+
+const LEASE_MIN: Duration = Duration::from_secs(2);
+const LEASE_MAX: Duration = Duration::from_secs(3600);
+/// How old the deployment's copy of the backup list may grow.
+const LIST_LIFETIME: Duration = Duration::from_secs(60);
+
+/// How an [`Agent`] works.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AgentOptions {
+    /// How long its work waits for it when it falls silent: 2 seconds to an hour, by default 30 seconds.
+    pub lease: Duration,
+    /// Register its repository in place of another. The agents on that one then stop.
+    pub replace_repository: bool,
+}
+
+impl Default for AgentOptions {
+    fn default() -> Self {
+        Self { lease: Duration::from_secs(30), replace_repository: false }
+    }
+}
+
+impl AgentOptions {
+    /// Refuses values that no agent can work with.
+    pub fn check(&self) -> Result<()> {
+        if (LEASE_MIN..=LEASE_MAX).contains(&self.lease) {
+            return Ok(());
+        }
+        Err(Error::usage("a lease is from 2s to 1h")
+            .with_hint("choose one longer than an election takes, such as 30s"))
+    }
+}
+
+/// Runs jobs from a deployment's [`Queue`](crate::Queue). Any number of them can, on any machines.
+pub struct Agent {
+    deployment: Deployment,
+    repository: Repository,
+    registration: Registration,
+    me: Presence,
+    pulse: Pulse,
+}
+
+impl Agent {
+    /// Creates the control collections and registers `repository`, unless an earlier agent has.
+    /// It is refused if that one registered another.
+    pub async fn join(
+        deployment: &Deployment,
+        repository: &Repository,
+        options: &AgentOptions,
+    ) -> Result<Self> {
+        options.check()?;
+        let (hub, sets) = (deployment.hub(), Sets::new(deployment.source.clone()));
+        let only = hub.patiently(|| sets.of_node()).await?;
+        hub.prepare().await?;
+        let ours = Registration {
+            location: repository.location().into(),
+            id: repository.storage.id().into(),
+            options: repository.store_options.clone(),
+        };
+        let registration = hub.register(&ours, options.replace_repository).await?;
+        if !registration.is_of(&ours) {
+            return Err(Self::refusal(&registration.location, &ours.location));
+        }
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "agent".into());
+        Ok(Self {
+            deployment: deployment.clone(),
+            repository: repository.clone(),
+            registration,
+            me: Presence::new(unique_name(host.trim()), only, options.lease),
+            pulse: Pulse::default(),
+        })
+    }
+
+    #[doc(hidden)]
+    pub fn refusal(registered: &str, given: &str) -> Error {
+        Error::refused(format!("this deployment's agents use the repository at {registered}, and {given} does not hold that one"))
+            .with_hint("leave out --repo, and see that every agent reaches the same storage; --replace-repo moves them all to another")
+    }
+
+    /// Its name in [`Status`](crate::Status).
+    pub fn id(&self) -> &str {
+        &self.me.id
+    }
+
+    /// Whether it has reached a majority of the control collections' servers within one lease.
+    pub fn is_healthy(&self) -> bool {
+        self.pulse.is_within(self.me.lease())
+    }
+
+    /// Works until `context` is cancelled, and then hands its locks over. Call it once.
+    pub async fn run(&self, context: &Context) -> Result<()> {
+        let worker = Arc::new(Worker::new(&self.deployment, &self.repository));
+        let work = Context::default().with_memory(context.budget().bytes()).with_temp_dir(context.temp_dir());
+        let (hub, me, pulse) = (self.deployment.hub(), self.me.clone(), self.pulse.clone());
+        tokio::select! {
+            served = serve(hub, me, &self.registration, worker.clone(), pulse, context, work) => served,
+            () = self.keep_list(&worker) => Ok(()),
+        }
+    }
+
+    async fn keep_list(&self, worker: &Worker) {
+        let mut has_changed = true;
+        loop {
+            if let Err(error) = self.copy_list(has_changed).await {
+                tracing::warn!(%error, "cannot copy the list of backups into the deployment");
+            }
+            has_changed = tokio::time::timeout(LIST_LIFETIME / 2, worker.changed.notified()).await.is_ok();
+        }
+    }
+
+    async fn copy_list(&self, has_changed: bool) -> Result<()> {
+        let hub = self.deployment.hub();
+        if !has_changed && let Some(list) = hub.backups::<BackupList>().await? {
+            // Another agent has seen to it.
+            if hub.rough_now().await? < list.as_of.saturating_add_duration(LIST_LIFETIME / 2) {
+                return Ok(());
+            }
+        }
+        let (as_of, deployment) = (hub.now().await?, self.deployment.source.deployment_id().await?);
+        hub.copy_backups(
+            as_of,
+            &BackupList::of(&self.repository.storage.timeline().await?, deployment, as_of),
+        )
+        .await
+    }
+}

@@ -1,0 +1,9 @@
+//! Agents as real processes on real servers: their jobs, their queue, and their deaths.
+
+mod fleet;
+mod following;
+mod jobs;
+mod operating;
+mod queue;
+mod roles;
+mod takeover;
