@@ -3,7 +3,10 @@
 use serde::{Deserialize, Serialize};
 use tidemark_storage::Verified;
 
-use crate::{BackupId, Context, Deployment, Moment, Period, Problem, Repository, Result, Selection};
+use crate::{
+    BackupId, CompareOptions, Comparison, Context, Deployment, Moment, Period, Problem, Repository, Result,
+    Selection,
+};
 
 /// What [`Repository::verify`] reads, and what it compares with a deployment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -16,7 +19,7 @@ pub struct VerifyOptions {
     pub to: Option<Moment>,
     /// The collections to compare.
     pub selection: Selection,
-    /// As in a comparison.
+    /// As in [`CompareOptions`].
     pub ignore_expiry: bool,
 }
 
@@ -36,6 +39,8 @@ pub struct VerifyReport {
     pub objects: u64,
     /// Their size.
     pub bytes: u64,
+    /// How the deployment compares, if one was given and nothing is damaged.
+    pub comparison: Option<Comparison>,
 }
 
 impl Repository {
@@ -47,11 +52,17 @@ impl Repository {
         against: Option<&Deployment>,
         context: &Context,
     ) -> Result<VerifyReport> {
-        if against.is_some() {
-            return Err(crate::Error::usage("this build cannot compare with a deployment"));
-        }
+        let VerifyOptions { backup, to, selection, ignore_expiry } = options.clone();
         let Verified { problems, gaps, backups, objects, bytes } =
-            context.interruptible(self.storage.verify(options.backup.as_ref(), context)).await?;
-        Ok(VerifyReport { ok: problems.is_empty(), problems, gaps, backups, objects, bytes })
+            context.interruptible(self.storage.verify(backup.as_ref(), context)).await?;
+        let comparison = match against.filter(|_| problems.is_empty()) {
+            Some(deployment) => Some(
+                self.compare(deployment, &CompareOptions { backup, to, selection, ignore_expiry }, context)
+                    .await?,
+            ),
+            None => None,
+        };
+        let ok = problems.is_empty() && comparison.as_ref().is_none_or(|comparison| comparison.ok);
+        Ok(VerifyReport { ok, problems, gaps, backups, objects, bytes, comparison })
     }
 }

@@ -86,7 +86,11 @@ impl Repository {
                 Err(Error::new(ErrorKind::AlreadyExists, format!("backup {id} is published already")))
             }
             Some(Outcome { published: None }) => Err(given_up()),
-            None => present.and(Err(given_up())),
+            None => {
+                // A manifest that stays without an outcome is taken for a sign of damage.
+                self.tidy(vec![manifest_key]).await;
+                present.and(Err(given_up()))
+            }
         }
     }
 

@@ -97,6 +97,13 @@ impl Timeline {
         self.catalog.last_checks.get(&(id.clone(), kind)).map(|checked| &checked.last)
     }
 
+    pub(crate) fn has_failed_no_check(&self, id: &BackupId) -> bool {
+        [CheckKind::Verify, CheckKind::Drill]
+            .into_iter()
+            .filter_map(|kind| self.last_check(id, kind))
+            .all(|check| check.ok)
+    }
+
     /// Damage that was met in the catalog. It may hide backups.
     pub fn unreadable(&self) -> impl Iterator<Item = &Error> {
         self.catalog.unreadable.iter().map(|(_, error)| error)

@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tidemark_model::{Context, Error, ErrorKind, Point, Result};
+use tidemark_model::{Context, Error, Point, Result};
 
+use super::examine::flaw_in;
 use super::retention::{self, Candidate};
 use super::survey::{PRUNE, SILENCE_MAX, Survey, earlier_by};
 use super::sweep::{LockedObject, Swept};
 use crate::format::keys::{self, Key};
 use crate::repository::each;
-use crate::{BackupId, CheckKind, Repository};
+use crate::{BackupId, BackupSummary, Origin, Repository};
 
 /// What a prune keeps. With no rule for backups, it keeps them all and only tidies up.
 ///
@@ -148,7 +149,7 @@ impl Repository {
                 "heal it with `tidemark repair`, or give the backup up with `tidemark delete {id}`"
             )));
         }
-        let (mut report, trims) = self.judge(&survey, options);
+        let (mut report, trims) = self.judge(&survey, &self.incomplete(&survey, context).await?, options);
         if options.dry_run {
             self.suppose(&mut survey, &report, trims);
             report.merged_segments = survey.merges(context).iter().map(|run| run.len() as u64).sum();
@@ -162,10 +163,9 @@ impl Repository {
         let survey = self.survey().await?;
         report = report.with(self.sweep(&survey, options).await?);
         match self.store.clear_uploads(earlier_by(survey.now, options.abandon_after)).await {
-            Err(error) if error.kind() == ErrorKind::Denied => {
-                context.warn(format!("unfinished uploads stay: {error}"))
-            }
-            cleared => report.cleared_uploads = cleared?,
+            Ok(cleared) => report.cleared_uploads = cleared,
+            // It needs a right of its own, and some servers cannot do it.
+            Err(error) => context.warn(format!("unfinished uploads stay: {error}")),
         }
         report.merged_segments = self.merge_segments(&survey, context).await?;
         if report.merged_segments > 0 {
@@ -178,8 +178,35 @@ impl Repository {
         Ok(report)
     }
 
+    /// The backups that would count as the last good ones, though they lack an object.
+    async fn incomplete(&self, survey: &Survey, context: &Context) -> Result<BTreeSet<BackupId>> {
+        let (mut incomplete, mut settled) = (BTreeSet::new(), BTreeSet::new());
+        for backup in survey.timeline.backups().iter().rev() {
+            let series = (&backup.group, retention::kind(backup));
+            if settled.contains(&series) || !survey.timeline.has_failed_no_check(&backup.id) {
+                continue;
+            }
+            let present = match self.packs_of(&backup.id).await.1 {
+                Ok(packs) => self.check_present(packs.iter().flat_map(|pack| &pack.frames)).await,
+                Err(error) => Err(error),
+            };
+            if let Some(damage) = flaw_in(present)? {
+                context.warn(format!("backup {} does not count as good: {damage}", backup.id));
+                incomplete.insert(backup.id.clone());
+            } else {
+                settled.insert(series);
+            }
+        }
+        Ok(incomplete)
+    }
+
     /// The verdicts, and by group the point through which oplog goes.
-    fn judge(&self, survey: &Survey, options: &PruneOptions) -> (PruneReport, BTreeMap<String, Point>) {
+    fn judge(
+        &self,
+        survey: &Survey,
+        incomplete: &BTreeSet<BackupId>,
+        options: &PruneOptions,
+    ) -> (PruneReport, BTreeMap<String, Point>) {
         let (timeline, mut report) =
             (&survey.timeline, PruneReport { dry_run: options.dry_run, ..PruneReport::default() });
         let in_use: BTreeSet<_> =
@@ -187,16 +214,15 @@ impl Repository {
         let mut groups: BTreeMap<_, Vec<_>> =
             timeline.chains.keys().map(|track| (track.group.clone(), Vec::new())).collect();
         for backup in timeline.backups() {
-            let passed = |kind| timeline.last_check(&backup.id, kind).is_none_or(|check| check.ok);
             groups.entry(backup.group.token(&self.secrets)).or_default().push(Candidate {
                 backup,
                 is_pinned: timeline.is_pinned(&backup.id),
                 is_in_use: in_use.contains(&backup.id),
-                is_good: passed(CheckKind::Verify) && passed(CheckKind::Drill),
+                is_good: timeline.has_failed_no_check(&backup.id) && !incomplete.contains(&backup.id),
                 reach: timeline
                     .range_of(backup)
                     .map(|range| range.to)
-                    .filter(|&to| backup.is_base() && Some(to) > backup.own_oplog_end()),
+                    .filter(|&to| Some(to) > unfollowed_end(backup)),
                 reasons: Vec::new(),
             });
         }
@@ -268,6 +294,11 @@ impl Repository {
         catalog.trims.extend(trims);
         survey.timeline = self.timeline_of(catalog, &survey.objects);
     }
+}
+
+/// How far a backup reaches that holds none of the oplog that `follow` saved. A compaction holds some.
+fn unfollowed_end(backup: &BackupSummary) -> Option<Point> {
+    backup.own_oplog_end().filter(|_| backup.origin == Origin::Server).max(backup.point)
 }
 
 impl PruneReport {

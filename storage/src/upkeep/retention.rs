@@ -11,7 +11,7 @@ pub(super) struct Candidate<'a> {
     pub backup: &'a BackupSummary,
     pub is_pinned: bool,
     pub is_in_use: bool,
-    /// It failed neither its last verification nor its last drill.
+    /// Nothing is known to be wrong with it.
     pub is_good: bool,
     /// The last point that it gives, if saved oplog carries it on.
     pub reach: Option<Point>,
@@ -30,11 +30,11 @@ impl Candidate<'_> {
     fn is_kept_base(&self) -> bool {
         !self.reasons.is_empty() && self.backup.is_base()
     }
+}
 
-    /// Only backups of one kind can stand in for each other.
-    fn kind(&self) -> (bool, bool) {
-        (self.backup.origin == Origin::Import, self.backup.consistency == Consistency::None)
-    }
+/// Only backups of one kind can stand in for each other.
+pub(super) fn kind(backup: &BackupSummary) -> (bool, bool) {
+    (backup.origin == Origin::Import, backup.consistency == Consistency::None)
 }
 
 /// Gives reasons to those of a `group`, oldest first, that stay. Returns the point through which
@@ -52,9 +52,11 @@ pub(super) fn decide(group: &mut [Candidate<'_>], options: &PruneOptions, now: T
     }
     // Each rule runs twice, so that a backup that failed a check never takes a good one's place.
     for only_good in [false, true] {
-        for kind in [(false, false), (false, true), (true, false), (true, true)] {
-            let series =
-                group.iter_mut().rev().filter(|other| other.kind() == kind && (other.is_good || !only_good));
+        for wanted in [(false, false), (false, true), (true, false), (true, true)] {
+            let series = group
+                .iter_mut()
+                .rev()
+                .filter(|other| kind(other.backup) == wanted && (other.is_good || !only_good));
             apply_rules(
                 &mut series.collect::<Vec<_>>(),
                 options,
@@ -105,7 +107,7 @@ fn oplog_start(group: &[Candidate<'_>], options: &PruneOptions, now: Timestamp) 
             .min(),
     };
     // However old it is, the newest state stays.
-    let exact = group.iter().filter(|candidate| candidate.kind() == (false, false));
+    let exact = group.iter().filter(|candidate| kind(candidate.backup) == (false, false));
     let newest = exact.filter_map(|candidate| Some((candidate.is_good, candidate.backup.point?))).max();
     wanted.into_iter().chain(newest.map(|(_, point)| point)).min()
 }
@@ -114,7 +116,11 @@ fn oplog_start(group: &[Candidate<'_>], options: &PruneOptions, now: Timestamp) 
 fn bases(group: &[Candidate<'_>], start: Point, only_good: bool) -> Vec<usize> {
     let counts = |&at: &usize| group[at].reach >= Some(start) && (group[at].is_good || !only_good);
     let mut bases: Vec<usize> = (0..group.len()).filter(counts).collect();
-    bases.drain(..bases.iter().rposition(|&at| group[at].backup.point <= Some(start)).unwrap_or(0));
+    let early = bases.iter().copied().filter(|&at| group[at].backup.point <= Some(start));
+    // An idle deployment gives several backups one point. One that stays anyway will do.
+    if let Some(first) = early.max_by_key(|&at| (group[at].backup.point, !group[at].reasons.is_empty())) {
+        bases.retain(|&at| at == first || group[at].backup.point > Some(start));
+    }
     let mut covered = None;
     bases.retain(|&at| {
         let adds = group[at].reach > covered;

@@ -120,6 +120,17 @@ async fn nothing_stands_in_for_a_pinned_a_good_or_a_complete_backup() {
 }
 
 #[tokio::test]
+async fn a_newest_backup_that_lost_a_pack_is_not_trusted_though_nobody_verified_it() {
+    let (repository, store) = in_memory(None).await;
+    for second in [10, 20, 30] {
+        backup(&repository, second).await;
+    }
+    store.delete(&keys(&store, "backups/").await.pop().unwrap()).await.unwrap();
+    prune(&repository, |options| options.keep_last = Some(1)).await;
+    assert_eq!(seconds(&repository).await, [20, 30]);
+}
+
+#[tokio::test]
 async fn every_point_that_is_to_be_kept_reads_the_same_entries_afterwards() {
     const HOUR: u32 = 3600;
     for seed in 0..40 {
@@ -204,6 +215,25 @@ async fn old_oplog_goes_and_the_base_of_the_rest_stays() {
     assert_eq!(seconds(&repository).await, [zero + 3 * DAY, zero + 9 * DAY]);
     assert_eq!(ranges(&repository).await, [(zero + 3 * DAY, zero + 10 * DAY)]);
     assert_eq!(keys(&store, "oplog/").await.len(), 7);
+}
+
+#[tokio::test]
+async fn a_compaction_that_holds_kept_oplog_stays() {
+    let ((repository, _), zero) = (in_memory(None).await, now() - 100);
+    for (second, origin) in
+        [(zero, Origin::Compaction), (zero + 20, Origin::Server), (zero + 40, Origin::Server)]
+    {
+        backup_with(&repository, second, |manifest| {
+            manifest.origin = origin;
+            manifest.sets[0].oplog.as_mut().unwrap().span = span(second - 1, second + 10);
+        })
+        .await;
+    }
+    prune(&repository, |options| {
+        (options.keep_last, options.keep_oplog) = (Some(1), Some(Duration::from_secs(3600)))
+    })
+    .await;
+    assert_eq!(seconds(&repository).await, [zero, zero + 40]);
 }
 
 #[tokio::test]

@@ -1,5 +1,5 @@
 use serde_json::json;
-use tidemark::{BackupId, ErrorKind, Moment, Problem, Result, VerifyOptions, VerifyReport};
+use tidemark::{BackupId, Error, ErrorKind, Moment, Problem, Result, VerifyOptions, VerifyReport};
 
 use crate::flags::{self, SelectionFlags};
 use crate::format;
@@ -34,6 +34,10 @@ impl Args {
         options.backup = self.backup.clone();
         options.to = self.to;
         options.selection = self.selection.selection()?;
+        if self.against.is_none() && !options.selection.is_everything() {
+            return Err(Error::usage("--include and --exclude choose what --against compares")
+                .with_hint("leave them out, or give --backup ID to read less"));
+        }
         options.ignore_expiry = self.ignore_expiry;
         Ok(options)
     }
@@ -71,6 +75,14 @@ pub fn text(report: &VerifyReport) -> String {
         report.gaps.iter().map(|gap| format!("Gap        no oplog was saved from {}\n", super::period(gap))),
     );
     text += &problems(&report.problems);
+    if let Some(comparison) = &report.comparison {
+        text += &format!(
+            "Compared   {} documents in {} collections\n",
+            format::count(comparison.documents),
+            comparison.collections
+        );
+        text.extend(comparison.differences.iter().map(|difference| format!("Differs    {difference}\n")));
+    }
     text + match (report.ok, report.problems.is_empty()) {
         (true, _) => "No problem was found",
         (false, true) => "What is stored is sound, and the deployment differs from it",
