@@ -31,8 +31,8 @@ pub struct SourceSet {
     pub name: String,
     pub kind: SetKind,
     pub members: ReplicaSet,
-    /// Whether other shards hold users' data too, which is when 8.0 guards direct reads.
-    is_one_of_several_shards: bool,
+    /// Whether its cluster has. From 8.0 that guards direct reads, of the config servers' routing too.
+    has_several_shards: bool,
 }
 
 #[derive(Clone)]
@@ -61,7 +61,7 @@ impl Source {
         let name =
             if self.connection.layout() == Topology::ReplicaSet { self.connection.label() } else { "all" };
         let members = ReplicaSet::new(self.connection.clone(), &self.connection, &self.policy);
-        SourceSet { name: name.to_owned(), kind: SetKind::Whole, members, is_one_of_several_shards: false }
+        SourceSet { name: name.to_owned(), kind: SetKind::Whole, members, has_several_shards: false }
     }
 
     /// The sets that have an oplog of their own, as of now; the config servers come first.
@@ -78,8 +78,7 @@ impl Source {
                 rawdoc! { "find": "shards", "sort": { "_id": 1 }, "readConcern": { "level": "majority" } },
             )
             .await?;
-        let holds_data = shards.iter().any(|shard| shard.get_str("_id").is_ok_and(|id| id == CONFIG_SET));
-        let mut sets = vec![self.set_at(CONFIG_SET, config_address, holds_data && shards.len() > 1)?];
+        let mut sets = vec![self.set_at(CONFIG_SET, config_address, shards.len() > 1)?];
         for shard in &shards {
             if shard.get_str("_id")? != CONFIG_SET {
                 sets.push(self.set_at(shard.get_str("_id")?, shard.get_str("host")?, shards.len() > 1)?);
@@ -89,7 +88,7 @@ impl Source {
     }
 
     /// `address` is `SET/HOST,HOST`.
-    fn set_at(&self, name: &str, address: &str, is_one_of_several_shards: bool) -> Result<SourceSet> {
+    fn set_at(&self, name: &str, address: &str, has_several_shards: bool) -> Result<SourceSet> {
         let (set, hosts) = address
             .split_once('/')
             .ok_or_else(|| Error::failed(format!("the shard {name} is not a replica set")))?;
@@ -109,7 +108,7 @@ impl Source {
                 }
             })?;
         let members = ReplicaSet::new(connection, &self.connection, &self.policy);
-        Ok(SourceSet { name: name.to_owned(), kind, members, is_one_of_several_shards })
+        Ok(SourceSet { name: name.to_owned(), kind, members, has_several_shards })
     }
 
     /// The sets, once each has shown that it can be read directly, oplog included.
@@ -163,8 +162,7 @@ impl Source {
 impl SourceSet {
     async fn check_access(&self) -> Result<()> {
         let connection = self.members.connection();
-        let needs_direct_role =
-            self.is_one_of_several_shards && connection.version() >= Version::new(8, 0, 0);
+        let needs_direct_role = self.has_several_shards && connection.version() >= Version::new(8, 0, 0);
         let check = async {
             connection
                 .query("local", rawdoc! { "find": "oplog.rs", "projection": { "ts": 1 }, "limit": 1 })
@@ -188,23 +186,22 @@ impl SourceSet {
         })
     }
 
+    /// All that a cluster needs, so that one refusal does not lead to the next.
     fn how_to_grant(&self, version: Version) -> String {
+        let grant = |roles: &str| format!(r#"db.getSiblingDB("admin").grantRolesToUser("USER", {roles})"#);
+        if self.kind == SetKind::Whole {
+            return format!("grant the role: {}", grant(r#"["backup"]"#));
+        }
         let roles = if version >= Version::new(8, 0, 0) {
             r#"["backup", "directShardOperations"]"#
         } else {
             r#"["backup"]"#
         };
-        match self.kind {
-            SetKind::Whole => {
-                r#"grant the role: db.getSiblingDB("admin").grantRolesToUser("USER", ["backup"])"#.into()
-            }
-            SetKind::Config => {
-                format!(r#"through mongos, run db.getSiblingDB("admin").grantRolesToUser("USER", {roles})"#)
-            }
-            SetKind::Shard => format!(
-                "on the primary of each shard, run\n  db.getSiblingDB(\"admin\").createUser({{ user: \"tidemark\", pwd: passwordPrompt(), roles: {roles} }})\n\
-                 then pass --shard-user tidemark, with the password in TIDEMARK_SHARD_PASSWORD or --shard-password-file"
-            ),
-        }
+        format!(
+            "through mongos, run\n  {}\nand on the primary of each shard\n  \
+             db.getSiblingDB(\"admin\").createUser({{ user: \"tidemark\", pwd: passwordPrompt(), roles: {roles} }})\n\
+             then pass --shard-user tidemark, with the password in TIDEMARK_SHARD_PASSWORD or --shard-password-file",
+            grant(roles)
+        )
     }
 }
