@@ -122,15 +122,17 @@ impl Timeline {
             (Some(own), None) => own.settled.point,
             (None, _) => from,
         });
-        let reach = reaches.min().unwrap_or(from).max(from);
+        let reach = reaches.clone().min().unwrap_or(from).max(from);
+        // The oplog of a removed shard can stop short of the break that its removal is.
+        let furthest = reaches.max().unwrap_or(from).max(from);
         let breaks = self.catalog.breaks.get(&backup.group.token(&self.secrets));
-        let met = breaks.into_iter().flatten().filter(|met| from < met.at && met.at <= reach.next());
+        let met = breaks.into_iter().flatten().filter(|met| from < met.at && met.at <= furthest.next());
         let first = met.min_by_key(|met| met.at);
         Some(Range {
             group: backup.group.clone(),
             label: backup.label.clone(),
             from,
-            to: first.map_or(reach, |met| met.at.previous()),
+            to: first.map_or(reach, |met| met.at.previous().min(reach)),
             ended_by: first.map(|met| met.reason.clone()),
         })
     }
