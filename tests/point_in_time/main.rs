@@ -1,0 +1,8 @@
+//! Any moment of a replica set comes back exactly, on real servers.
+
+mod accident;
+mod catalog;
+mod gaps;
+mod large;
+mod support;
+mod traffic;
