@@ -20,7 +20,7 @@ async fn the_real_tools_load_the_zoo() {
 
     let mut mongorestore = Command::new("mongorestore");
     pipe(
-        &mut cli.command(&["export", "--out", "-"]),
+        &mut cli.command(&["export", "--out", "-", "--quiet"]),
         mongorestore.args(["--uri", target.uri(), "--archive"]).args(EXACTLY),
     );
     assert_same(&source, &target).await;
@@ -63,7 +63,9 @@ async fn json_lines(cli: &Cli, source: &Deployment, target: &Deployment) {
         let (saved, loaded) =
             (documents(source, &namespace, None).await, documents(target, &namespace, None).await);
         assert_eq!(loaded.len(), if name == "values" { 5 } else { saved.len() });
-        for document in loaded {
+        // JSON has one NaN, and mongoimport's has other bits than ours.
+        for document in loaded.into_iter().filter(|document| !document.get_f64("_id").is_ok_and(f64::is_nan))
+        {
             assert!(saved.contains(&document), "{namespace} has changed: {document:?}");
         }
     }
@@ -152,7 +154,7 @@ async fn mistakes_are_explained(cli: &Cli) {
 }
 
 async fn damage_leaves_nothing_behind(cli: &Cli) {
-    for pack in files(&cli.repo().join("data")) {
+    for pack in files(&cli.repo()).into_iter().filter(|file| file.to_string_lossy().contains("/pack-")) {
         fs::write(&pack, vec![0; fs::metadata(&pack).unwrap().len() as usize]).unwrap();
     }
     let before = files(cli.folder());

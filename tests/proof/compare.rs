@@ -39,7 +39,7 @@ async fn each_kind_of_difference_is_named() {
         doc! { "dropIndexes": "indexed", "index": "plane" },
         doc! { "createIndexes": "indexed", "indexes": [{ "name": "more", "key": { "more": 1 } }] },
         doc! { "collMod": "indexed", "index": { "name": "expiry", "expireAfterSeconds": 60 } },
-        doc! { "collMod": "tuned", "validationAction": "error" },
+        doc! { "collMod": "validated", "validationAction": "warn" },
         doc! { "drop": "empty" },
         doc! { "create": "added" },
         doc! { "drop": "dangling view" },
@@ -69,7 +69,7 @@ async fn each_kind_of_difference_is_named() {
             "zoo.indexed: 1 document is missing from the deployment (_id 7)",
             "zoo.indexed: 1 document is changed (_id 8)",
             r#"zoo.indexed: 1 document is not in the backup (_id "new")"#,
-            r#"zoo.tuned: validationAction is "warn" in the backup and "error" in the deployment"#,
+            r#"zoo.validated: validationAction is "error" in the backup and "warn" in the deployment"#,
         ]
     );
 

@@ -110,13 +110,16 @@ async fn a_given_deployment_must_be_empty_and_is_emptied_again() {
     assert_eq!(namespaces(&target).await, [""; 0]);
 
     import_sessions(&cli, false).await;
-    damage(&cli.repo().join("data"));
+    damage_packs(&cli.repo());
     assert!(problems(&cli, &drill[1..]).await.contains("damaged"));
 }
 
-fn damage(path: &Path) {
+fn damage_packs(path: &Path) {
     if path.is_dir() {
-        return entries(path).iter().for_each(|entry| damage(entry));
+        return entries(path).iter().for_each(|entry| damage_packs(entry));
+    }
+    if !path.to_string_lossy().contains("/pack-") {
+        return;
     }
     let mut bytes = fs::read(path).unwrap();
     let middle = bytes.len() / 2;

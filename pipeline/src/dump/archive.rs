@@ -31,7 +31,8 @@ struct Open {
 pub fn read(mut stream: Stream<'_>, name: &str, receiver: &mut dyn Receiver) -> Result<Option<String>> {
     let mut is_compressed = false;
     for _ in 0..COMPRESSION_LAYERS_MAX {
-        let (codec, sniffed) = Codec::sniff(stream).map_err(|error| cannot_read(name, &error))?;
+        let (codec, sniffed) = Codec::sniff(stream)
+            .map_err(|error| Input::new(Box::new(io::empty()), name, is_compressed).unreadable(&error))?;
         stream = codec.decode(sniffed).map_err(|error| cannot_read(name, &error))?;
         is_compressed |= codec != Codec::Plain;
     }

@@ -117,7 +117,8 @@ impl<'a> Input<'a> {
             .with_hint(DAMAGE_HINT)
     }
 
-    fn unreadable(&self, error: &io::Error) -> Error {
+    /// What a decoder rejects is damage, and what the system does is not.
+    pub fn unreadable(&self, error: &io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => self.damaged("it is cut short"),
             _ if error.raw_os_error().is_some() => cannot_read(&self.name, error),

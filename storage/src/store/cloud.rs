@@ -81,14 +81,12 @@ impl CloudStore {
     fn failure(&self, verb: &str, key: &str, error: &object_store::Error) -> Error {
         use object_store::Error::{Generic, NotFound, PermissionDenied, Unauthenticated};
         let message = format!("cannot {verb} {}/{key}: {}", self.location, without_queries(error));
-        // A listing, and a delete on Azure, give their status only in words.
-        let says = |statuses: &[&str]| statuses.iter().any(|status| message.contains(status));
         if matches!(error, PermissionDenied { .. } | Unauthenticated { .. })
-            || says(&["401 Unauthorized", "403 Forbidden", "code: 403"])
+            || mentions(error, &["401 Unauthorized", "403 Forbidden", "code: 403"])
         {
             Error::new(ErrorKind::Denied, message)
                 .with_hint(format!("check {}, and the rights of that login", self.login))
-        } else if matches!(error, NotFound { .. }) || says(&["404 Not Found"]) {
+        } else if matches!(error, NotFound { .. }) || mentions(error, &["404 Not Found"]) {
             Error::failed(message).with_hint("create the bucket or container first")
         } else if matches!(error, Generic { .. }) {
             Error::unavailable(message)
@@ -111,6 +109,12 @@ impl CloudStore {
 /// The default's ten tries are over in half a minute, well before its limit of three minutes.
 fn retry() -> RetryConfig {
     RetryConfig { max_retries: 30, retry_timeout: Duration::from_secs(180), ..RetryConfig::default() }
+}
+
+/// The library gives many statuses and codes only in words.
+fn mentions(error: &object_store::Error, phrases: &[&str]) -> bool {
+    let text = error.to_string();
+    phrases.iter().any(|phrase| text.contains(phrase))
 }
 
 /// An error quotes its request's URL, whose query may be a shared access signature.
@@ -161,12 +165,13 @@ impl Store for CloudStore {
     }
 
     async fn read(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
+        // The store's refusal, and the library's own of an empty answer.
+        const PAST_THE_END: [&str; 2] = ["416 Range Not Satisfiable", "Wanted range starting at"];
         let options = GetOptions { range: range.map(GetRange::Bounded), ..GetOptions::default() };
         match async { self.objects.get_opts(&key.into(), options).await?.bytes().await }.await {
             Ok(content) => Ok(content),
             Err(object_store::Error::NotFound { .. }) => Err(not_found(key)),
-            // The status is not offered in any other form.
-            Err(error) if error.to_string().contains("416 Range Not Satisfiable") => Ok(Bytes::new()),
+            Err(error) if mentions(&error, &PAST_THE_END) => Ok(Bytes::new()),
             Err(error) => Err(self.failure("read", key, &error)),
         }
     }
@@ -186,9 +191,8 @@ impl Store for CloudStore {
         match self.objects.delete(&key.into()).await {
             Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
             Err(error) => {
-                let is_retained = RETAINED.iter().any(|code| error.to_string().contains(code));
                 let failure = self.failure("delete", key, &error);
-                Err(if is_retained { Error::refused(failure) } else { failure })
+                Err(if mentions(&error, &RETAINED) { Error::refused(failure) } else { failure })
             }
         }
     }
