@@ -118,7 +118,11 @@ impl Repository {
         let (name, secrets) = (key.to_string(), self.secrets_for(key));
         let content =
             workers::run(move || object::encode_record(&name, &document, secrets.as_deref())).await?;
-        self.create_object(key, content).await
+        if self.create_object(key, content.clone()).await? {
+            return Ok(true);
+        }
+        // A write whose reply was lost finds itself when it is sent again. Its random salt tells it from another's.
+        Ok(self.store.read(&key.to_string(), None).await.is_ok_and(|found| found == content))
     }
 
     pub(crate) async fn create_object(&self, key: &Key, content: Bytes) -> Result<bool> {

@@ -76,6 +76,7 @@ async fn first_backup(scene: &Scene, side: &str, prepare: impl Fn() -> Cli) {
     kill_at_each_step(side, &["backup"], prepare, async |cli| {
         assert_sound_or_absent(scene, cli).await;
         cli.text(&["backup"]).await;
+        cli.text(&["prune", "--grace", "0s", "--abandon-after", "0s"]).await;
         assert!(!cli.backups().await.is_empty());
         scene.assert_sound(cli).await;
     })

@@ -6,6 +6,9 @@ use tidemark_oplog::apply_update;
 
 use super::{binary, documents, every_type, is_framed, stream};
 
+/// An update stops once it is past four times the largest document, which the item that it is writing can overshoot.
+const RESULT_BYTES_MAX: usize = 5 * raw::DOCUMENT_BYTES_MAX;
+
 pub fn check(input: &[u8]) {
     let documents = documents(input);
     let Some((first, updates)) = documents.split_first() else { return };
@@ -15,7 +18,7 @@ pub fn check(input: &[u8]) {
         if apply_update(&document, update, &mut out).is_err() {
             return;
         }
-        assert!(out.len() <= raw::DOCUMENT_BYTES_MAX, "an update made a document of {} bytes", out.len());
+        assert!(out.len() <= RESULT_BYTES_MAX, "an update made a document of {} bytes", out.len());
         assert!(!is_sound || is_framed(&out), "an update made a malformed document");
         document = out;
     }

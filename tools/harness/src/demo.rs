@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use bson::doc;
 use serde_json::Value;
-use tidemark_testbed::{Cli, Deployment, assert_same_at, documents, parse_point, traffic};
+use tidemark_testbed::{Cli, Deployment, assert_same_at, documents, format_point, parse_point, traffic};
 
 use crate::{Common, datasets::Dataset};
 
@@ -31,7 +31,7 @@ pub async fn run(Args { common }: Args) {
     let megabytes = |field: &str| backup[field].as_f64().unwrap() / 1e6;
     let speed = |report: &Value, seconds: f64| {
         let (count, size) = (&report["documents"], megabytes("bytes"));
-        format!("{count} documents ({size:.0} MB) in {seconds:.2} s: {:.0} MB/s", size / seconds)
+        format!("{count} documents ({size:.0} MB) in {seconds:.2} s: {:.1} MB/s", size / seconds)
     };
     println!("   {}, stored in {:.0} MB", speed(&backup, seconds), megabytes("stored_bytes"));
     writes.advance(50).await;
@@ -41,8 +41,9 @@ pub async fn run(Args { common }: Args) {
     let id = backup["id"].as_str().unwrap();
     let (restore, seconds) = show(&cli, &["restore", "--uri", target.uri(), "--backup", id]).await;
     println!("   {}, with indexes", speed(&restore, seconds));
-    assert_same_at(&source, &target, parse_point(&backup["point"])).await;
-    println!("   Every document equals, byte for byte, the source's own snapshot at {}", backup["point"]);
+    let point = parse_point(&backup["point"]);
+    assert_same_at(&source, &target, point).await;
+    println!("   Every document equals, byte for byte, the source's own snapshot at {}", format_point(point));
 
     recover(&cli, &source).await;
 }
