@@ -63,6 +63,11 @@ impl View {
         }
     }
 
+    /// Whether anything waits for an agent, now or later.
+    pub fn has_work(&self) -> bool {
+        self.follow.is_some() || !self.jobs.is_empty() || !self.schedules.is_empty()
+    }
+
     pub fn all_locks(&self) -> impl Iterator<Item = &Lock> {
         self.locks.values().chain(self.follow_leases.values())
     }

@@ -242,19 +242,21 @@ async fn agents(deployment: &Deployment, repository: Option<&Repository>) -> Fou
         Err(error) if error.kind() == ErrorKind::Denied => Default::default(),
         view => view?,
     };
-    let (Some(registered), now) = (&view.registration, hub.rough_now().await?) else {
+    let now = hub.rough_now().await?;
+    let alive = view.agents.iter().filter(|agent| agent.is_alive(now)).count();
+    if alive == 0 && view.has_work() {
+        return Err(Error::failed("there is work, and no agent is alive")
+            .with_hint("start one with `tidemark agent`"));
+    }
+    let Some(registered) = &view.registration else {
         return match missing_right {
             Some(right) => fine(format!("none is in sight, and this user could not run one: {right}")),
             None => fine("none has run here, and this user may run one"),
         };
     };
-    let alive = view.agents.iter().filter(|agent| agent.is_alive(now)).count();
     let is_theirs =
         |ours: &Repository| ours.location() == registered.location && ours.storage.id() == registered.id;
-    if alive == 0 && (view.follow.is_some() || !view.jobs.is_empty() || !view.schedules.is_empty()) {
-        Err(Error::failed("there is work, and no agent is alive")
-            .with_hint("start one with `tidemark agent`"))
-    } else if let Some(right) = missing_right {
+    if let Some(right) = missing_right {
         risky(format!("{right}, so it can neither queue jobs nor take the agents' lock"), hub.how_to_grant())
     } else if repository.is_some_and(|ours| !is_theirs(ours)) {
         risky(

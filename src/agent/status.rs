@@ -143,6 +143,7 @@ impl Status {
         let ended = hub.ended_jobs(ENDED_JOBS_SHOWN).await?;
         self.time = timestamp(now);
         self.locks = view.all_locks().filter(|lock| lock.is_held(now)).map(LockInfo::of).collect();
+        let has_work = view.has_work();
         let View { registration, agents, follow_leases, mut jobs, schedules, follow, .. } = view;
         let alive = agents.into_iter().filter(|agent| agent.is_alive(now));
         self.agents.extend(alive.map(|agent| AgentInfo {
@@ -154,7 +155,7 @@ impl Status {
         }));
         // A job can end between the two reads.
         jobs.retain(|job| ended.iter().all(|ended| ended.id != job.id));
-        if self.agents.is_empty() && (follow.is_some() || !jobs.is_empty() || !schedules.is_empty()) {
+        if self.agents.is_empty() && has_work {
             self.warnings
                 .push("there is work, and no agent is alive; start one with `tidemark agent`".into());
         }

@@ -64,7 +64,8 @@ impl Queue {
             .partition(|lock| job.is_run(lock.run.as_ref()));
         let holder =
             others.iter().find(|lock| lock.replset == job.spec.lock).and_then(|lock| lock.run.as_ref());
-        if let Some(run) = holder.filter(|run| told.waits_for.as_ref() != Some(&run.job)) {
+        if let Some(run) = holder.filter(|run| run.job != job.id && told.waits_for.as_ref() != Some(&run.job))
+        {
             context.notice(format!("waiting for {} to end", run.job));
             told.waits_for = Some(run.job.clone());
         }

@@ -33,14 +33,15 @@ async fn agents_run_every_kind_of_job_with_their_own_secrets() {
     assert_eq!(compacted["documents"], 999);
     assert_eq!(run(&["verify"]).await["ok"], true);
     assert_eq!(run(&["drill"]).await["ok"], true);
+    let newest = run(&["backup"]).await;
     let pruned = run(&["prune", "--keep-last", "1"]).await;
-    assert_eq!(items(&pruned["removed"]).len(), 1);
+    assert_eq!(items(&pruned["removed"]).len(), 2);
     run(&["copy", "--to-repo", "mirror"]).await;
     let mirror = submitter.folder().join("mirror");
     let mirrored = fleet.cli.json(&["list", "--repo", mirror.to_str().unwrap()]).await;
-    assert_eq!(mirrored["backups"][0]["id"], compacted["id"]);
+    assert_eq!(mirrored["backups"][0]["id"], newest["id"]);
 
-    let packs = std::fs::read_dir(fleet.cli.repo().join("backups").join(text(&compacted["id"]))).unwrap();
+    let packs = std::fs::read_dir(fleet.cli.repo().join("backups").join(text(&newest["id"]))).unwrap();
     let packs = packs.flatten().filter(|file| file.file_name().to_string_lossy().starts_with("pack-"));
     packs.for_each(|pack| std::fs::remove_file(pack.path()).unwrap());
     let damaged = submitter.exits(3, &["submit", "verify", "--wait", "--json"]).await;

@@ -42,11 +42,14 @@ async fn later_agents_use_the_registered_repository_and_no_other() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_agent_with_a_node_takes_only_that_members_set() {
+async fn an_agent_with_a_node_takes_only_its_set_and_needs_no_oplog_notes() {
     let source = Deployment::sharded(1).await;
     load_orders(&source, 100).await;
     let mut fleet = Fleet::new(cli(source.uri()));
     for set in [&source.shards()[0], source.set()] {
+        // As on a managed service. The idle shard's own no-op must do.
+        let forbid = doc! { "failCommands": ["appendOplogNote"], "errorCode": 13 };
+        set.members()[0].fail_point("failCommand", "alwaysOn", forbid).await;
         fleet.add(1, &["--node", &set.members()[0].host()]).await;
     }
     assert_eq!(fleet.cli.json(&["submit", "backup", "--wait"]).await["documents"], 100);

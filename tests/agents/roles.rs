@@ -61,8 +61,8 @@ async fn each_documented_role_is_enough_on_a_replica_set() {
     fleet.ends(&job, "cancelled").await;
     assert!(!fleet.logs().contains("s3cret-word"));
 
-    // As on a managed service: no writes to `admin`, and no `appendOplogNote`.
-    let roles = ["readAnyDatabase", "read@local", "read@config", "readWrite@tidemark"];
+    // As on a managed service: no writes to `admin`.
+    let roles = ["backup", "readWrite@tidemark"];
     let mut managed = Fleet::new(cli(&user("managed", &roles).await).env("TIDEMARK_CONTROL_DB", "tidemark"));
     managed.add(1, &[]).await;
     let backup = managed.cli.json(&["submit", "backup", "--wait"]).await;

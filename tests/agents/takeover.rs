@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use tidemark_storage::{OpenOptions, Repository};
 use tidemark_testbed::{Deployment, Signal, assert_same_at, parse_point, traffic, wait_for, wait_until};
 
 use crate::fleet::{ENDLESS_BACKUP, Fleet, SHORT_LEASE, get, items, load_orders, text};
@@ -17,12 +18,11 @@ async fn assert_restores_last(fleet: &Fleet, source: &Deployment, target: &Deplo
     assert_same_at(source, target, parse_point(&backup["point"])).await;
 }
 
-/// The names under which the running backup has checkpoints: its plan, and one for each holder.
-fn checkpoints(fleet: &Fleet) -> usize {
-    let list = |folder| std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let files = list(fleet.cli.repo().join("checkpoints")).flat_map(|backup| list(backup.path()));
-    let names = files.filter_map(|file| Some(file.file_name().to_str()?.split_once('-')?.0.to_owned()));
-    names.collect::<BTreeSet<_>>().len()
+async fn has_checkpoint_of_shard0(fleet: &Fleet) -> bool {
+    let storage =
+        Repository::open(fleet.cli.repo().to_str().unwrap(), &OpenOptions::default()).await.unwrap();
+    let Some(backup) = storage.unfinished().await.unwrap().pop() else { return false };
+    storage.checkpoint_names(&backup).await.unwrap().iter().any(|name| name.starts_with("set0001-"))
 }
 
 /// Sends `signal` to the leader and then, once it has a checkpoint, to a shard's holder.
@@ -40,7 +40,7 @@ async fn survive(signal: Signal) {
     assert_eq!(holders.iter().collect::<BTreeSet<_>>().len(), 3, "the sets are spread: {holders:?}");
     let (leader, worker) = (holders[0], holders[1]);
     fleet.agents[leader].signal(signal);
-    wait_until("both shards' checkpoints", || async { checkpoints(&fleet) >= 3 }).await;
+    wait_until("a checkpoint of shard0", || has_checkpoint_of_shard0(&fleet)).await;
     fleet.agents[worker].signal(signal);
     fleet.holder("config", "backup", Some(leader)).await;
     let heir = fleet.holder("shard0", "backup", Some(worker)).await;
