@@ -64,6 +64,10 @@ pub(super) fn decide(group: &mut [Candidate<'_>], options: &PruneOptions, now: T
             );
         }
     }
+    for candidate in group.iter_mut().filter(|candidate| !candidate.is_good && !candidate.reasons.is_empty())
+    {
+        candidate.keep("not counted as good");
+    }
     let start = oplog_start(group, options, now)?;
     let mut needed: Vec<usize> =
         [false, true].into_iter().flat_map(|only_good| bases(group, start, only_good)).collect();
@@ -114,7 +118,11 @@ fn oplog_start(group: &[Candidate<'_>], options: &PruneOptions, now: Timestamp) 
 
 /// The fewest backups that saved oplog carries over all that it reaches from `start` on.
 fn bases(group: &[Candidate<'_>], start: Point, only_good: bool) -> Vec<usize> {
-    let counts = |&at: &usize| group[at].reach >= Some(start) && (group[at].is_good || !only_good);
+    // Oplog that only leads up to a kept backup, as after a compaction, adds no point.
+    let is_given =
+        group.iter().any(|other| other.is_good && other.is_kept_base() && other.backup.point == Some(start));
+    let needed = Some(if is_given { start.next() } else { start });
+    let counts = |&at: &usize| group[at].reach >= needed && (group[at].is_good || !only_good);
     let mut bases: Vec<usize> = (0..group.len()).filter(counts).collect();
     let early = bases.iter().copied().filter(|&at| group[at].backup.point <= Some(start));
     // An idle deployment gives several backups one point. One that stays anyway will do.

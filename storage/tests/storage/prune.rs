@@ -218,6 +218,19 @@ async fn old_oplog_goes_and_the_base_of_the_rest_stays() {
 }
 
 #[tokio::test]
+async fn a_compaction_of_all_saved_oplog_frees_its_base() {
+    let (repository, store) = in_memory(None).await;
+    backup(&repository, 10).await;
+    follow(&repository, 10, 20).await;
+    backup_with(&repository, 20, |manifest| manifest.origin = Origin::Compaction).await;
+    prune(&repository, |options| options.keep_last = Some(1)).await;
+    assert_eq!((ranges(&repository).await, keys(&store, "oplog/").await.len()), (vec![(20, 20)], 0));
+    follow(&repository, 20, 30).await;
+    assert_eq!(ranges(&repository).await, [(20, 30)]);
+    assert!(repository.verify(None, &Context::default()).await.unwrap().problems.is_empty());
+}
+
+#[tokio::test]
 async fn a_compaction_that_holds_kept_oplog_stays() {
     let ((repository, _), zero) = (in_memory(None).await, now() - 100);
     for (second, origin) in

@@ -66,7 +66,7 @@ impl Args {
 
 pub fn text(report: &VerifyReport) -> String {
     let mut text = format!(
-        "Read       {} backups, {} objects, {}\n",
+        "Backups    {}\nRead       {} objects, {}\n",
         format::count(report.backups),
         format::count(report.objects),
         format::bytes(report.bytes)
