@@ -61,8 +61,8 @@ impl Capture {
             return Ok(is_wanted);
         };
         let mut any = false;
-        copy_around(operation.bytes, b"o", out, |out| {
-            copy_around(operation.object, b"applyOps", out, |out| {
+        copy_around(operation.bytes, kind::DOCUMENT, b"o", out, |out| {
+            copy_around(operation.object, kind::ARRAY, b"applyOps", out, |out| {
                 let array = raw::open_document(out);
                 for item in raw::elements(items) {
                     let (item, start) = (item?, out.len());
@@ -123,9 +123,10 @@ impl Capture {
     }
 }
 
-/// Copies `document`, but lets `write` supply the value of the field `name`.
+/// Copies `document`, but lets `write` supply the value, of type `kind`, of the field `name`.
 fn copy_around(
     document: &[u8],
+    kind: u8,
     name: &[u8],
     out: &mut Vec<u8>,
     mut write: impl FnMut(&mut Vec<u8>) -> Result<()>,
@@ -136,7 +137,7 @@ fn copy_around(
         if field.name != name {
             raw::push_element(out, field.kind, field.name, field.value);
         } else if !std::mem::replace(&mut is_written, true) {
-            raw::push_element(out, field.kind, field.name, &[]);
+            raw::push_element(out, kind, field.name, &[]);
             write(out)?;
         }
     }

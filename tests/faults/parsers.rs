@@ -5,6 +5,7 @@ mod checks;
 
 use std::cell::RefCell;
 
+use bson::{doc, rawdoc};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 
 const CHAINS: u64 = 60;
@@ -29,6 +30,26 @@ fn shake(seeds: Vec<Vec<u8>>, check: fn(&[u8])) {
             }
         }
     }
+}
+
+#[test]
+fn padding_at_every_level_of_a_diff_is_bounded() {
+    let (mut array, mut diff) = (bson::bson!([]), doc! { "a": true, "l": 5_000_000 });
+    for _ in 0..3 {
+        (array, diff) = (bson::bson!([array]), doc! { "a": true, "l": 5_000_000, "s0": diff });
+    }
+    let input = [doc! { "_id": 1, "list": array }, doc! { "$v": 2, "diff": { "slist": diff } }];
+    checks::diffs::check(&input.map(|document| document.to_vec().unwrap()).concat());
+}
+
+#[test]
+fn an_entry_that_repeats_its_object_is_stored_well_formed() {
+    let insert = rawdoc! { "op": "i", "ns": "d.c", "o": { "_id": 1 } };
+    let entry = rawdoc! {
+        "op": "c", "ns": "admin.$cmd", "o": "text", "o": { "applyOps": [insert] },
+        "ts": bson::Timestamp { time: 1, increment: 1 }, "t": 1_i64,
+    };
+    checks::oplog_entries::check(entry.as_bytes());
 }
 
 macro_rules! tests {

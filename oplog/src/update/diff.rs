@@ -184,6 +184,8 @@ fn apply_to_array(array: &[u8], diff: &[u8], out: &mut Vec<u8>, depth: usize) ->
 /// Fills the positions in `range` with the next items, and with null past the last.
 fn copy_items(items: &mut raw::Elements<'_>, range: std::ops::Range<usize>, out: &mut Vec<u8>) -> Result<()> {
     for index in range {
+        // Padding follows the nested changes, so the check before them does not bound it.
+        check_limits(out, 0)?;
         let item = items.next().transpose()?;
         push_item_head(out, item.map_or(kind::NULL, |item| item.kind), index);
         out.extend_from_slice(item.map_or(&[], |item| item.value));
