@@ -84,6 +84,10 @@ async fn a_wrong_login_is_named_and_a_weak_one_reads_a_snapshot() {
     assert!(backup.stderr.contains("snapshot"), "{}", backup.stderr);
     cli.text(&["restore", "--uri", source.uri(), "--rename", "shop.*=copy.*"]).await;
     assert_eq!(count(&source, "copy.orders").await, 100);
+
+    let analyst = source.create_user("analyst", PASSWORD, &["readAnyDatabase"]).await;
+    let backup = cli.json(&["backup", "--uri", &analyst]).await;
+    assert!(backup["omissions"].to_string().contains("admin.system.users"), "{backup}");
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ mod fidelity;
 mod following;
 mod library;
 mod members;
+mod released;
 mod resuming;
 
 use bson::doc;

@@ -3,7 +3,7 @@
 use bson::rawdoc;
 use tidemark_cluster::scan::ReadAt;
 use tidemark_cluster::{Connection, Member, ReplicaSet, Topology, catalog};
-use tidemark_model::{CollectionSpec, Error, Point, Purpose, Result, Selection, raw};
+use tidemark_model::{CollectionSpec, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection, raw};
 use tidemark_oplog::is_saved;
 use tidemark_storage::SetRole;
 
@@ -15,6 +15,7 @@ use crate::routing::Routing;
 pub(super) struct Listing {
     specs: Vec<CollectionSpec>,
     unfinished_indexes: Vec<String>,
+    unreadable: Vec<Namespace>,
 }
 
 impl Listing {
@@ -46,9 +47,19 @@ impl Listing {
         databases.retain(|database| is_wanted(database));
         let mut specs = catalog::collections(connection, &databases).await?;
         specs.retain(is_kept);
+        // The role `readAnyDatabase` lists the collections of users and roles, and cannot read them.
+        let mut unreadable = Vec::new();
+        for CollectionSpec { namespace, .. } in specs.iter().filter(|spec| spec.purpose() == Purpose::Auth) {
+            let probe = rawdoc! { "find": namespace.collection(), "projection": { "_id": 1 }, "limit": 1 };
+            match connection.query(namespace.database(), probe).await {
+                Err(error) if error.kind() == ErrorKind::Denied => unreadable.push(namespace.clone()),
+                outcome => drop(outcome?),
+            }
+        }
+        specs.retain(|spec| !unreadable.contains(&spec.namespace));
         let mut unfinished_indexes = catalog::add_indexes(connection, &mut specs).await?;
         unfinished_indexes.sort();
-        Ok(Self { specs, unfinished_indexes })
+        Ok(Self { specs, unfinished_indexes, unreadable })
     }
 
     pub async fn into_checkpoint(
@@ -61,6 +72,7 @@ impl Listing {
         let search_indexes = catalog::search_indexes(connection, &self.specs).await?;
         let mut omissions: Vec<String> =
             search_indexes.iter().map(|name| format!("the search index {name}")).collect();
+        omissions.extend(self.unreadable.iter().map(|name| format!("{name}, which this user may not read")));
         for spec in &self.specs {
             let images = raw::path(spec.options.as_bytes(), "changeStreamPreAndPostImages.enabled")?;
             if images.is_some_and(|enabled| enabled.is_true()) {
