@@ -50,11 +50,11 @@ async fn a_backup_and_a_restore_outlive_a_failover_on_three_members() {
     set.step_down().await;
     reader.kill();
     backup.assert_running();
-    let point = parse_point(&backup.wait().await.json()["point"]);
+    let backup = backup.wait().await.json();
     reader.restart().await;
     writes.stop().await;
-    cli.text(&["restore", "--uri", single.uri()]).await;
-    assert_same_at(&set, &single, point).await;
+    cli.text(&["restore", "--uri", single.uri(), "--backup", backup["id"].as_str().unwrap()]).await;
+    assert_same_at(&set, &single, parse_point(&backup["point"])).await;
 
     set.set().wait_until_healthy().await;
     let slow = doc! { "failCommands": ["insert"], "appName": "tidemark", "blockConnection": true, "blockTimeMS": 500 };

@@ -124,7 +124,10 @@ fn texts(key: &str, value: &Value) -> Result<Vec<String>> {
 fn set_default(command: Command, flag: &str, values: &[String]) -> Command {
     let set = |argument: clap::Arg| match argument.get_long() == Some(flag) {
         // Hidden, since `--help` would print a connection string.
-        true => argument.default_values(values.to_vec()).required(false).hide_default_value(true),
+        true => {
+            let takes_value = argument.get_action().takes_values();
+            argument.default_values(values.to_vec()).required(false).hide_default_value(takes_value)
+        }
         false => argument,
     };
     command.mut_args(set).mut_subcommands(|subcommand| set_default(subcommand, flag, values))

@@ -80,12 +80,16 @@ impl Session {
         self.globals.repo.as_deref()
     }
 
+    pub fn location(&self) -> &str {
+        self.given_repo().unwrap_or(REPO_DEFAULT)
+    }
+
     pub async fn repository(&self) -> Result<Repository> {
-        self.open(self.given_repo().unwrap_or(REPO_DEFAULT), false).await
+        self.open(self.location(), false).await
     }
 
     pub async fn repository_or_create(&self) -> Result<Repository> {
-        self.open(self.given_repo().unwrap_or(REPO_DEFAULT), true).await
+        self.open(self.location(), true).await
     }
 
     pub async fn open(&self, location: &str, may_create: bool) -> Result<Repository> {

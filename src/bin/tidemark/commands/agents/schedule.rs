@@ -40,13 +40,16 @@ enum Action {
         command: Vec<String>,
     },
     /// Show the schedules and their next runs
+    #[command(after_help = "Example:\n  tidemark schedule list --json")]
     List,
     /// Remove a schedule; jobs that it has queued stay
+    #[command(after_help = "Example:\n  tidemark schedule remove nightly")]
     Remove {
         /// As `schedule list` shows it
         name: String,
     },
     /// Turn the agents' oplog capture on or off
+    #[command(after_help = "Example:\n  tidemark schedule follow on --interval 5s")]
     Follow {
         switch: Switch,
         #[command(flatten)]

@@ -24,7 +24,7 @@ impl Args {
         let mut options = self.options()?;
         let mut opening = session.open_options(true)?;
         options.no_create = !std::mem::take(&mut opening.create);
-        let open = Repository::open(super::location(session), &opening);
+        let open = Repository::open(session.location(), &opening);
         let report = session.context().interruptible(open).await?.copy(&options, session.context()).await?;
         session.print(&report, || text(&report))
     }

@@ -45,10 +45,6 @@ impl Command {
     }
 }
 
-fn location(session: &Session) -> &str {
-    session.given_repo().unwrap_or("./tidemark-repo")
-}
-
 fn period(period: &tidemark::Period) -> String {
     match period.from == period.to {
         true => crate::format::point(period.from),

@@ -13,12 +13,20 @@ use crate::session::{Outcome, Session, read_secret};
 )]
 pub enum Command {
     /// List the passwords by their ids
+    #[command(after_help = "Example:\n  tidemark password list --password-file repo.key")]
     List,
     /// Let one more password open the repository
+    #[command(
+        after_help = "Example:\n  tidemark password add --password-file repo.key --new-password-file spare.key"
+    )]
     Add(New),
     /// Replace the password in use
+    #[command(
+        after_help = "Example:\n  tidemark password change --password-file old.key --new-password-file new.key"
+    )]
     Change(New),
     /// Remove a password other than the one in use
+    #[command(after_help = "Example:\n  tidemark password remove d051c95b10623c4f --password-file repo.key")]
     Remove {
         /// As `tidemark password list` shows it
         id: String,

@@ -19,7 +19,7 @@ impl Args {
                 let options = session.open_options(false)?;
                 session
                     .context()
-                    .interruptible(Repository::open_for_repair(super::location(session), mirror, &options))
+                    .interruptible(Repository::open_for_repair(session.location(), mirror, &options))
                     .await?
             }
             None => session.repository().await?,
