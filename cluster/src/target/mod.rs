@@ -1,5 +1,6 @@
 //! The writes of a restore. Each waits for a majority and can be repeated after a failure.
 
+mod collation;
 mod definition;
 mod insert;
 mod rights;
@@ -192,7 +193,16 @@ impl Target {
 
     async fn write_once(&self, database: &str, mut command: RawDocumentBuf) -> Result<RawDocumentBuf> {
         command.append(cstr!("writeConcern"), majority());
-        let reply = self.connection.command(database, command).await.map_err(mark_passing)?;
+        let mut reply = self.connection.command(database, command.clone()).await;
+        if reply.as_ref().is_err_and(|error| error.server_code() == Some(collation::INCOMPATIBLE_VERSION)) {
+            let verb = raw::elements(command.as_bytes()).flatten().next();
+            let name = Namespace::new(database, verb.and_then(|verb| verb.as_str()).unwrap_or_default());
+            tracing::warn!(
+                "{name} gets the target's version of its collation, which may order a few characters differently"
+            );
+            reply = self.connection.command(database, collation::without_versions(command.as_bytes())?).await;
+        }
+        let reply = reply.map_err(mark_passing)?;
         match raw::path(reply.as_bytes(), "writeErrors.0")? {
             Some(failure) => Err(write_error(failure.value)?),
             None => Ok(reply),
