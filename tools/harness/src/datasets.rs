@@ -66,7 +66,18 @@ async fn fill(deployment: &Deployment, namespace: &str, count: usize, make: fn(u
     let batches = (0..count).step_by(BATCH).map(|start| {
         tokio::task::spawn_blocking(move || (start..count.min(start + BATCH)).map(make).collect::<Vec<_>>())
     });
-    stream::iter(batches).buffered(3).for_each(|batch| deployment.insert(namespace, batch.unwrap())).await;
+    let insert = async |batch: Vec<RawDocumentBuf>| {
+        if !deployment.is_sharded() {
+            return deployment.insert(namespace, batch).await;
+        }
+        // To keep the order under a hashed key, mongos would send the documents nearly one by one.
+        let ((database, name), batch) =
+            (namespace.split_once('.').unwrap(), bson::RawArrayBuf::from_iter(batch));
+        deployment
+            .write(database, bson::rawdoc! { "insert": name, "documents": batch, "ordered": false })
+            .await;
+    };
+    stream::iter(batches).buffered(3).for_each(|batch| insert(batch.unwrap())).await;
 }
 
 async fn orders(deployment: &Deployment, count: usize) {
