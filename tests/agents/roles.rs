@@ -95,6 +95,7 @@ async fn a_scheduled_backup_needs_the_shard_user_where_a_submitted_one_takes_a_s
     let roles: &[&str] =
         if source.version() >= (8, 0) { &["backup", "directShardOperations"] } else { &["backup"] };
     source.create_shard_user("local", "shard-word", roles).await;
+    source.admin(bson::doc! { "grantRolesToUser": "agent", "roles": roles }).await;
     fleet.add(2, &["--shard-user", "local"]).await;
     let backup = fleet.cli.json(&["submit", "backup", "--wait"]).await;
     assert!(backup["consistency"] == "oplog" && backup["documents"] == 100, "{backup}");

@@ -1,7 +1,7 @@
 //! Which member a backup reads from.
 
 use bson::doc;
-use tidemark_testbed::{Deployment, wait_until};
+use tidemark_testbed::{Deployment, Member, wait_until};
 
 use crate::{cli, load_orders};
 
@@ -42,10 +42,20 @@ async fn hidden_and_tagged_members_serve_on_request_and_lagging_ones_never() {
     assert!(cli.fails(1, &["backup", "--uri", &uri, "--tag", "use=nothing"]).await.contains("--tag"));
 
     spare.fail_point("rsSyncApplyStop", "alwaysOn", doc! {}).await;
-    let start = set.now().await;
+    let last_write = async |member: &Member| {
+        let hello = member.admin(doc! { "hello": 1 }).await;
+        hello
+            .get_document("lastWrite")
+            .unwrap()
+            .get_document("opTime")
+            .unwrap()
+            .get_timestamp("ts")
+            .unwrap()
+            .time
+    };
     wait_until("the spare to lag", || async {
         primary.admin(doc! { "appendOplogNote": 1, "data": {} }).await;
-        set.now().await.time > start.time + 2
+        last_write(primary).await > last_write(spare).await + 4
     })
     .await;
     assert!(!is_read_from_spare(&["--hidden", "--max-lag", "1s"]).await);
