@@ -48,7 +48,7 @@ pub use dump::{ExportFormat, ExportOptions, ExportReport, ExportTarget, ImportOp
 pub use follow::{FollowOptions, FollowReport};
 pub use history::{Change, ChangeKind, CompactOptions, Interval, LogOptions, State, StateOptions};
 pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
-pub use proof::{CompareOptions, Comparison, Difference, DifferenceKind, DrillOptions, DrillReport};
+pub use proof::{Comparison, Difference, DifferenceKind, DrillOptions, DrillReport};
 pub use repository::Repository;
 pub use tidemark_model::{
     Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,

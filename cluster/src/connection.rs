@@ -9,7 +9,7 @@ use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, ServerA
 use tidemark_model::{Error, Point, Result, raw};
 
 use crate::uri::{ESCAPE_HINT, Uri};
-use crate::{Backoff, Cursor, driver_error, server_error};
+use crate::{Backoff, Cursor, Rights, driver_error, server_error};
 
 const REPLY_LIMIT_DEFAULT: Duration = Duration::from_secs(60);
 const SELECTION_LIMIT_DEFAULT: Duration = Duration::from_secs(10);
@@ -146,7 +146,8 @@ impl Connection {
         } else if hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid") {
             self.topology = Topology::Sharded;
         }
-        self.reads_by_name = self.topology == Topology::Sharded || !self.may("useUUID").await?;
+        self.reads_by_name =
+            self.topology == Topology::Sharded || !Rights::ask(self).await?.include("useUUID");
         Ok(hello)
     }
 
@@ -322,26 +323,6 @@ impl Connection {
             outcome = tokio::spawn(call) => outcome?.map_err(driver_error),
             error = watch => Err(error),
         }
-    }
-
-    /// Whether the user has an `action` that applies to the whole server.
-    pub(crate) async fn may(&self, action: &str) -> Result<bool> {
-        Ok(self.privileges().await?.is_none_or(|privileges| {
-            let lists = privileges.iter().filter_map(|privilege| privilege.get_array("actions").ok());
-            let mut held = lists.flat_map(|list| raw::elements(list.as_bytes())).flatten();
-            held.any(|held| held.as_str().is_some_and(|held| held == action || held == "anyAction"))
-        }))
-    }
-
-    /// What the logged-in user may do, as `connectionStatus` lists it; `None` if nobody is logged in.
-    pub async fn privileges(&self) -> Result<Option<Vec<RawDocumentBuf>>> {
-        let status = self.command("admin", rawdoc! { "connectionStatus": 1, "showPrivileges": true }).await?;
-        let info = status.get_document("authInfo")?;
-        if info.get_array("authenticatedUsers")?.is_empty() {
-            return Ok(None);
-        }
-        let privileges = raw::elements(info.get_array("authenticatedUserPrivileges")?.as_bytes());
-        privileges.map(|privilege| raw::to_owned(privilege?.value)).collect::<Result<_>>().map(Some)
     }
 }
 

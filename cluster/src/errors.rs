@@ -9,7 +9,6 @@ pub mod code {
     pub const AUTHENTICATION_FAILED: i32 = 18;
     pub const NAMESPACE_NOT_FOUND: i32 = 26;
     pub const NAMESPACE_EXISTS: i32 = 48;
-    pub const INVALID_OPTIONS: i32 = 72;
     pub const SNAPSHOT_TOO_OLD: i32 = 239;
     pub const SNAPSHOT_UNAVAILABLE: i32 = 246;
     pub const DUPLICATE_KEY: i32 = 11000;

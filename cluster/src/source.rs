@@ -5,7 +5,7 @@ use futures::future::try_join_all;
 use mongodb::options::Credential;
 use tidemark_model::{Error, ErrorKind, Point, Result, raw};
 
-use crate::{Connection, MemberPolicy, ReplicaSet, Topology, Version, catalog};
+use crate::{Connection, MemberPolicy, ReplicaSet, Rights, Topology, Version, catalog};
 
 /// The name of the config servers' set, which is also its id where it is a shard too.
 const CONFIG_SET: &str = "config";
@@ -31,7 +31,7 @@ pub struct SourceSet {
     pub name: String,
     pub kind: SetKind,
     pub members: ReplicaSet,
-    /// Whether its cluster has. From 8.0 that guards direct reads, of the config servers' routing too.
+    /// From 8.0, a cluster of several shards guards direct reads, those of its config servers too.
     has_several_shards: bool,
 }
 
@@ -168,10 +168,11 @@ impl SourceSet {
                 .query("local", rawdoc! { "find": "oplog.rs", "projection": { "ts": 1 }, "limit": 1 })
                 .await?;
             connection.query("config", rawdoc! { "find": "transactions", "limit": 1 }).await?;
-            if !connection.may("useUUID").await? {
+            let rights = Rights::ask(connection).await?;
+            if !rights.include("useUUID") {
                 return Err(Error::new(ErrorKind::Denied, "the user lacks the action useUUID"));
             }
-            if needs_direct_role && !connection.may("issueDirectShardOperations").await? {
+            if needs_direct_role && !rights.include("issueDirectShardOperations") {
                 return Err(Error::new(ErrorKind::Denied, "the user lacks the role directShardOperations"));
             }
             Ok(())

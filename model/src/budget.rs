@@ -43,14 +43,6 @@ impl Budget {
         Reservation(Arc::clone(&self.units).acquire_many_owned(self.units_for(bytes)).await.ok())
     }
 
-    /// Takes `bytes` only if they are free now.
-    pub fn try_reserve(&self, bytes: usize) -> Option<Reservation> {
-        Arc::clone(&self.units)
-            .try_acquire_many_owned(self.units_for(bytes))
-            .ok()
-            .map(|permit| Reservation(Some(permit)))
-    }
-
     fn units_for(&self, bytes: usize) -> u32 {
         bytes.div_ceil(UNIT_BYTES).min(self.total_units as usize) as u32
     }

@@ -78,6 +78,7 @@ impl Error {
 
     /// Changes the kind, where the caller knows better what the failure means.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.kind = kind;
         self
@@ -85,6 +86,7 @@ impl Error {
 
     /// Records the code that a MongoDB server gave.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_server_code(mut self, code: i32) -> Self {
         self.server_code = Some(code);
         self

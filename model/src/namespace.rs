@@ -33,6 +33,7 @@ pub enum Purpose {
 
 impl Namespace {
     /// The start of the names of the agents' control collections, in any database.
+    #[doc(hidden)]
     pub const CONTROL_PREFIX: &str = "tidemark.control.";
 
     /// The collection `collection` of `database`.
@@ -64,6 +65,7 @@ impl Namespace {
 
     /// The buckets of the time series of this name.
     #[must_use]
+    #[doc(hidden)]
     pub fn buckets(&self) -> Self {
         Self::new(&*self.database, format!("{BUCKETS_PREFIX}{}", self.logical().collection))
     }

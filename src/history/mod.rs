@@ -5,6 +5,5 @@ mod log;
 mod state;
 
 pub use compact::CompactOptions;
-pub use log::LogOptions;
 pub use state::{State, StateOptions};
-pub use tidemark_pipeline::log::{Change, ChangeKind, Interval};
+pub use tidemark_pipeline::log::{Change, ChangeKind, Interval, LogOptions};

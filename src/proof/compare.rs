@@ -1,24 +1,9 @@
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use tidemark_pipeline::compare::{Compared, Comparer};
 use tidemark_pipeline::state::State;
 use tidemark_storage::Wanted;
 
-use crate::{BackupId, Context, Deployment, Difference, Moment, Point, Repository, Result, Selection};
-
-/// What [`Repository::compare`] compares. The default is the latest state, whole.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct CompareOptions {
-    /// The backup to start from.
-    pub backup: Option<BackupId>,
-    /// The moment to compare. With `backup`, the default is that backup's own point.
-    pub to: Option<Moment>,
-    /// The collections to compare, on both sides.
-    pub selection: Selection,
-    /// Take no notice of expiry (TTL), for a deployment that was restored without it.
-    pub ignore_expiry: bool,
-}
+use crate::{BackupId, Context, Deployment, Difference, Point, Repository, Result, VerifyOptions};
 
 /// How a deployment differs from a state.
 #[derive(Clone, Debug, Serialize)]
@@ -44,10 +29,10 @@ impl Repository {
     pub async fn compare(
         &self,
         deployment: &Deployment,
-        options: &CompareOptions,
+        options: &VerifyOptions,
         context: &Context,
     ) -> Result<Comparison> {
-        let CompareOptions { backup, to, selection, ignore_expiry } = options;
+        let VerifyOptions { backup, to, selection, ignore_expiry } = options;
         let state = State::open(&self.storage, Wanted::new(backup.clone(), *to), selection, context).await?;
         let connection = &deployment.connection;
         let comparer =

@@ -4,6 +4,6 @@ mod compare;
 mod drill;
 mod scratch_server;
 
-pub use compare::{CompareOptions, Comparison};
+pub use compare::Comparison;
 pub use drill::{DrillOptions, DrillReport};
 pub use tidemark_pipeline::compare::{Difference, DifferenceKind};

@@ -4,11 +4,10 @@ use serde::{Deserialize, Serialize};
 use tidemark_storage::Verified;
 
 use crate::{
-    BackupId, CompareOptions, Comparison, Context, Deployment, Moment, Period, Problem, Repository, Result,
-    Selection,
+    BackupId, Comparison, Context, Deployment, Moment, Period, Problem, Repository, Result, Selection,
 };
 
-/// What [`Repository::verify`] reads, and what it compares with a deployment.
+/// What [`Repository::verify`] reads, and what it or [`Repository::compare`] compares with a deployment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -19,7 +18,7 @@ pub struct VerifyOptions {
     pub to: Option<Moment>,
     /// The collections to compare.
     pub selection: Selection,
-    /// As in [`CompareOptions`].
+    /// Take no notice of expiry (TTL), for a deployment that was restored without it.
     pub ignore_expiry: bool,
 }
 
@@ -52,14 +51,10 @@ impl Repository {
         against: Option<&Deployment>,
         context: &Context,
     ) -> Result<VerifyReport> {
-        let VerifyOptions { backup, to, selection, ignore_expiry } = options.clone();
         let Verified { problems, gaps, backups, objects, bytes } =
-            context.interruptible(self.storage.verify(backup.as_ref(), context)).await?;
+            context.interruptible(self.storage.verify(options.backup.as_ref(), context)).await?;
         let comparison = match against.filter(|_| problems.is_empty()) {
-            Some(deployment) => Some(
-                self.compare(deployment, &CompareOptions { backup, to, selection, ignore_expiry }, context)
-                    .await?,
-            ),
+            Some(deployment) => Some(self.compare(deployment, options, context).await?),
             None => None,
         };
         let ok = problems.is_empty() && comparison.as_ref().is_none_or(|comparison| comparison.ok);

@@ -13,6 +13,7 @@ pub struct BackupId(String);
 
 impl BackupId {
     /// A new id: the time in UTC, its microseconds in hex, and five random digits.
+    #[doc(hidden)]
     pub fn generate() -> Self {
         let now = jiff::Timestamp::now();
         let (second, micros) = (now.strftime("%Y%m%d-%H%M%S"), now.subsec_microsecond());

@@ -139,11 +139,6 @@ impl Repository {
         self.create(&Key::Break { group: group.token(&self.secrets), at: at.at }, &at).await.map(drop)
     }
 
-    /// As [`read_segments`](Self::read_segments), for one.
-    pub fn read_segment(&self, segment: &SegmentRef, budget: Budget) -> BoxStream<'static, Result<Batch>> {
-        self.read_segments(vec![segment.clone()], budget)
-    }
-
     /// The segments' entries, in order and checked. Where segments overlap, entries repeat.
     ///
     /// Batches count against `budget` as in [`read_frames`](Self::read_frames). Segments that are

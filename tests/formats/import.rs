@@ -107,3 +107,16 @@ async fn accounts_and_old_dumps_are_read() {
     assert_eq!(parts["index za key"], rawdoc! { "key": { "z": 1, "a": -1.0 } });
     assert_eq!(parts["index za unique"], rawdoc! { "unique": true });
 }
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn a_dump_through_mongos_comes_back_without_the_clusters_own_data() {
+    let (cli, (source, target)) = (cli(), tokio::join!(Deployment::sharded(2), Deployment::standalone()));
+    source.admin(doc! { "enableSharding": "shop" }).await;
+    source.admin(doc! { "shardCollection": "shop.orders", "key": { "_id": "hashed" } }).await;
+    source.insert("shop.orders", (0..100).map(|n| rawdoc! { "_id": n })).await;
+    tool(&cli, "mongodump", &source, &["--archive=archive"]).await;
+    restore(&cli, &target, &imported(&cli, &["archive"]).await, &[]).await;
+    assert_same(&source, &target).await;
+    assert!(documents(&target, "config.chunks", None).await.is_empty());
+}

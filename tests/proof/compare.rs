@@ -1,5 +1,5 @@
 use bson::{doc, rawdoc};
-use tidemark::{CompareOptions, Comparison, Context, DifferenceKind, OpenOptions, Repository, Selection};
+use tidemark::{Comparison, Context, DifferenceKind, OpenOptions, Repository, Selection, VerifyOptions};
 use tidemark_testbed::{Cli, Deployment, traffic, zoo};
 
 use crate::cli;
@@ -7,7 +7,7 @@ use crate::cli;
 async fn compare(
     cli: &Cli,
     deployment: &Deployment,
-    options: &CompareOptions,
+    options: &VerifyOptions,
     context: &Context,
 ) -> Comparison {
     let repository = Repository::open(cli.repo().to_str().unwrap(), &OpenOptions::default()).await.unwrap();
@@ -23,7 +23,7 @@ fn lines(comparison: &Comparison) -> Vec<String> {
 #[tokio::test]
 async fn each_kind_of_difference_is_named() {
     let (cli, source) = (cli(), Deployment::standalone().await);
-    let (mut options, context) = (CompareOptions::default(), Context::default());
+    let (mut options, context) = (VerifyOptions::default(), Context::default());
     zoo::load(&source).await;
     let backup = cli.json(&["backup", "--uri", source.uri()]).await;
     let same = compare(&cli, &source, &options, &context).await;
@@ -93,7 +93,7 @@ async fn more_differences_than_memory_holds_give_a_lower_bound() {
         .await;
     for (memory_bytes, is_exact) in [(256 << 20, true), (1 << 20, false)] {
         let context = Context::default().with_memory(memory_bytes);
-        let comparison = compare(&cli, &source, &CompareOptions::default(), &context).await;
+        let comparison = compare(&cli, &source, &VerifyOptions::default(), &context).await;
         let [difference] = &comparison.differences[..] else { panic!("{comparison:?}") };
         assert_eq!((difference.kind, difference.ids.len()), (DifferenceKind::ChangedDocuments, 10));
         assert_eq!(difference.documents == COUNT, is_exact);
@@ -105,7 +105,7 @@ async fn more_differences_than_memory_holds_give_a_lower_bound() {
 #[ignore = "slow"]
 async fn a_sharded_cluster_is_compared_and_drilled_without_its_orphans() {
     let (cli, source) = (cli(), Deployment::sharded(2).await);
-    let (options, context) = (CompareOptions::default(), Context::default());
+    let (options, context) = (VerifyOptions::default(), Context::default());
     traffic::prepare(&source).await;
     cli.json(&["backup", "--uri", source.uri()]).await;
     let same = compare(&cli, &source, &options, &context).await;

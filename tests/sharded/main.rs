@@ -3,6 +3,7 @@
 mod access;
 mod busy;
 mod ddl;
+mod failover;
 mod rules;
 mod shards;
 mod support;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{Document, RawDocumentBuf, Timestamp, doc, rawdoc};
 use futures::TryStreamExt;
+use futures::future::join_all;
 use tidemark_model::{Context, Result, Selection};
 use tidemark_pipeline::state::State;
 use tidemark_storage::{OpenOptions, Repository, Wanted};
@@ -152,9 +153,10 @@ pub async fn plant_orphans(cluster: &Deployment, namespace: &str) {
 pub async fn wait_for_tailers(cluster: &Deployment) {
     for set in sets(cluster) {
         let command = doc! { "currentOp": 1, "appName": "tidemark", "ns": "local.oplog.rs", "op": "getmore" };
-        let primary = set.primary().await;
-        let is_tailed =
-            || async { !primary.admin(command.clone()).await.get_array("inprog").unwrap().is_empty() };
+        let is_tailed = || async {
+            let replies = join_all(set.members().iter().map(|member| member.admin(command.clone()))).await;
+            replies.iter().any(|reply| !reply.get_array("inprog").unwrap().is_empty())
+        };
         wait_until("a reader of the oplog", is_tailed).await;
     }
 }

@@ -3,7 +3,6 @@
 mod collation;
 mod definition;
 mod insert;
-mod rights;
 mod users;
 
 use std::time::Instant;
@@ -14,7 +13,6 @@ use tidemark_model::{CollectionSpec, Error, ErrorKind, Namespace, Result, raw};
 
 pub use definition::{Definition, Index, document_of};
 pub use insert::{Insert, InsertBuilder, Inserted};
-pub use rights::Rights;
 pub use users::{Account, AccountKind, Standing};
 
 use crate::{Connection, Topology, Version, catalog, code};

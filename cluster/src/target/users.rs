@@ -6,7 +6,8 @@ use bson::raw::cstr;
 use bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
 use tidemark_model::{Error, Namespace, Result, raw};
 
-use super::{Rights, Target};
+use super::Target;
+use crate::Rights;
 
 /// Keeps commands and replies far below the server's limit on size.
 const ACCOUNTS_AT_ONCE: usize = 200;

@@ -5,6 +5,7 @@ mod search;
 mod summary;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
+use serde::{Deserialize, Serialize};
 use tidemark_model::{Batch, Context, Error, Moment, Point, Result, Selection};
 use tidemark_oplog::{Cursor, Sorter};
 use tidemark_storage::{BackupId, BackupSummary, Layout, Origin, Plan, Repository, Timeline, Wanted};
@@ -22,24 +23,29 @@ use summary::Seconds;
 const LOOK_BACK_SECONDS: u32 = 3600;
 const CHANGES_AT_ONCE: usize = 1024;
 
-/// Which changes are wanted.
-#[derive(Clone, Debug)]
-pub struct Filter {
+/// Which changes a search of the oplog finds. The default is all of them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct LogOptions {
+    /// The collections that they were made to.
     pub selection: Selection,
-    /// Empty for every kind.
+    /// What they did; empty for anything.
     pub kinds: Vec<ChangeKind>,
-    /// An `_id` as a user writes it.
+    /// Their document's `_id`: Extended JSON, a bare word, or `ObjectId("…")` or `UUID("…")`.
     pub id: Option<String>,
+    /// The first point that counts.
     pub since: Option<Moment>,
+    /// The last point that counts.
     pub until: Option<Moment>,
-    /// Names the deployment and selection whose oplog is meant.
+    /// A backup of the deployment and selection whose oplog is meant, where there are several.
     pub backup: Option<BackupId>,
 }
 
 /// The matching changes, oldest first. Any number of them fits, since they spill as the fold does.
 pub async fn changes(
     repository: &Repository,
-    filter: &Filter,
+    filter: &LogOptions,
     context: &Context,
 ) -> Result<BoxStream<'static, Result<Change>>> {
     let sorter = Sorter::new(&entries::scratch(repository, context)?, context.budget().part(1, 2).bytes());
@@ -68,7 +74,11 @@ impl Sink for Sorter {
 }
 
 /// The matching changes, counted in a few dozen intervals of equal length.
-pub async fn summary(repository: &Repository, filter: &Filter, context: &Context) -> Result<Vec<Interval>> {
+pub async fn summary(
+    repository: &Repository,
+    filter: &LogOptions,
+    context: &Context,
+) -> Result<Vec<Interval>> {
     let (seconds, unsafe_points) =
         context.interruptible(scan(repository, filter, Seconds::default(), context)).await?;
     Ok(seconds.into_intervals(&unsafe_points))
@@ -87,7 +97,7 @@ impl UnsafePoints {
 
 async fn scan<S: Sink>(
     repository: &Repository,
-    filter: &Filter,
+    filter: &LogOptions,
     sink: S,
     context: &Context,
 ) -> Result<(S, UnsafePoints)> {
@@ -124,7 +134,7 @@ async fn scan<S: Sink>(
 }
 
 /// Plans that cover each restorable point of the wanted time once, each with the point after which it counts.
-fn stretches(timeline: &Timeline, filter: &Filter, context: &Context) -> Result<Vec<(Point, Plan)>> {
+fn stretches(timeline: &Timeline, filter: &LogOptions, context: &Context) -> Result<Vec<(Point, Plan)>> {
     let bases = timeline.backups().iter().filter(|backup| backup.is_base());
     let mut bases: Vec<_> = bases.filter_map(|backup| Some((backup, timeline.range_of(backup)?))).collect();
     let fitness = |backup: &BackupSummary| {

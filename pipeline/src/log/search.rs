@@ -7,7 +7,7 @@ use tidemark_model::{Batch, Error, Namespace, OpTime, Point, Purpose, Result, Se
 use tidemark_oplog::{Action, Command, Entry, Operation, Step, Transactions, push_key};
 use tidemark_storage::SetCopy;
 
-use super::{ChangeKind, Filter, Found};
+use super::{ChangeKind, Found, LogOptions};
 
 /// `dropDatabase` logs a drop of each collection first, each within this time of the one before.
 const DROP_PAUSE_SECONDS_MAX: u32 = 10;
@@ -39,7 +39,7 @@ struct Matcher {
 }
 
 impl<S: Sink> Search<S> {
-    pub fn new(filter: &Filter, sink: S) -> Result<Self> {
+    pub fn new(filter: &LogOptions, sink: S) -> Result<Self> {
         let matcher = Matcher {
             selection: filter.selection.clone(),
             kinds: filter.kinds.clone(),

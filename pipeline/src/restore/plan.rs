@@ -2,7 +2,7 @@
 
 use futures::TryStreamExt;
 use tidemark_cluster::target::{Account, Definition, Standing, Target};
-use tidemark_cluster::{Connection, Topology, Version};
+use tidemark_cluster::{Connection, Rights, Topology, Version};
 use tidemark_model::{Context, Error, Moment, Purpose, Result, Sharding, raw};
 use tidemark_storage::{Consistency, Origin, Repository, Wanted};
 
@@ -72,7 +72,7 @@ impl Restore {
             }));
         }
 
-        let rights = target.rights().await?;
+        let rights = Rights::of(target.connection()).await?;
         steps.iter().try_for_each(|step| step.require_rights(&rights))?;
         let spreader = plan_sharding(connection, &mut steps, &mut omissions).await?;
         let saved = if options.users { read_accounts(&state, context).await? } else { Vec::new() };

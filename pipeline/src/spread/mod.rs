@@ -6,8 +6,7 @@ mod placement;
 
 use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
-use tidemark_cluster::target::Target;
-use tidemark_cluster::{Connection, Version};
+use tidemark_cluster::{Connection, Rights, Version};
 use tidemark_model::{
     Chunk, CollectionId, CollectionSpec, Context, Error, ErrorKind, Namespace, Result, Sharding, raw,
 };
@@ -47,7 +46,7 @@ impl Spreader {
 
     /// Refuses unless the user may shard, split and move each of `collections`, under its name on the target.
     pub async fn check_rights(&self, collections: &[(Namespace, &Sharding)]) -> Result<()> {
-        let rights = Target::new(&self.connection).await?.rights().await?;
+        let rights = Rights::of(&self.connection).await?;
         let require = |action, name: &Namespace| {
             rights.require(action, name).map_err(|error| error.with_hint(RIGHTS_HINT))
         };

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use tidemark::{Moment, Result, Selection};
+use tidemark::{BackupId, Moment, Result, Selection};
 
 const MEMORY_BYTES_MIN: u64 = 1 << 20;
 
@@ -76,6 +76,16 @@ pub struct Globals {
 pub enum LogFormat {
     Text,
     Json,
+}
+
+#[derive(Clone, clap::Args)]
+pub struct StateFlags {
+    /// This backup, at its own point [default: the latest state, saved oplog included]
+    #[arg(long, value_name = "ID", value_parser = parsed::<BackupId>)]
+    pub backup: Option<BackupId>,
+    /// This moment: SECONDS,INCREMENT, a time with its zone, "15m ago" or latest
+    #[arg(long, value_name = "POINT", value_parser = moment)]
+    pub to: Option<Moment>,
 }
 
 #[derive(Clone, clap::Args)]

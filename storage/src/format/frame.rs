@@ -12,6 +12,9 @@ use super::{CHECKSUM_BYTES, checksum};
 use crate::buffers::Buffer;
 
 const ZSTD_LEVEL: i32 = 1;
+/// Up to this size, zstd's next level is as simple a search, and stores a twentieth less.
+const SMALL_BYTES_MAX: usize = 128 << 10;
+const ZSTD_LEVEL_SMALL: i32 = 2;
 
 /// The most that one frame may hold, and so the most that a length field can make a reader allocate.
 pub const CONTENT_BYTES_MAX: usize = 64 << 20;
@@ -92,7 +95,8 @@ fn begin(content_bytes: usize) -> Result<Buffer> {
 fn compress(content: &[u8]) -> Result<Option<Buffer>> {
     let failed = |error| Error::failed(format!("cannot compress: {error}"));
     COMPRESSOR.with_borrow_mut(|compressor| {
-        compressor.set_compression_level(ZSTD_LEVEL).map_err(failed)?;
+        let level = if content.len() <= SMALL_BYTES_MAX { ZSTD_LEVEL_SMALL } else { ZSTD_LEVEL };
+        compressor.set_compression_level(level).map_err(failed)?;
         if content.len() >= 8 * SAMPLES * SAMPLE_BYTES {
             let stretches = content.chunks_exact(content.len() / SAMPLES);
             let sample = stretches.map(|stretch| &stretch[..SAMPLE_BYTES]).collect::<Vec<_>>().concat();

@@ -1,7 +1,5 @@
 //! A real S3 server on loopback.
 
-use std::path::PathBuf;
-
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -13,7 +11,7 @@ use crate::{Folder, Port, Process, Proxy};
 pub struct S3Server {
     _process: Process,
     port: Port,
-    folder: Folder,
+    _folder: Folder,
 }
 
 impl S3Server {
@@ -39,7 +37,7 @@ impl S3Server {
             is_ready(port.host())
         })
         .await;
-        Self { _process: process, port, folder }
+        Self { _process: process, port, _folder: folder }
     }
 
     /// `http://127.0.0.1:PORT`.
@@ -62,11 +60,6 @@ impl S3Server {
         let proxy = Proxy::start(&self.port.host()).await;
         let environment = environment(format!("http://{}", proxy.host()));
         (proxy, environment)
-    }
-
-    /// Where the server keeps the bucket, in its own format.
-    pub fn bucket_folder(&self) -> PathBuf {
-        self.folder.path().join("data").join(Self::BUCKET)
     }
 }
 

@@ -3,12 +3,10 @@ use std::io::{IsTerminal, stdout};
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 
-use tidemark::{
-    BackupId, Error, ExportFormat, ExportOptions, ExportReport, ExportTarget, Moment, Renames, Result,
-};
+use tidemark::{Error, ExportFormat, ExportOptions, ExportReport, ExportTarget, Renames, Result};
 
 use super::STANDARD_STREAM;
-use crate::flags::{self, SelectionFlags};
+use crate::flags::{SelectionFlags, StateFlags};
 use crate::format;
 use crate::session::{Outcome, Session};
 
@@ -27,12 +25,8 @@ pub struct Args {
     /// A new file, or a new or empty folder; - is stdout
     #[arg(long, short, value_name = "PATH")]
     out: PathBuf,
-    /// This backup, at its own point [default: the latest state, saved oplog included]
-    #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
-    backup: Option<BackupId>,
-    /// The state at this point
-    #[arg(long, value_name = "POINT", value_parser = flags::moment)]
-    to: Option<Moment>,
+    #[command(flatten)]
+    state: StateFlags,
     #[command(flatten)]
     selection: SelectionFlags,
     /// Write under another name, such as 'shop.*=copy.*' (repeatable)
@@ -67,8 +61,7 @@ impl Args {
             Form::Directory => ExportFormat::Directory,
             Form::Jsonl => ExportFormat::Jsonl,
         };
-        options.backup = self.backup.clone();
-        options.to = self.to;
+        (options.backup, options.to) = (self.state.backup.clone(), self.state.to);
         options.selection = self.selection.selection()?;
         options.renames = Renames::new(&self.rename)?;
         options.query = self.query.clone();

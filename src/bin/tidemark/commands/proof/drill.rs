@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use tidemark::{BackupId, DrillOptions, DrillReport, Moment, Result};
+use tidemark::{DrillOptions, DrillReport, Result};
 
-use crate::flags::{self, SelectionFlags};
+use crate::flags::{SelectionFlags, StateFlags};
 use crate::format;
 use crate::session::{Outcome, Session};
 
@@ -14,12 +14,8 @@ use crate::session::{Outcome, Session};
 #[group(skip)]
 #[command(after_help = "Example:\n  tidemark drill --repo s3://backups/prod --temp-dir /mnt/scratch")]
 pub struct Args {
-    /// This backup, at its own point [default: the latest state, saved oplog included]
-    #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
-    backup: Option<BackupId>,
-    /// The state at this point
-    #[arg(long, value_name = "POINT", value_parser = flags::moment)]
-    to: Option<Moment>,
+    #[command(flatten)]
+    state: StateFlags,
     #[command(flatten)]
     selection: SelectionFlags,
     /// The program of the throw-away server [default: mongod on PATH]
@@ -33,8 +29,7 @@ pub struct Args {
 impl Args {
     pub fn options(&self) -> Result<DrillOptions> {
         let mut options = DrillOptions::default();
-        options.backup = self.backup.clone();
-        options.to = self.to;
+        (options.backup, options.to) = (self.state.backup.clone(), self.state.to);
         options.selection = self.selection.selection()?;
         options.mongod = self.mongod.clone();
         options.keep = self.keep;

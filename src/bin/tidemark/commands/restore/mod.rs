@@ -3,9 +3,9 @@
 mod text;
 
 pub use text::text;
-use tidemark::{BackupId, Deployment, Error, ErrorKind, Moment, Renames, Repository, RestoreOptions, Result};
+use tidemark::{Deployment, Error, ErrorKind, Moment, Renames, Repository, RestoreOptions, Result};
 
-use crate::flags::{self, SelectionFlags};
+use crate::flags::{self, SelectionFlags, StateFlags};
 use crate::session::{Outcome, Session};
 
 /// Restore a backup, or any moment that the saved oplog covers
@@ -18,12 +18,8 @@ use crate::session::{Outcome, Session};
     after_help = "Example:\n  tidemark restore --uri mongodb://staging.example.com --to '15m ago' --include shop --rename 'shop.*=copy.*'"
 )]
 pub struct Args {
-    /// Restore this backup, at its own point
-    #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
-    backup: Option<BackupId>,
-    /// Restore this moment: SECONDS,INCREMENT, a time with its zone, "15m ago" or latest
-    #[arg(long, value_name = "POINT", value_parser = flags::moment)]
-    to: Option<Moment>,
+    #[command(flatten)]
+    state: StateFlags,
     #[command(flatten)]
     selection: SelectionFlags,
     /// Restore under other names, such as 'shop.*=copy.*' (repeatable)
@@ -64,8 +60,7 @@ pub struct Args {
 impl Args {
     pub fn options(&self) -> Result<RestoreOptions> {
         let mut options = RestoreOptions::default();
-        options.backup = self.backup.clone();
-        options.to = self.to;
+        (options.backup, options.to) = (self.state.backup.clone(), self.state.to);
         options.selection = self.selection.selection()?;
         options.renames = Renames::new(&self.rename)?;
         options.drop = self.drop;

@@ -1,40 +1,54 @@
-//! What the logged-in user may do, known before the first write.
+//! What the logged-in user may do.
 
-use bson::RawDocumentBuf;
+use bson::{RawDocumentBuf, rawdoc};
 use tidemark_model::{Error, Namespace, Result, raw};
 
-use super::Target;
 use crate::Connection;
 
 /// The user's privileges; `None` where nobody is logged in and the server alone can tell.
 pub struct Rights(Option<Vec<RawDocumentBuf>>);
 
-impl Target {
-    pub async fn rights(&self) -> Result<Rights> {
-        Rights::of(&self.connection).await
-    }
-}
-
 impl Rights {
     pub async fn of(connection: &Connection) -> Result<Self> {
-        connection.backoff().retry(|| connection.privileges()).await.map(Self)
+        connection.backoff().retry(|| Self::ask(connection)).await
+    }
+
+    /// Makes one attempt.
+    pub(crate) async fn ask(connection: &Connection) -> Result<Self> {
+        let status =
+            connection.command("admin", rawdoc! { "connectionStatus": 1, "showPrivileges": true }).await?;
+        let info = status.get_document("authInfo")?;
+        if info.get_array("authenticatedUsers")?.is_empty() {
+            return Ok(Self(None));
+        }
+        let privileges = raw::elements(info.get_array("authenticatedUserPrivileges")?.as_bytes());
+        privileges.map(|privilege| raw::to_owned(privilege?.value)).collect::<Result<_>>().map(Some).map(Self)
+    }
+
+    /// Whether the user has an `action` that applies to the whole server.
+    pub(crate) fn include(&self, action: &str) -> bool {
+        self.any(|privilege| grants(privilege, action))
+    }
+
+    fn any(&self, suffices: impl Fn(&RawDocumentBuf) -> bool) -> bool {
+        self.0.as_ref().is_none_or(|privileges| privileges.iter().any(suffices))
     }
 
     /// Refuses unless the user has `action` on `namespace`.
     pub fn require(&self, action: &str, namespace: &Namespace) -> Result<()> {
-        let grants = |privilege: &RawDocumentBuf| {
-            let actions = privilege.get_array("actions").map_or(&[][..], |actions| actions.as_bytes());
-            covers(privilege, namespace)
-                && raw::elements(actions)
-                    .flatten()
-                    .any(|has| has.as_str().is_some_and(|has| has == action || has == "anyAction"))
-        };
-        if self.0.as_ref().is_none_or(|privileges| privileges.iter().any(grants)) {
+        if self.any(|privilege| covers(privilege, namespace) && grants(privilege, action)) {
             return Ok(());
         }
         Err(Error::refused(format!("the user lacks the action {action} on {}", namespace.logical()))
             .with_hint(r#"grant the role: db.getSiblingDB("admin").grantRolesToUser("USER", ["restore"])"#))
     }
+}
+
+fn grants(privilege: &RawDocumentBuf, action: &str) -> bool {
+    let actions = privilege.get_array("actions").map_or(&[][..], |actions| actions.as_bytes());
+    raw::elements(actions)
+        .flatten()
+        .any(|has| has.as_str().is_some_and(|has| has == action || has == "anyAction"))
 }
 
 fn covers(privilege: &RawDocumentBuf, namespace: &Namespace) -> bool {
