@@ -21,6 +21,8 @@ async fn definitions_follow_the_oplog() {
     source.admin(doc! { "renameCollection": "during.big", "to": "during.large" }).await;
     collection(&source, "during.large").delete_many(doc! { "_id": { "$mod": [9, 0] } }).await.unwrap();
     change(&source, "during").await;
+    // Before 8.0, a transaction can leave the clock past the last entry of the oplog.
+    source.insert("during.last", [rawdoc! { "_id": 1 }]).await;
     let changed = source.now().await;
     backup.signal(Signal::CONT);
     assert!(

@@ -142,6 +142,10 @@ impl Spreader {
             else {
                 continue;
             };
+            // Before 6.0.3 the balancer moves empty chunks too, and their donor cannot take them back yet.
+            if placement::owner_of(&present, &chunk.min) == Some(home) {
+                continue;
+            }
             let command = rawdoc! {
                 "moveChunk": namespace.to_string(),
                 "bounds": [chunk.min, chunk.max],

@@ -66,6 +66,11 @@ pub(super) fn home_of<'a>(placements: &'a [Placement], key: &RawDocumentBuf) -> 
     last_from(placements, key, |placement| &placement.min).map(|placement| &*placement.shard)
 }
 
+/// The shard of the chunk that holds `key`.
+pub(super) fn owner_of<'a>(chunks: &'a [Chunk], key: &RawDocumentBuf) -> Option<&'a str> {
+    last_from(chunks, key, |chunk| &chunk.min).map(|chunk| &*chunk.shard)
+}
+
 pub(super) fn is_same(a: &RawDocumentBuf, b: &RawDocumentBuf) -> bool {
     compare(a, b).is_eq()
 }

@@ -9,8 +9,13 @@ use std::{
 };
 
 use bson::{Bson, DateTime, Document, RawDocumentBuf, bson, doc, rawdoc};
+use futures::TryStreamExt;
 use mongodb::{Client, Collection, error::Result};
-use rand::{RngExt, SeedableRng, rngs::SmallRng, seq::IndexedRandom};
+use rand::{
+    RngExt, SeedableRng,
+    rngs::SmallRng,
+    seq::{IndexedRandom, IteratorRandom},
+};
 use tokio::task::JoinHandle;
 
 use crate::{Deployment, compare::SCRATCH, wait_until};
@@ -62,6 +67,10 @@ pub async fn prepare(deployment: &Deployment) {
 }
 
 async fn shard(cluster: &Deployment) {
+    // Else a chunk that the balancer has moved could not go back for a quarter of an hour.
+    let tidy =
+        doc! { "q": { "_id": "balancer" }, "u": { "$set": { "_waitForDelete": true } }, "upsert": true };
+    cluster.run("config", doc! { "update": "settings", "updates": [tidy] }).await;
     let home = cluster.shards()[0].name();
     for database in ["bank", "app"] {
         cluster.admin(doc! { "enableSharding": database, "primaryShard": home }).await;
@@ -265,9 +274,15 @@ impl Writer {
     }
 
     async fn migrate(&mut self) -> Result<()> {
-        let to = self.shards.choose(&mut self.random).expect("migrations need a sharded cluster");
-        let find = doc! { "region": self.random.random_range(0..REGIONS) };
-        let command = doc! { "moveChunk": "app.profiles", "find": find, "to": to, "_waitForDelete": true };
+        let entry = self.collection("config", "collections").find_one(doc! { "_id": "app.profiles" }).await?;
+        let own = doc! { "uuid": entry.expect("migrations need a sharded cluster").get("uuid") };
+        let chunks: Vec<_> = self.collection("config", "chunks").find(own).await?.try_collect().await?;
+        let chunk = chunks.choose(&mut self.random).unwrap();
+        let others = self.shards.iter().filter(|shard| *shard != chunk.get_str("shard").unwrap());
+        let to = others.choose(&mut self.random).expect("migrations need two shards");
+        let bounds = [chunk.get("min"), chunk.get("max")].to_vec();
+        let command =
+            doc! { "moveChunk": "app.profiles", "bounds": bounds, "to": to, "_waitForDelete": true };
         self.client.database("admin").run_command(command).await.map(drop)
     }
 }
