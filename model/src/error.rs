@@ -31,7 +31,11 @@ pub enum ErrorKind {
 
 /// A failure, with its cause and, where there is one, its fix. It never holds a secret.
 #[derive(Clone, Debug)]
-pub struct Error {
+pub struct Error(Box<Details>);
+
+/// Boxed, since every field that is read from a document comes in a `Result`.
+#[derive(Clone, Debug)]
+struct Details {
     kind: ErrorKind,
     message: String,
     hint: Option<String>,
@@ -41,7 +45,7 @@ pub struct Error {
 impl Error {
     /// An error of `kind` whose cause is `message`.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string(), hint: None, server_code: None }
+        Self(Box::new(Details { kind, message: message.to_string(), hint: None, server_code: None }))
     }
 
     /// An error of kind [`ErrorKind::Failed`].
@@ -72,7 +76,7 @@ impl Error {
     /// Says what the user can do about it.
     #[must_use]
     pub fn with_hint(mut self, hint: impl Display) -> Self {
-        self.hint = Some(hint.to_string());
+        self.0.hint = Some(hint.to_string());
         self
     }
 
@@ -80,7 +84,7 @@ impl Error {
     #[must_use]
     #[doc(hidden)]
     pub fn with_kind(mut self, kind: ErrorKind) -> Self {
-        self.kind = kind;
+        self.0.kind = kind;
         self
     }
 
@@ -88,36 +92,36 @@ impl Error {
     #[must_use]
     #[doc(hidden)]
     pub fn with_server_code(mut self, code: i32) -> Self {
-        self.server_code = Some(code);
+        self.0.server_code = Some(code);
         self
     }
 
     /// Puts what was being done in front of the cause.
     #[must_use]
     pub fn context(mut self, doing: impl Display) -> Self {
-        self.message = format!("{doing}: {}", self.message);
+        self.0.message = format!("{doing}: {}", self.0.message);
         self
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// What the user can do about it.
     pub fn hint(&self) -> Option<&str> {
-        self.hint.as_deref()
+        self.0.hint.as_deref()
     }
 
     /// The error code, if a MongoDB server refused a command.
     pub fn server_code(&self) -> Option<i32> {
-        self.server_code
+        self.0.server_code
     }
 }
 
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 

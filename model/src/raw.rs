@@ -50,10 +50,12 @@ pub struct Element<'a> {
 
 impl<'a> Element<'a> {
     /// The bytes of a document or an array.
+    #[inline]
     pub fn as_document(&self) -> Option<&'a [u8]> {
         matches!(self.kind, kind::DOCUMENT | kind::ARRAY).then_some(self.value)
     }
 
+    #[inline]
     pub fn as_str(&self) -> Option<&'a str> {
         let text =
             self.value.get(4..self.value.len().checked_sub(1)?).filter(|_| self.kind == kind::STRING)?;
@@ -61,6 +63,7 @@ impl<'a> Element<'a> {
     }
 
     /// Any of the three types in which servers and tools write whole numbers.
+    #[inline]
     pub fn as_integer(&self) -> Option<i64> {
         match self.kind {
             kind::INT32 => Some(i32::from_le_bytes(*self.value.first_chunk()?).into()),
@@ -70,6 +73,7 @@ impl<'a> Element<'a> {
         }
     }
 
+    #[inline]
     pub fn as_point(&self) -> Option<Point> {
         let bits = u64::from_le_bytes(*self.value.first_chunk().filter(|_| self.kind == kind::TIMESTAMP)?);
         Some(Point::new((bits >> 32) as u32, bits as u32))
@@ -97,7 +101,7 @@ pub fn elements(document: &[u8]) -> Elements<'_> {
 impl<'a> Iterator for Elements<'a> {
     type Item = Result<Element<'a>>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         if self.rest.is_some_and(<[u8]>::is_empty) {
             return None;
@@ -108,7 +112,7 @@ impl<'a> Iterator for Elements<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn split_element(bytes: &[u8]) -> Option<(Element<'_>, &[u8])> {
     let (&kind, rest) = bytes.split_first()?;
     let name_end = terminator(rest)?;
@@ -138,6 +142,14 @@ fn split_element(bytes: &[u8]) -> Option<(Element<'_>, &[u8])> {
 
 #[inline]
 fn terminator(bytes: &[u8]) -> Option<usize> {
+    // Most names end within one word, which is searched without a branch for each byte.
+    if let Some(&word) = bytes.first_chunk() {
+        let word = u64::from_le_bytes(word);
+        let zeros = word.wrapping_sub(0x0101_0101_0101_0101) & !word & 0x8080_8080_8080_8080;
+        if zeros != 0 {
+            return Some(zeros.trailing_zeros() as usize / 8);
+        }
+    }
     bytes.iter().position(|&byte| byte == 0)
 }
 
@@ -163,9 +175,13 @@ pub fn split_document(stream: &[u8]) -> Result<(&[u8], &[u8])> {
 /// The first field called `name`.
 #[inline]
 pub fn field<'a>(document: &'a [u8], name: &str) -> Result<Option<Element<'a>>> {
-    elements(document)
-        .find(|element| element.as_ref().map_or(true, |element| element.name == name.as_bytes()))
-        .transpose()
+    for element in elements(document) {
+        let element = element?;
+        if element.name == name.as_bytes() {
+            return Ok(Some(element));
+        }
+    }
+    Ok(None)
 }
 
 /// The value at a dotted path.

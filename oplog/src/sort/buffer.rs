@@ -13,7 +13,7 @@ pub(super) struct Buffer {
 
 struct Place {
     /// The start of the key, which settles nearly every comparison without a look at the bytes.
-    prefix: [u64; 2],
+    prefix: [u8; PREFIX_BYTES],
     start: usize,
     group: u32,
     key_bytes: u32,
@@ -22,8 +22,10 @@ struct Place {
 
 impl Place {
     #[inline]
-    fn key<'a>(&self, bytes: &'a [u8]) -> &'a [u8] {
-        &bytes[self.start..][..self.key_bytes as usize]
+    fn key<'a>(&'a self, bytes: &'a [u8]) -> &'a [u8] {
+        let length = self.key_bytes as usize;
+        // In sorted order, each look at the bytes misses the cache.
+        self.prefix.get(..length).unwrap_or_else(|| &bytes[self.start..][..length])
     }
 
     /// Orders two keys that have the same prefix.
@@ -39,11 +41,10 @@ impl Place {
 impl Buffer {
     #[inline]
     pub fn push(&mut self, group: u32, key: &[u8], head: &[u8], body: &[u8]) {
-        let (mut padded, known) = ([0; PREFIX_BYTES], key.len().min(PREFIX_BYTES));
-        padded[..known].copy_from_slice(&key[..known]);
-        let prefix = u128::from_be_bytes(padded);
+        let (mut prefix, known) = ([0; PREFIX_BYTES], key.len().min(PREFIX_BYTES));
+        prefix[..known].copy_from_slice(&key[..known]);
         self.index.push(Place {
-            prefix: [(prefix >> 64) as u64, prefix as u64],
+            prefix,
             start: self.bytes.len(),
             group,
             key_bytes: key.len() as u32,
@@ -66,8 +67,8 @@ impl Buffer {
 
     pub fn sort(&mut self) {
         self.index.sort_unstable_by(|a, b| {
-            (a.group, a.prefix[0], a.prefix[1])
-                .cmp(&(b.group, b.prefix[0], b.prefix[1]))
+            (a.group, u128::from_be_bytes(a.prefix))
+                .cmp(&(b.group, u128::from_be_bytes(b.prefix)))
                 .then_with(|| a.compare_rest(b, &self.bytes).then(a.start.cmp(&b.start)))
         });
     }
@@ -81,8 +82,8 @@ impl Buffer {
     #[inline]
     pub fn record(&self, position: usize) -> (u32, &[u8], &[u8]) {
         let place = &self.index[position];
-        let (key, rest) = self.bytes[place.start..].split_at(place.key_bytes as usize);
-        (place.group, key, &rest[..place.value_bytes as usize])
+        let value = &self.bytes[place.start + place.key_bytes as usize..][..place.value_bytes as usize];
+        (place.group, place.key(&self.bytes), value)
     }
 
     pub fn records(&self) -> impl Iterator<Item = (u32, &[u8], &[u8])> {

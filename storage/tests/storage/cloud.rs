@@ -1,4 +1,4 @@
-//! Azure against its emulator, and Google Cloud Storage against scripted answers.
+//! Azure against its emulator, and Google Cloud Storage against MinIO and scripted answers.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use object_store::gcp::{GcpCredential, GoogleCloudStorageBuilder, GoogleConfigKe
 use object_store::{ClientConfigKey, StaticCredentialProvider};
 use tidemark_model::{ErrorKind, Result};
 use tidemark_storage::{CloudStore, Store};
-use tidemark_testbed::{Folder, Port, Process, wait_until};
+use tidemark_testbed::{Folder, Port, Process, S3Server, wait_until};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -94,6 +94,25 @@ fn a_signature_in_the_location_is_refused_and_not_repeated() {
     }
 }
 
+fn google(endpoint: &str) -> GoogleCloudStorageBuilder {
+    GoogleCloudStorageBuilder::new()
+        .with_credentials(Arc::new(StaticCredentialProvider::new(GcpCredential { bearer: "testing".into() })))
+        .with_base_url(endpoint)
+        .with_config(GoogleConfigKey::Client(ClientConfigKey::AllowHttp), "true")
+}
+
+/// Google's XML API is that of S3, but for the login and the condition on a create.
+#[tokio::test(flavor = "multi_thread")]
+async fn googles_client_on_an_open_s3_bucket() {
+    let server = S3Server::start().await;
+    let everything = r#"{"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Principal": "*",
+        "Action": "s3:*", "Resource": ["arn:aws:s3:::backups", "arn:aws:s3:::backups/*"]}]}"#;
+    let owner = crate::s3::client(&server.endpoint()).await;
+    owner.put_bucket_policy().bucket(S3Server::BUCKET).policy(everything).send().await.unwrap();
+    let store = CloudStore::gcs("backups/contract", google(&server.endpoint()).with_skip_signature(true));
+    crate::contract::holds_with_one_writer(Arc::new(store.unwrap())).await;
+}
+
 /// Answers one request that has no body, and returns its head in lower case.
 async fn answer(listener: &TcpListener, status: &str, body: &str) -> String {
     let (mut stream, mut head) = (BufReader::new(listener.accept().await.unwrap().0), String::new());
@@ -107,10 +126,7 @@ async fn answer(listener: &TcpListener, status: &str, body: &str) -> String {
 #[tokio::test]
 async fn googles_refusals_keep_their_meaning() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let builder = GoogleCloudStorageBuilder::new()
-        .with_credentials(Arc::new(StaticCredentialProvider::new(GcpCredential { bearer: "testing".into() })))
-        .with_base_url(&format!("http://{}", listener.local_addr().unwrap()))
-        .with_config(GoogleConfigKey::Client(ClientConfigKey::AllowHttp), "true");
+    let builder = google(&format!("http://{}", listener.local_addr().unwrap()));
     let store = CloudStore::gcs("backups/prod", builder).unwrap();
 
     let (outcome, request) =

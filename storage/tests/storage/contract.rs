@@ -12,9 +12,13 @@ use crate::rig::*;
 
 /// `store` must be empty.
 pub async fn holds(store: Arc<dyn Store>) {
+    holds_with_one_writer(store.clone()).await;
+    one_of_many_creators_wins(&store).await;
+}
+
+pub async fn holds_with_one_writer(store: Arc<dyn Store>) {
     assert_eq!(keys(&store, "").await, [""; 0]);
     a_repository_works(&store).await;
-    one_of_many_creators_wins(&store).await;
     reads_give_what_there_is(&store).await;
     uploads_are_whole_or_absent(&store).await;
     listings_and_deletes_keep_to_their_keys(&store).await;
