@@ -14,13 +14,12 @@ use tempfile::NamedTempFile;
 use tidemark_model::{Error, ErrorKind, Result};
 use tokio::sync::mpsc;
 
-use super::ring::RingWriter;
+use super::ring::{PIECES_AT_ONCE, RingWriter};
 use super::{ObjectInfo, Pieces, Store};
 use crate::buffers::Buffer;
 
 /// Files are written here, and renamed once they are whole and synced.
 const PARTIAL: &str = ".partial";
-const PIECES_QUEUED: usize = 32;
 const READING: &str = "reading";
 /// What reading a bad sector gives.
 const EIO: i32 = 5;
@@ -100,14 +99,19 @@ impl FolderStore {
         folders().try_for_each(sync_folder)
     }
 
-    /// Writes the pieces as they arrive, until `None` ends the file.
+    /// Writes what has arrived, a round at a time, until `None` ends the file.
     fn write_pieces(&self, mut file: &File, queue: &mut mpsc::Receiver<Option<Bytes>>) -> io::Result<()> {
         let mut ring = self.ring.then(|| RingWriter::new(file).ok()).flatten();
-        while let Some(piece) = queue.blocking_recv() {
-            match (piece, &mut ring) {
-                (Some(piece), Some(ring)) => ring.append(&piece)?,
-                (Some(piece), None) => file.write_all(&piece)?,
-                (None, _) => return ring.map_or(Ok(()), RingWriter::finish),
+        let mut arrived = Vec::new();
+        while queue.blocking_recv_many(&mut arrived, PIECES_AT_ONCE) > 0 {
+            let ended = arrived.last().is_some_and(Option::is_none);
+            let pieces: Vec<Bytes> = arrived.drain(..).flatten().collect();
+            match &mut ring {
+                Some(ring) => ring.append(pieces)?,
+                None => pieces.iter().try_for_each(|piece| file.write_all(piece))?,
+            }
+            if ended {
+                return Ok(());
             }
         }
         Err(io::Error::other("given up"))
@@ -131,7 +135,7 @@ impl Store for FolderStore {
 
     async fn upload(&self, key: &str, mut pieces: Pieces) -> Result<()> {
         // `None` ends the file. A channel that closes without it was given up.
-        let (sender, mut queue) = mpsc::channel::<Option<Bytes>>(PIECES_QUEUED);
+        let (sender, mut queue) = mpsc::channel::<Option<Bytes>>(PIECES_AT_ONCE);
         let write = self.on_path("writing", key, move |store, path| {
             let file = store.begin_file()?;
             store.write_pieces(file.as_file(), &mut queue)?;

@@ -3,6 +3,10 @@
 use std::fs::File;
 use std::io;
 
+use bytes::Bytes;
+
+pub const PIECES_AT_ONCE: usize = 32;
+
 pub enum RingWriter {}
 
 impl RingWriter {
@@ -14,11 +18,7 @@ impl RingWriter {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    pub fn append(&mut self, _: &[u8]) -> io::Result<()> {
+    pub fn append(&mut self, _: Vec<Bytes>) -> io::Result<()> {
         match *self {}
-    }
-
-    pub fn finish(self) -> io::Result<()> {
-        match self {}
     }
 }
