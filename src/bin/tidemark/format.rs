@@ -11,6 +11,23 @@ pub fn count(number: u64) -> String {
     indicatif::HumanCount(number).to_string()
 }
 
+/// A number, and the form of its noun that goes with it.
+pub fn counted(number: u64, one: &str, many: &str) -> String {
+    format!("{} {}", count(number), if number == 1 { one } else { many })
+}
+
+pub fn documents(number: u64) -> String {
+    counted(number, "document", "documents")
+}
+
+pub fn objects(number: u64) -> String {
+    counted(number, "object", "objects")
+}
+
+pub fn contents(document_count: u64, collection_count: u64) -> String {
+    format!("{} in {}", documents(document_count), counted(collection_count, "collection", "collections"))
+}
+
 /// A point as commands take it, and its time.
 pub fn point(point: Point) -> String {
     format!("{point} ({})", point.utc())

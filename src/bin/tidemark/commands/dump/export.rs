@@ -100,11 +100,10 @@ impl Args {
 
 fn text(report: &ExportReport) -> String {
     format!(
-        "Backup    {}\nPoint     {}\nExported  {} documents in {} collections, {}, in {:.1} s",
+        "Backup    {}\nPoint     {}\nExported  {}, {}, in {:.1} s",
         report.backup,
         report.point.map_or("none".into(), format::point),
-        format::count(report.documents),
-        format::count(report.collections),
+        format::contents(report.documents, report.collections),
         format::bytes(report.bytes),
         report.seconds,
     )

@@ -51,12 +51,11 @@ impl Args {
 pub fn text(report: &DrillReport) -> String {
     let restore = report.restore_seconds.map(|seconds| format!(", of which {seconds:.1} s to restore"));
     let mut text = format!(
-        "Drill     {}\nBackup    {}\nPoint     {}\nCompared  {} documents in {} collections\nTime      {:.1} s{}\n",
+        "Drill     {}\nBackup    {}\nPoint     {}\nCompared  {}\nTime      {:.1} s{}\n",
         if report.ok { "passed" } else { "FAILED" },
         report.backup,
         report.point.map_or("none".into(), format::point),
-        format::count(report.documents),
-        format::count(report.collections),
+        format::contents(report.documents, report.collections),
         report.seconds,
         restore.unwrap_or_default(),
     );

@@ -10,12 +10,11 @@ const LINES_MAX: usize = 20;
 pub fn text(report: &RestoreReport) -> String {
     let point = report.point.map_or("none: the copy is not of one moment".into(), format::point);
     let mut text = format!(
-        "Target       {}\nPoint        {point}\nBackup       {}\n{}{} documents in {} collections, {}\n",
+        "Target       {}\nPoint        {point}\nBackup       {}\n{}{}, {}\n",
         report.target,
         report.backup,
         if report.dry_run { "Would load   about " } else { "Restored     " },
-        format::count(report.documents),
-        format::count(report.collections.len() as u64),
+        format::contents(report.documents, report.collections.len() as u64),
         format::bytes(report.bytes),
     );
     let shown = report
@@ -36,8 +35,8 @@ pub fn text(report: &RestoreReport) -> String {
     );
     if report.already_present > 0 {
         text += &format!(
-            "Left alone   {} documents whose _id the target holds\n",
-            format::count(report.already_present)
+            "Left alone   {} whose _id the target holds\n",
+            format::documents(report.already_present)
         );
     }
     if report.clashes > 0 {
@@ -66,7 +65,7 @@ pub fn losses(plan: &RestoreReport) -> String {
 
 fn dropped(collection: &DroppedCollection) -> String {
     match collection.documents {
-        Some(documents) => format!("{} ({} documents)", collection.namespace, format::count(documents)),
+        Some(documents) => format!("{} ({})", collection.namespace, format::documents(documents)),
         None => collection.namespace.to_string(),
     }
 }

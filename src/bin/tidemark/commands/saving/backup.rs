@@ -61,11 +61,10 @@ impl Args {
 pub fn text(report: &BackupReport) -> String {
     let point = report.point.map_or("none: the copy is not of one moment".into(), format::point);
     let mut text = format!(
-        "Backup       {}\nPoint        {point}\nConsistency  {}\nCopied       {} documents in {} collections, {}, in {:.1} s\nStored       {}\n",
+        "Backup       {}\nPoint        {point}\nConsistency  {}\nCopied       {}, {}, in {:.1} s\nStored       {}\n",
         report.id,
         format::name(&report.consistency),
-        format::count(report.documents),
-        format::count(report.collections),
+        format::contents(report.documents, report.collections),
         format::bytes(report.bytes),
         report.seconds,
         format::bytes(report.stored_bytes),

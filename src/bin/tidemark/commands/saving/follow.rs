@@ -36,8 +36,8 @@ impl Args {
             let through =
                 report.point.map(|point| format!(", through {}", format::point(point))).unwrap_or_default();
             format!(
-                "Saved {} entries, {}{through}",
-                format::count(report.entries),
+                "Saved {}, {}{through}",
+                format::counted(report.entries, "entry", "entries"),
                 format::bytes(report.bytes)
             )
         })

@@ -32,11 +32,11 @@ impl Args {
 
 pub fn text(report: &CopyReport) -> String {
     format!(
-        "Mirror   {}\nBackups  {} copied, {} deleted\nWritten  {} objects, {}\n",
+        "Mirror   {}\nBackups  {} copied, {} deleted\nWritten  {}, {}\n",
         report.mirror,
         report.copied.len(),
         report.deleted.len(),
-        format::count(report.objects),
+        format::objects(report.objects),
         format::bytes(report.bytes),
     )
 }

@@ -105,8 +105,8 @@ pub fn text(report: &PruneReport) -> String {
     if !report.locked.is_empty() {
         let ends: Option<Vec<_>> = report.locked.iter().map(|object| object.until.as_deref()).collect();
         text += &format!(
-            "Locked   {} objects, {}, that the store protects until {}\n",
-            report.locked.len(),
+            "Locked   {}, {}, that the store protects until {}\n",
+            format::objects(report.locked.len() as u64),
             format::bytes(report.locked.iter().map(|object| object.bytes).sum()),
             ends.and_then(|ends| ends.into_iter().max()).unwrap_or("a hold is lifted"),
         );

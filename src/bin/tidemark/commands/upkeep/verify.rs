@@ -66,9 +66,9 @@ impl Args {
 
 pub fn text(report: &VerifyReport) -> String {
     let mut text = format!(
-        "Backups    {}\nRead       {} objects, {}\n",
+        "Backups    {}\nRead       {}, {}\n",
         format::count(report.backups),
-        format::count(report.objects),
+        format::objects(report.objects),
         format::bytes(report.bytes)
     );
     text.extend(
@@ -76,11 +76,7 @@ pub fn text(report: &VerifyReport) -> String {
     );
     text += &problems(&report.problems);
     if let Some(comparison) = &report.comparison {
-        text += &format!(
-            "Compared   {} documents in {} collections\n",
-            format::count(comparison.documents),
-            comparison.collections
-        );
+        text += &format!("Compared   {}\n", format::contents(comparison.documents, comparison.collections));
         text.extend(comparison.differences.iter().map(|difference| format!("Differs    {difference}\n")));
     }
     text + match (report.ok, report.problems.is_empty()) {
