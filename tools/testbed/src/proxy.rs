@@ -232,15 +232,19 @@ impl Connection {
     }
 
     fn judge_request(&self, start: &[u8]) -> Option<u16> {
-        let line = start.split(|&byte| byte == b'\r').next()?;
-        let request = str::from_utf8(line).ok()?.strip_suffix(" HTTP/1.1")?;
+        let mut head =
+            start.split(|&byte| byte == b'\n').map_while(|line| str::from_utf8(line).ok()).map(str::trim);
+        let request = head.next()?.strip_suffix(" HTTP/1.1")?;
+        // Reads of different parts of one object are different requests.
+        let range = head.take_while(|line| !line.is_empty()).find(|line| line.starts_with("range:"));
         let mut rules = self.rules.lock().unwrap();
         rules.requests.push(request.into());
         if rules.read_only && !request.starts_with("GET ") && !request.starts_with("HEAD ") {
             return Some(403);
         }
-        *self.own_fault.lock().unwrap() =
-            rules.for_first_attempts.filter(|_| rules.attempted.insert(request.into()));
+        *self.own_fault.lock().unwrap() = rules
+            .for_first_attempts
+            .filter(|_| rules.attempted.insert([request, range.unwrap_or_default()].concat()));
         drop(rules);
         match self.take_fault(|fault| matches!(fault, Fault::Status(_))) {
             Some(Fault::Status(status)) => Some(status),
