@@ -18,6 +18,10 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::session::{Outcome, Session};
 
+/// glibc's allocator keeps freed buffers for each thread, which takes a long fold far past `--memory`.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Fast, exact backup and restore for MongoDB
 #[derive(clap::Parser)]
 #[command(name = "tidemark", version, max_term_width = 110, after_help = AFTER_HELP)]
