@@ -16,8 +16,19 @@ pub fn settings() -> Builder {
 async fn start(builder: Builder, dataset: Dataset) -> Deployment {
     match dataset {
         Dataset::Shards => builder.sharded(2).await,
+        Dataset::TenantsX10 => closing_idle_files(builder).replica_set(1).await,
         _ => builder.replica_set(1).await,
     }
+}
+
+/// 10,000 collections and their indexes are 30,000 files, more than many machines let a process open.
+/// The server closes a file only once it is idle, in a checkpoint, and older than the snapshot history.
+fn closing_idle_files(builder: Builder) -> Builder {
+    builder
+        .option("syncdelay", "10")
+        .parameter("minSnapshotHistoryWindowInSeconds", "5")
+        .parameter("wiredTigerFileHandleCloseIdleTime", "5")
+        .parameter("wiredTigerFileHandleCloseScanInterval", "1")
 }
 
 /// A new deployment with the layout of `dataset`'s source.

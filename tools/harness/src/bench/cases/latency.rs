@@ -7,7 +7,7 @@ use std::{
 
 use bson::{Document, doc};
 use mongodb::Client;
-use tidemark_testbed::{Deployment, namespaces, orders::CUSTOMERS};
+use tidemark_testbed::{namespaces, orders::CUSTOMERS};
 
 use crate::{
     bench::{Bench, floor, report::Finding, servers},
@@ -16,55 +16,72 @@ use crate::{
 
 const PAUSE: Duration = Duration::from_millis(5);
 const QUIET_TIME: Duration = Duration::from_secs(5);
-const LIMIT: &str = "100MiB";
+const BACKUPS: [&[&str]; 3] = [&[], &["--limit-rate", "100MiB"], &["--limit-rate", "25MiB"]];
+/// The default of most drivers. With this one's ten, requests would wait for a connection, not for the server.
+const POOL: &str = "maxPoolSize=100";
+
+/// How long a read and a write took, from when they were due.
+type Latencies = [Duration; 2];
 
 pub async fn run(bench: &Bench) {
     let source = servers::loaded(bench, Dataset::Orders).await;
+    let application = Client::with_uri_str(format!("{}&{POOL}", source.uri())).await.unwrap();
+    // Fills the server's cache with the documents and the index.
     floor::drain(&source, &namespaces(&source).await).await;
-    workload(&source, tokio::time::sleep(Duration::from_secs(1))).await;
-    let backup = async |more: &[&str]| {
-        let arguments = [&["backup", "--uri", source.uri()], more].concat();
-        bench.cli().text(&bench.with_extra(&arguments)).await;
-    };
-    let (mut quiet, mut unlimited, mut limited) = (Vec::new(), Vec::new(), Vec::new());
+    source.run("shop", doc! { "count": "orders", "query": { "customer": { "$gte": 0 } } }).await;
+    workload(&application, tokio::time::sleep(Duration::from_secs(1))).await;
+
+    let (mut quiet, mut busy) = (Vec::new(), BACKUPS.map(|_| Vec::new()));
     for _ in bench.runs() {
-        quiet.extend(workload(&source, tokio::time::sleep(QUIET_TIME)).await);
-        unlimited.extend(workload(&source, backup(&[])).await);
-        limited.extend(workload(&source, backup(&["--limit-rate", LIMIT])).await);
+        quiet.extend(workload(&application, tokio::time::sleep(QUIET_TIME)).await);
+        for (flags, latencies) in BACKUPS.iter().zip(&mut busy) {
+            let (cli, arguments) = (bench.cli(), [&["backup", "--uri", source.uri()], *flags].concat());
+            latencies.extend(workload(&application, cli.text(&bench.with_extra(&arguments))).await);
+        }
     }
-    source.client().database("visits").drop().await.unwrap();
+    application.database("visits").drop().await.unwrap();
     source.stop().await;
 
-    let mut finding = Finding::new("latency of 200 requests a second, each an indexed read and a write");
-    let with_limit = format!("`backup --limit-rate {LIMIT}`");
-    for (name, mut times) in [("No backup", quiet), ("`backup`", unlimited), (with_limit.as_str(), limited)] {
-        times.sort();
-        let [p50, p99] = [50, 99].map(|rank| times[times.len() * rank / 100].as_secs_f64() * 1000.0);
-        finding.figure(name, format!("p50 {p50:.1} ms, p99 {p99:.1} ms, of {} requests", times.len()));
+    let mut finding = Finding::new("latency of 200 indexed reads and 200 writes a second");
+    finding.figure("No backup", percentiles(&quiet));
+    for (flags, latencies) in BACKUPS.iter().zip(&busy) {
+        finding.figure(&format!("`{}`", [&["backup"], *flags].concat().join(" ")), percentiles(latencies));
     }
     bench.record(finding);
 }
 
-/// The latency of each request that was due while `during` ran. A slow answer does not hold up the next request.
-async fn workload(source: &Deployment, during: impl Future<Output = ()>) -> Vec<Duration> {
+fn percentiles(latencies: &[Latencies]) -> String {
+    let [reads, writes] = [0, 1].map(|kind| {
+        let mut times: Vec<_> = latencies.iter().map(|pair| pair[kind]).collect();
+        times.sort();
+        let [p50, p99] = [50, 99].map(|rank| times[times.len() * rank / 100].as_secs_f64() * 1000.0);
+        format!("p50 {p50:.1} ms, p99 {p99:.1} ms")
+    });
+    format!("reads: {reads}; writes: {writes}; {} of each", latencies.len())
+}
+
+/// The latencies of all requests that were due while `during` ran. A slow answer does not hold up the next request.
+async fn workload(application: &Client, during: impl Future) -> Vec<Latencies> {
     let (mut during, mut ticks, mut requests) = (pin!(during), tokio::time::interval(PAUSE), Vec::new());
     loop {
         tokio::select! {
-            () = &mut during => break,
-            due = ticks.tick() => requests.push(tokio::spawn(request(source.client().clone(), due.into_std()))),
+            _ = &mut during => break,
+            due = ticks.tick() => requests.push(tokio::spawn(request(application.clone(), due.into_std()))),
         }
     }
     futures::future::try_join_all(requests).await.unwrap()
 }
 
-async fn request(client: Client, due: Instant) -> Duration {
-    let customer = rand::random_range(0..CUSTOMERS as i64);
-    client
-        .database("shop")
-        .collection::<Document>("orders")
-        .find_one(doc! { "customer": customer })
-        .await
-        .unwrap();
-    client.database("visits").collection("pages").insert_one(doc! { "customer": customer }).await.unwrap();
-    due.elapsed()
+async fn request(application: Client, due: Instant) -> Latencies {
+    let customer = doc! { "customer": rand::random_range(0..CUSTOMERS as i64) };
+    let collection = |database, name| application.database(database).collection::<Document>(name);
+    let read = async {
+        collection("shop", "orders").find_one(customer.clone()).await.unwrap();
+        due.elapsed()
+    };
+    let write = async {
+        collection("visits", "pages").insert_one(&customer).await.unwrap();
+        due.elapsed()
+    };
+    tokio::join!(read, write).into()
 }
