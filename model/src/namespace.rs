@@ -96,8 +96,8 @@ impl Purpose {
                 | "collection_critical_sections"
                 | "locks",
             ) => Self::Routing,
-            ("config" | "local", _) => Self::Internal,
-            _ if database.starts_with("__mdb_internal")
+            _ if is_server_database(database)
+                || database.starts_with("__mdb_internal")
                 || collection.starts_with(Namespace::CONTROL_PREFIX) =>
             {
                 Self::Internal
@@ -111,6 +111,11 @@ impl Purpose {
             _ => Self::Data,
         }
     }
+}
+
+/// Whether the database belongs to one deployment, and so holds nothing that is restored.
+pub fn is_server_database(name: &str) -> bool {
+    matches!(name, "config" | "local")
 }
 
 /// The names are matched in full, so that a user's `tmp_old.renameCollection` stays data.

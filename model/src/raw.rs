@@ -49,6 +49,9 @@ pub struct Element<'a> {
 }
 
 impl<'a> Element<'a> {
+    /// Also what a missing field compares as.
+    pub const NULL: Self = Self { kind: kind::NULL, name: b"", value: b"" };
+
     /// The bytes of a document or an array.
     #[inline]
     pub fn as_document(&self) -> Option<&'a [u8]> {

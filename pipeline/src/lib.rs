@@ -9,6 +9,7 @@ pub mod compare;
 pub mod dump;
 pub mod follow;
 pub mod log;
+mod naming;
 pub mod query;
 pub mod restore;
 pub mod routing;

@@ -8,7 +8,6 @@ use tidemark_model::{Batch, CollectionSpec, Error, Result, order};
 
 const TEXT_BYTES_MAX: usize = 16 << 20;
 const PATH_PARTS_MAX: usize = 100;
-const NULL: Element<'static> = Element { kind: kind::NULL, name: b"", value: b"" };
 const EXAMPLE: &str = r#"write Extended JSON with quoted names, such as '{"status": "paid", "at": {"$gte": {"$date": "2026-01-31T00:00:00Z"}}}'"#;
 
 /// A filter of equality, `$in` and ranges on plain or dotted fields. Strings compare by their bytes.
@@ -229,7 +228,7 @@ impl Test {
     }
 
     fn passes(&self, found: Option<Element<'_>>) -> Result<bool> {
-        let value = found.unwrap_or(NULL);
+        let value = found.unwrap_or(Element::NULL);
         Ok(match self {
             Self::Exists => found.is_some(),
             Self::OneOf(values) => values.position(value).is_some(),

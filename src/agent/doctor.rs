@@ -8,7 +8,7 @@ use humantime::format_duration;
 use serde::Serialize;
 use tidemark_cluster::{Member, SourceSet, Topology, catalog};
 use tidemark_coord::{timestamp, unique_name};
-use tidemark_model::raw;
+use tidemark_model::{is_server_database, raw};
 
 use crate::{Deployment, Error, ErrorKind, Point, Repository, Result};
 
@@ -162,7 +162,7 @@ async fn rights(deployment: &Deployment) -> Found {
         return Err(lacking("list every database"));
     }
     // The rights are checked whether or not the collection exists.
-    let probes = databases.iter().filter(|name| !matches!(name.as_str(), "config" | "local"));
+    let probes = databases.iter().filter(|name| !is_server_database(name));
     let probes = probes.map(|name| (name.as_str(), "tidemark.doctor")).chain([("admin", "system.users")]);
     for (database, collection) in probes {
         match connection

@@ -1,11 +1,9 @@
 //! Mirrors, and healing from them.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 use tidemark_storage::open_store;
 
-use crate::{Context, CopyReport, Error, ErrorKind, OpenOptions, RepairReport, Repository, Result, Store};
+use crate::{Context, CopyReport, Error, ErrorKind, OpenOptions, RepairReport, Repository, Result};
 
 /// Where [`Repository::copy`] keeps its mirror.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -44,11 +42,6 @@ impl Repository {
             .await
     }
 
-    /// As [`copy`](Self::copy), to a store of the caller's.
-    pub async fn copy_to_store(&self, mirror: Arc<dyn Store>, context: &Context) -> Result<CopyReport> {
-        context.interruptible(self.storage.copy(mirror, true, context)).await
-    }
-
     /// Verifies everything, heals what it can, and verifies that again.
     pub async fn repair(&self, options: &RepairOptions, context: &Context) -> Result<RepairReport> {
         let repair = async {
@@ -59,11 +52,6 @@ impl Repository {
             self.storage.repair(mirror, context).await
         };
         context.interruptible(repair).await
-    }
-
-    /// As [`repair`](Self::repair), from a store of the caller's.
-    pub async fn repair_from_store(&self, mirror: Arc<dyn Store>, context: &Context) -> Result<RepairReport> {
-        context.interruptible(self.storage.repair(Some(mirror), context)).await
     }
 
     /// As [`open`](Self::open), but a damaged marker or key file is read from `mirror` instead.

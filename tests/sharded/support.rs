@@ -8,7 +8,7 @@ use futures::future::join_all;
 use tidemark_model::{Context, Result, Selection};
 use tidemark_pipeline::state::State;
 use tidemark_storage::{OpenOptions, Repository, Wanted};
-use tidemark_testbed::{Cli, Deployment, ReplicaSet, documents, namespaces, wait_until};
+use tidemark_testbed::{Cli, Deployment, ReplicaSet, chunks, documents, namespaces, wait_until};
 
 pub fn cli() -> Cli {
     Cli::new(env!("CARGO_BIN_EXE_tidemark"))
@@ -111,8 +111,8 @@ pub async fn split(cluster: &Deployment, namespace: &str, middle: Document) {
 
 /// Moves the chunk that starts at `min`. Unless `is_tidy`, the donor keeps its copies as orphans.
 pub async fn move_chunk(cluster: &Deployment, namespace: &str, min: Document, to: &str, is_tidy: bool) {
-    let chunk =
-        chunks(cluster, namespace).await.into_iter().find(|chunk| chunk.get_document("min").unwrap() == &min);
+    let chunks = chunks(cluster.client(), namespace).await.unwrap();
+    let chunk = chunks.iter().find(|chunk| chunk.get_document("min").unwrap() == &min);
     let bounds = [min, chunk.unwrap().get_document("max").unwrap().clone()].to_vec();
     let command = doc! { "moveChunk": namespace, "bounds": bounds, "to": to, "_waitForDelete": is_tidy };
     // The balancer is on, and a shard takes part in one migration at a time.
@@ -125,14 +125,9 @@ pub async fn routing_entry(cluster: &Deployment, namespace: &str) -> Option<Docu
     find(cluster.client(), "config.collections", doc! { "_id": namespace }).await.pop()
 }
 
-pub async fn chunks(cluster: &Deployment, namespace: &str) -> Vec<Document> {
-    let entry =
-        routing_entry(cluster, namespace).await.unwrap_or_else(|| panic!("{namespace} is not sharded"));
-    find(cluster.client(), "config.chunks", doc! { "uuid": entry.get("uuid") }).await
-}
-
 pub async fn owners(cluster: &Deployment, namespace: &str) -> BTreeSet<String> {
-    chunks(cluster, namespace).await.iter().map(|chunk| chunk.get_str("shard").unwrap().into()).collect()
+    let chunks = chunks(cluster.client(), namespace).await.unwrap();
+    chunks.iter().map(|chunk| chunk.get_str("shard").unwrap().into()).collect()
 }
 
 /// Gives every shard a marked copy of each document that it lacks, behind the router's back.

@@ -10,8 +10,7 @@ mod settings;
 use bson::{DateTime, Document, RawDocumentBuf, doc};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tidemark_cluster::Rights;
-use tidemark_cluster::{Connection, code, server_error};
+use tidemark_cluster::{Connection, Rights, code, server_error};
 use tidemark_model::{Error, ErrorKind, Namespace, Result};
 
 pub use self::settings::Registration;

@@ -50,6 +50,7 @@ impl Buffer {
             key_bytes: key.len() as u32,
             value_bytes: (head.len() + body.len()) as u32,
         });
+        // A short key too, so that `start` rises with every record and keeps equal keys in order.
         for part in [key, head, body] {
             self.bytes.extend_from_slice(part);
         }

@@ -32,9 +32,8 @@ struct Change<'a> {
 
 pub(super) fn apply_to_document(document: &[u8], diff: &[u8], out: &mut Vec<u8>, depth: usize) -> Result<()> {
     check_limits(out, depth)?;
-    let nothing = Element { kind: kind::NULL, name: b"", value: b"" };
-    let mut few =
-        [Change { section: Section::Delete, field: nothing, position: 0, is_applied: false }; FEW_CHANGES];
+    let mut few = [Change { section: Section::Delete, field: Element::NULL, position: 0, is_applied: false };
+        FEW_CHANGES];
     let (mut many, mut count) = (Vec::new(), 0);
     for_each_change(diff, |section, field| {
         let change = Change { section, field, position: count, is_applied: false };

@@ -3,7 +3,9 @@
 use bson::rawdoc;
 use tidemark_cluster::scan::ReadAt;
 use tidemark_cluster::{Connection, Member, ReplicaSet, Topology, catalog};
-use tidemark_model::{CollectionSpec, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection, raw};
+use tidemark_model::{
+    CollectionSpec, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection, is_server_database, raw,
+};
 use tidemark_oplog::is_saved;
 use tidemark_storage::SetRole;
 
@@ -31,7 +33,7 @@ impl Listing {
 
     pub async fn of_data(connection: &Connection, selection: &Selection) -> Result<Self> {
         let is_wanted =
-            |database: &str| selection.touches_database(database) && !matches!(database, "config" | "local");
+            |database: &str| selection.touches_database(database) && !is_server_database(database);
         let is_kept = |spec: &CollectionSpec| {
             matches!(spec.purpose(), Purpose::Data | Purpose::Auth) && selection.contains(&spec.namespace)
         };

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::{Source, SourceSet, Topology, catalog};
-use tidemark_model::{Context, Error, ErrorKind, Result, Selection};
+use tidemark_model::{Context, Error, ErrorKind, Result, Selection, is_server_database};
 use tidemark_storage::{BackupId, Consistency, Group, Layout, Repository};
 
 const CHECKPOINT_NAME: &str = "plan";
@@ -110,7 +110,7 @@ impl BackupPlan {
 /// Narrows the selection to what the user may see, so that the backup never passes for a complete one.
 async fn visible_part(source: &Source, selection: &Selection, context: &Context) -> Result<Selection> {
     let (mut databases, is_complete) = catalog::databases(source.connection()).await?;
-    databases.retain(|name| selection.touches_database(name) && !matches!(name.as_str(), "config" | "local"));
+    databases.retain(|name| selection.touches_database(name) && !is_server_database(name));
     if selection.has_includes() {
         let specs = catalog::collections(source.connection(), &databases).await?;
         selection.require_matches(specs.iter().map(|spec| &spec.namespace))?;

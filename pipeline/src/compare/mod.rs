@@ -11,7 +11,9 @@ use bson::rawdoc;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tidemark_cluster::{Connection, Cursor, catalog};
-use tidemark_model::{Batch, Budget, CollectionSpec, Context, Namespace, Purpose, Result, Selection};
+use tidemark_model::{
+    Batch, Budget, CollectionSpec, Context, Namespace, Purpose, Result, Selection, is_server_database,
+};
 
 use crate::state::State;
 use documents::{Documents, Finding, Summary, Suspects};
@@ -99,7 +101,7 @@ pub async fn listed(
 ) -> Result<Vec<CollectionSpec>> {
     let list = || async {
         let mut databases = catalog::databases(connection).await?.0;
-        databases.retain(|name| !matches!(&**name, "local" | "config"));
+        databases.retain(|name| !is_server_database(name));
         catalog::collections(connection, &databases).await
     };
     let mut specs = connection.backoff().retry(list).await?;

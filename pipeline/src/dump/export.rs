@@ -120,7 +120,7 @@ fn plan(state: &State, settings: &ExportSettings, context: &Context) -> Result<V
         ));
     }
     let specs = with_purpose(Purpose::Data).map(|(_, collection)| &collection.spec);
-    let renamed = crate::restore::naming::rename(specs, &settings.renames)?;
+    let renamed = crate::naming::rename(specs, &settings.renames)?;
     for ((position, collection), spec) in with_purpose(Purpose::Data).zip(renamed) {
         names::check(&spec.namespace)?;
         settings.query.as_ref().map(|query| query.check_applies(&collection.spec)).transpose()?;

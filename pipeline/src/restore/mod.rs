@@ -5,7 +5,6 @@
 
 mod journal;
 mod load;
-pub mod naming;
 mod options;
 mod plan;
 mod report;

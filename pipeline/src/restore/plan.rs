@@ -12,8 +12,9 @@ use super::step::{Start, Step};
 use super::survey::Survey;
 use super::tuning::Limits;
 use super::{
-    DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, naming, some_of,
+    DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, some_of,
 };
+use crate::naming;
 use crate::query::Query;
 use crate::spread::Spreader;
 use crate::state::State;
@@ -74,7 +75,7 @@ impl Restore {
 
         let rights = Rights::of(target.connection()).await?;
         steps.iter().try_for_each(|step| step.require_rights(&rights))?;
-        let spreader = plan_sharding(connection, &mut steps, &mut omissions).await?;
+        let spreader = plan_sharding(connection, &rights, &mut steps, &mut omissions).await?;
         let saved = if options.users { read_accounts(&state, context).await? } else { Vec::new() };
         saved.iter().try_for_each(|account| account.require_rights(&rights))?;
         let (accounts, account_report) = plan_accounts(&target, saved, options.drop).await?;
@@ -222,6 +223,7 @@ fn steps_of(state: &State, options: &RestoreOptions, query: Option<&Query>) -> R
 /// Leaves `sharding` only in the steps that will shard their collection.
 async fn plan_sharding(
     connection: &Connection,
+    rights: &Rights,
     steps: &mut [Step],
     omissions: &mut Vec<String>,
 ) -> Result<Option<Spreader>> {
@@ -238,7 +240,7 @@ async fn plan_sharding(
         return Ok(None);
     }
     let spreader = Spreader::new(connection).await?;
-    spreader.check_rights(&sharded).await?;
+    spreader.require_rights(rights, &sharded)?;
     for (name, sharding) in &sharded {
         let zones = spreader.missing_zones(sharding).into_iter();
         omissions.extend(

@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::journal::{Journal, Stage};
 use super::load::{Loaded, load};
 use super::step::{Start, Step};
-use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, CREATIONS_PER_RECORD, Limits};
+use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, Limits, NAMES_PER_LISTING, creations_per_record};
 use super::{Restore, RestoreReport, Transform};
 use crate::query::Query;
 use crate::spread::Spreader;
@@ -158,7 +158,7 @@ impl Work {
             Ok(())
         };
         let record = async move {
-            let mut groups = groups.chunks(CREATIONS_PER_RECORD);
+            let mut groups = groups.chunks(creations_per_record(steps.len()));
             while let Some(group) = groups.next().await {
                 let new: Vec<_> = group.iter().filter(|step| step.resumed().is_none()).cloned().collect();
                 let mut ids = self.identify(&new).await?;
@@ -265,7 +265,6 @@ impl Work {
 
     /// An insert makes a dropped collection anew, so every reply can be good and documents still be gone.
     async fn check_not_replaced(&self, steps: &[Arc<Step>]) -> Result<()> {
-        const NAMES_PER_LISTING: usize = 10_000;
         for steps in steps.chunks(NAMES_PER_LISTING) {
             let ids = self.identify(steps).await?;
             if let Some(step) = steps

@@ -2,9 +2,8 @@
 
 use bson::RawDocumentBuf;
 use serde_json::json;
-use tidemark_cluster::Rights;
-use tidemark_cluster::Version;
 use tidemark_cluster::target::{Definition, Index};
+use tidemark_cluster::{Rights, Version};
 use tidemark_model::{CollectionSpec, Error, Namespace, Result, Sharding};
 
 use super::journal::{Entry, Position, Stage};

@@ -5,12 +5,15 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use bson::rawdoc;
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_cluster::target::{Definition, Target};
-use tidemark_model::{CollectionSpec, Error, ErrorKind, Namespace, Purpose, Renames, Result};
+use tidemark_model::{
+    CollectionSpec, Error, ErrorKind, Namespace, Purpose, Renames, Result, is_server_database,
+};
 
 use super::journal::{Entry, Record};
 use super::step::{Start, Step};
 use super::tuning::COLLECTIONS_AT_ONCE;
-use super::{RestoreOptions, naming, some_of};
+use super::{RestoreOptions, some_of};
+use crate::naming;
 
 /// The target's collections and views, by the names that users know.
 pub(super) struct Survey(HashMap<Namespace, CollectionSpec>);
@@ -26,8 +29,7 @@ impl Survey {
         naming::check_case(present.iter().map(String::as_str).chain(written.iter().copied()))?;
 
         let is_whole = options.selection.is_everything() && options.renames == Renames::default();
-        let is_compared =
-            |name: &&str| is_whole && !written.contains(name) && !matches!(*name, "config" | "local");
+        let is_compared = |name: &&str| is_whole && !written.contains(name) && !is_server_database(name);
         let others = present.iter().map(String::as_str).filter(is_compared);
         let list = async |database: &str| match target.collections(database, rawdoc! {}).await {
             Err(error) if error.kind() == ErrorKind::Denied && !written.contains(database) => Ok(Vec::new()),

@@ -7,9 +7,9 @@ use tidemark_model::Budget;
 
 /// Small collections spend their time waiting for the majority, and waits that overlap share a flush.
 pub const COLLECTIONS_AT_ONCE: usize = 16;
-/// New collections are looked up and written to the journal in groups of this many.
-pub const CREATIONS_PER_RECORD: usize = 64;
 pub const JOURNAL_INTERVAL: Duration = Duration::from_secs(5);
+/// Keeps the command that looks collections up below the server's limit on size.
+pub const NAMES_PER_LISTING: usize = 10_000;
 
 /// Also keeps a reply in which every document is a duplicate below the server's limit on size.
 pub const INSERT_DOCUMENTS_MAX: usize = 10_000;
@@ -32,6 +32,13 @@ pub const BUILDS_AT_ONCE: usize = 3;
 const READER_BYTES_MIN: usize = 1 << 20;
 /// The largest collections take this part of the readers' memory each.
 const LARGE_READERS_AT_ONCE: usize = 4;
+
+/// How many of `collections` new ones are looked up and written to the journal at once.
+///
+/// Each group saves the whole journal, so groups of one size would cost the square of their number.
+pub fn creations_per_record(collections: usize) -> usize {
+    (collections / 32).clamp(64, NAMES_PER_LISTING)
+}
 
 /// The division of the memory budget. The state keeps the remaining quarter.
 pub struct Limits {

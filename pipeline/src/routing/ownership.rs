@@ -5,8 +5,6 @@ use std::cmp::Ordering;
 use tidemark_model::raw::{self, Element, kind};
 use tidemark_model::{Error, Result, Sharding, order};
 
-const NULL: Element<'static> = Element { kind: kind::NULL, name: b"", value: b"" };
-
 /// The keys of one collection that one shard owned.
 ///
 /// Only the borders between its own chunks and others' are kept, and a key's later fields are read
@@ -77,9 +75,9 @@ impl KeyField {
         let mut found = Element { kind: kind::DOCUMENT, name: b"", value: document };
         for name in &self.path {
             found = match found.kind {
-                kind::DOCUMENT => raw::field(found.value, name)?.unwrap_or(NULL),
+                kind::DOCUMENT => raw::field(found.value, name)?.unwrap_or(Element::NULL),
                 kind::ARRAY => return Ok(None),
-                _ => NULL,
+                _ => Element::NULL,
             };
         }
         Ok((found.kind != kind::ARRAY).then_some(found))

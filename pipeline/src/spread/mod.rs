@@ -45,8 +45,7 @@ impl Spreader {
     }
 
     /// Refuses unless the user may shard, split and move each of `collections`, under its name on the target.
-    pub async fn check_rights(&self, collections: &[(Namespace, &Sharding)]) -> Result<()> {
-        let rights = Rights::of(&self.connection).await?;
+    pub fn require_rights(&self, rights: &Rights, collections: &[(Namespace, &Sharding)]) -> Result<()> {
         let require = |action, name: &Namespace| {
             rights.require(action, name).map_err(|error| error.with_hint(RIGHTS_HINT))
         };

@@ -147,7 +147,7 @@ struct Target<'a> {
 
 impl<'a> Target<'a> {
     fn holds(&self, shard: &Shard, range: &Range<'_>) -> bool {
-        last_from(self.present, &range.min, |chunk| &chunk.min).is_some_and(|chunk| chunk.shard == shard.name)
+        owner_of(self.present, &range.min) == Some(&shard.name)
     }
 
     /// `None` if the backup has one shard, or more than the target.

@@ -1,7 +1,7 @@
 //! A running MongoDB of any layout.
 
 use bson::{Bson, Document, RawArrayBuf, RawDocumentBuf, Timestamp, doc, rawdoc};
-use futures::future::join_all;
+use futures::{TryStreamExt, future::join_all};
 use mongodb::Client;
 
 use crate::{
@@ -215,4 +215,12 @@ impl Deployment {
             server.stop().await;
         }
     }
+}
+
+/// The entries in `config.chunks` of a sharded collection.
+pub async fn chunks(router: &Client, namespace: &str) -> mongodb::error::Result<Vec<Document>> {
+    let config = |name| router.database("config").collection::<Document>(name);
+    let entry = config("collections").find_one(doc! { "_id": namespace }).await?;
+    let entry = entry.unwrap_or_else(|| panic!("{namespace} is not sharded"));
+    config("chunks").find(doc! { "uuid": entry.get("uuid") }).await?.try_collect().await
 }

@@ -23,7 +23,7 @@ pub mod zoo;
 pub use builder::Builder;
 pub use cli::Cli;
 pub use compare::{assert_same, assert_same_at, definition, differences, documents, namespaces};
-pub use deployment::Deployment;
+pub use deployment::{Deployment, chunks};
 pub use member::Member;
 pub use port::Port;
 pub use process::{Finished, Folder, Process};

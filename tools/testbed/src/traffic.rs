@@ -9,7 +9,6 @@ use std::{
 };
 
 use bson::{Bson, DateTime, Document, RawDocumentBuf, bson, doc, rawdoc};
-use futures::TryStreamExt;
 use mongodb::{Client, Collection, error::Result};
 use rand::{
     RngExt, SeedableRng,
@@ -18,7 +17,7 @@ use rand::{
 };
 use tokio::task::JoinHandle;
 
-use crate::{Deployment, compare::SCRATCH, wait_until};
+use crate::{Deployment, chunks, compare::SCRATCH, wait_until};
 
 /// The number of documents in `bank.accounts`.
 pub const ACCOUNTS: i32 = 2000;
@@ -274,9 +273,7 @@ impl Writer {
     }
 
     async fn migrate(&mut self) -> Result<()> {
-        let entry = self.collection("config", "collections").find_one(doc! { "_id": "app.profiles" }).await?;
-        let own = doc! { "uuid": entry.expect("migrations need a sharded cluster").get("uuid") };
-        let chunks: Vec<_> = self.collection("config", "chunks").find(own).await?.try_collect().await?;
+        let chunks = chunks(&self.client, "app.profiles").await?;
         let chunk = chunks.choose(&mut self.random).unwrap();
         let others = self.shards.iter().filter(|shard| *shard != chunk.get_str("shard").unwrap());
         let to = others.choose(&mut self.random).expect("migrations need two shards");

@@ -1,13 +1,13 @@
 //! The commands, in the order that `--help` lists them.
 
-pub mod agents;
-pub mod dump;
-pub mod history;
-pub mod proof;
-pub mod restore;
-pub mod saving;
+mod agents;
+mod drill;
+mod dump;
+mod history;
+mod restore;
+mod saving;
 mod shell;
-pub mod upkeep;
+mod upkeep;
 
 use tidemark::Result;
 
@@ -22,8 +22,7 @@ pub enum Command {
     History(history::Command),
     #[command(flatten)]
     Upkeep(upkeep::Command),
-    #[command(flatten)]
-    Proof(proof::Command),
+    Drill(drill::Args),
     #[command(flatten)]
     Dump(dump::Command),
     #[command(flatten)]
@@ -39,7 +38,7 @@ impl Command {
             Self::Restore(command) => command.run(session).await,
             Self::History(command) => command.run(session).await,
             Self::Upkeep(command) => command.run(session).await,
-            Self::Proof(command) => command.run(session).await,
+            Self::Drill(command) => command.run(session).await,
             Self::Dump(command) => command.run(session).await,
             Self::Agents(command) => command.run(session).await,
             Self::Shell(command) => command.run(session),

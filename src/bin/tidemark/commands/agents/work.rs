@@ -2,8 +2,8 @@
 
 use tidemark::{Error, Result, Work};
 
+use crate::commands::drill;
 use crate::commands::history::compact;
-use crate::commands::proof::drill;
 use crate::commands::restore;
 use crate::commands::saving::backup;
 use crate::commands::upkeep::{copy, prune, verify};

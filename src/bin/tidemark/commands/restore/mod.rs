@@ -2,7 +2,7 @@
 
 mod text;
 
-pub use text::text;
+use text::text;
 use tidemark::{Deployment, Error, ErrorKind, Moment, Renames, Repository, RestoreOptions, Result};
 
 use crate::flags::{self, SelectionFlags, StateFlags};

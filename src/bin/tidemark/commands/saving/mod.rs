@@ -1,7 +1,7 @@
 //! Commands that fill a repository and show what it holds.
 
 pub mod backup;
-pub mod follow;
+mod follow;
 mod list;
 mod show;
 

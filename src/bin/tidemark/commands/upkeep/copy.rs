@@ -30,7 +30,7 @@ impl Args {
     }
 }
 
-pub fn text(report: &CopyReport) -> String {
+fn text(report: &CopyReport) -> String {
     format!(
         "Mirror   {}\nBackups  {} copied, {} deleted\nWritten  {}, {}\n",
         report.mirror,

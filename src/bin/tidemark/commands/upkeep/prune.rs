@@ -74,7 +74,7 @@ impl Args {
     }
 }
 
-pub fn text(report: &PruneReport) -> String {
+fn text(report: &PruneReport) -> String {
     let row = |verdict: &Verdict, word: &str| {
         [verdict.id.to_string(), verdict.time.clone(), word.into(), verdict.reasons.join(", ")]
     };

@@ -64,7 +64,7 @@ impl Args {
     }
 }
 
-pub fn text(report: &VerifyReport) -> String {
+fn text(report: &VerifyReport) -> String {
     let mut text = format!(
         "Backups    {}\nRead       {}, {}\n",
         format::count(report.backups),

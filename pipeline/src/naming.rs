@@ -70,7 +70,7 @@ fn check_name(old: &Namespace, new: &Namespace) -> Result<()> {
 }
 
 /// A server refuses a database whose name differs from another's only in case.
-pub(super) fn check_case<'a>(databases: impl IntoIterator<Item = &'a str>) -> Result<()> {
+pub fn check_case<'a>(databases: impl IntoIterator<Item = &'a str>) -> Result<()> {
     let mut seen = HashMap::new();
     for database in databases {
         if let Some(other) =

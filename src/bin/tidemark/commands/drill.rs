@@ -48,7 +48,7 @@ impl Args {
     }
 }
 
-pub fn text(report: &DrillReport) -> String {
+fn text(report: &DrillReport) -> String {
     let restore = report.restore_seconds.map(|seconds| format!(", of which {seconds:.1} s to restore"));
     let mut text = format!(
         "Drill     {}\nBackup    {}\nPoint     {}\nCompared  {}\nTime      {:.1} s{}\n",
