@@ -4,6 +4,8 @@ use std::cmp::Ordering;
 use std::ops::Range;
 
 const PREFIX_BYTES: usize = 16;
+/// Up to this size a vector grows as usual, so that the many small sorts stay cheap.
+const DOUBLING_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Default)]
 pub(super) struct Buffer {
@@ -38,7 +40,30 @@ impl Place {
     }
 }
 
+/// Makes room for `more` items. A large vector gets all of `limit_bytes` at once, which costs nothing
+/// until it is written to. Doubling would copy it, and leave as much again behind in the allocator.
+#[inline]
+fn make_room<T>(items: &mut Vec<T>, more: usize, limit_bytes: usize) {
+    let needed = items.len() + more;
+    if needed > items.capacity() && needed * size_of::<T>() > DOUBLING_BYTES_MAX {
+        // A limit above what the system grants is no failure yet: the vector then doubles after all.
+        let _ = items.try_reserve_exact((limit_bytes / size_of::<T>()).max(needed) - items.len());
+    }
+}
+
 impl Buffer {
+    /// Makes room for a record of `record_bytes`, unless it would take a buffer in use past `limit_bytes`.
+    #[inline]
+    pub fn admit(&mut self, record_bytes: usize, limit_bytes: usize) -> bool {
+        let held = self.bytes.len() + self.index.len() * size_of::<Place>();
+        if held > 0 && held + record_bytes + size_of::<Place>() > limit_bytes {
+            return false;
+        }
+        make_room(&mut self.bytes, record_bytes, limit_bytes);
+        make_room(&mut self.index, 1, limit_bytes);
+        true
+    }
+
     #[inline]
     pub fn push(&mut self, group: u32, key: &[u8], head: &[u8], body: &[u8]) {
         let (mut prefix, known) = ([0; PREFIX_BYTES], key.len().min(PREFIX_BYTES));
@@ -54,11 +79,6 @@ impl Buffer {
         for part in [key, head, body] {
             self.bytes.extend_from_slice(part);
         }
-    }
-
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.bytes.len() + self.index.len() * size_of::<Place>()
     }
 
     pub fn clear(&mut self) {

@@ -49,8 +49,11 @@ impl Sorter {
     /// The value is `head` and `body` joined.
     #[inline]
     pub fn push(&mut self, group: u32, key: &[u8], head: &[u8], body: &[u8]) -> Result<()> {
+        while !self.buffer.admit(key.len() + head.len() + body.len(), self.buffer_bytes) {
+            self.spill()?;
+        }
         self.buffer.push(group, key, head, body);
-        if self.buffer.bytes() >= self.buffer_bytes { self.spill() } else { Ok(()) }
+        Ok(())
     }
 
     fn spill(&mut self) -> Result<()> {
