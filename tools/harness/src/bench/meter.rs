@@ -15,6 +15,8 @@ const MEMORY_POLL: Duration = Duration::from_millis(10);
 /// The places of `utime` and `cutime` among the fields of `/proc/PID/stat` that follow the name.
 const OWN_TIME: usize = 11;
 const CHILDREN_TIME: usize = 13;
+/// The place of `steal` in the first line of `/proc/stat`.
+const STOLEN_TIME: usize = 8;
 
 /// What one run cost.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -22,6 +24,8 @@ pub struct Sample {
     pub seconds: f64,
     pub client_cpu_seconds: f64,
     pub server_cpu_seconds: f64,
+    #[serde(default)]
+    pub stolen_seconds: f64,
     pub peak_bytes: Option<f64>,
     pub stored_bytes: Option<f64>,
 }
@@ -70,6 +74,15 @@ pub fn cpu_seconds(id: u32) -> f64 {
     times(id, OWN_TIME)
 }
 
+/// The processor time that a virtual machine's host has withheld. A run with much of it says little.
+pub fn stolen_seconds() -> f64 {
+    seconds_of(fs::read_to_string("/proc/stat").unwrap().split_whitespace().nth(STOLEN_TIME).unwrap())
+}
+
+fn seconds_of(ticks: &str) -> f64 {
+    ticks.parse::<f64>().unwrap() / rustix::param::clock_ticks_per_second() as f64
+}
+
 /// The most memory that a running process has held.
 pub fn peak_bytes(id: u32) -> Option<f64> {
     let status = fs::read_to_string(format!("/proc/{id}/status")).ok()?;
@@ -98,34 +111,34 @@ fn failure(command: &Command, child: Child) -> Option<String> {
 /// User and system time, which follow each other from `field` on.
 fn times(id: u32, field: usize) -> f64 {
     let stat = fs::read_to_string(format!("/proc/{id}/stat")).unwrap();
-    let ticks = stat.rsplit_once(')').unwrap().1.split_whitespace().skip(field).take(2);
-    ticks.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>()
-        / rustix::param::clock_ticks_per_second() as f64
+    stat.rsplit_once(')').unwrap().1.split_whitespace().skip(field).take(2).map(seconds_of).sum()
 }
 
 struct Meter<'a> {
     started: Instant,
     client_field: usize,
     servers: &'a [u32],
-    before: [f64; 2],
+    before: [f64; 3],
 }
 
 impl<'a> Meter<'a> {
     fn start(client_field: usize, servers: &'a [u32]) -> Self {
-        let meter = Self { started: Instant::now(), client_field, servers, before: [0.0; 2] };
+        let meter = Self { started: Instant::now(), client_field, servers, before: [0.0; 3] };
         Self { before: meter.read(), ..meter }
     }
 
-    fn read(&self) -> [f64; 2] {
-        [times(std::process::id(), self.client_field), self.servers.iter().map(|&id| cpu_seconds(id)).sum()]
+    fn read(&self) -> [f64; 3] {
+        let servers = self.servers.iter().map(|&id| cpu_seconds(id)).sum();
+        [times(std::process::id(), self.client_field), servers, stolen_seconds()]
     }
 
     fn stop(&self) -> Sample {
-        let (seconds, [client, server]) = (self.started.elapsed().as_secs_f64(), self.read());
+        let (seconds, [client, server, stolen]) = (self.started.elapsed().as_secs_f64(), self.read());
         Sample {
             seconds,
             client_cpu_seconds: client - self.before[0],
             server_cpu_seconds: server - self.before[1],
+            stolen_seconds: stolen - self.before[2],
             ..Sample::default()
         }
     }

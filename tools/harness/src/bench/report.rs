@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{chart, meter::Sample};
 
-const HEAD: &str = "| Contender | Runs | Wall s | Range s | Against first | Client CPU s | Server CPU s | Peak MiB | Stored MB |\n\
-                    | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: |\n";
+const HEAD: &str = "| Contender | Runs | Wall s | Range s | Against first | Client CPU s | Server CPU s | Stolen s | Peak MiB | Stored MB |\n\
+                    | --- | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: | ---: |\n";
 
 /// What one case, or one half of it, found.
 #[derive(Serialize, Deserialize)]
@@ -86,6 +86,7 @@ impl Row {
             format!("{:.2}×", self.seconds() / first.seconds()),
             cell(|sample| Some(sample.client_cpu_seconds), 1.0, 2),
             cell(|sample| Some(sample.server_cpu_seconds), 1.0, 2),
+            cell(|sample| Some(sample.stolen_seconds), 1.0, 2),
             cell(|sample| sample.peak_bytes, f64::from(1 << 20), 0),
             cell(|sample| sample.stored_bytes, 1e6, 1),
         ];

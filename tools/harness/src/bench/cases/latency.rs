@@ -10,7 +10,7 @@ use mongodb::Client;
 use tidemark_testbed::{namespaces, orders::CUSTOMERS};
 
 use crate::{
-    bench::{Bench, floor, report::Finding, servers},
+    bench::{Bench, floor, meter, report::Finding, servers},
     datasets::Dataset,
 };
 
@@ -32,6 +32,7 @@ pub async fn run(bench: &Bench) {
     workload(&application, tokio::time::sleep(Duration::from_secs(1))).await;
 
     let (mut quiet, mut busy) = (Vec::new(), BACKUPS.map(|_| Vec::new()));
+    let (started, stolen) = (Instant::now(), meter::stolen_seconds());
     for _ in bench.runs() {
         quiet.extend(workload(&application, tokio::time::sleep(QUIET_TIME)).await);
         for (flags, latencies) in BACKUPS.iter().zip(&mut busy) {
@@ -39,6 +40,7 @@ pub async fn run(bench: &Bench) {
             latencies.extend(workload(&application, cli.text(&bench.with_extra(&arguments))).await);
         }
     }
+    let (seconds, stolen) = (started.elapsed().as_secs_f64(), meter::stolen_seconds() - stolen);
     application.database("visits").drop().await.unwrap();
     source.stop().await;
 
@@ -47,6 +49,7 @@ pub async fn run(bench: &Bench) {
     for (flags, latencies) in BACKUPS.iter().zip(&busy) {
         finding.figure(&format!("`{}`", [&["backup"], *flags].concat().join(" ")), percentiles(latencies));
     }
+    finding.figure("Stolen", format!("{stolen:.1} s in {seconds:.0} s"));
     bench.record(finding);
 }
 
