@@ -17,13 +17,15 @@ mod source;
 mod tail;
 pub mod target;
 mod uri;
+mod version;
 
-pub use connection::{Connection, Topology, Version};
+pub use connection::{Connection, Topology};
 pub use cursor::Cursor;
 pub use errors::{code, driver_error, server_error};
 pub use member::Member;
 pub use replica_set::{MemberPolicy, ReplicaSet};
-pub use retry::{Backoff, retry};
+pub use retry::Backoff;
 pub use rights::Rights;
 pub use source::{SetKind, ShardLogin, Source, SourceSet};
 pub use tail::{Tailed, Tailer};
+pub use version::Version;

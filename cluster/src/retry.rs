@@ -73,8 +73,3 @@ impl Backoff {
         }
     }
 }
-
-/// Repeats `attempt` with the default patience.
-pub async fn retry<T, F: Future<Output = Result<T>>>(attempt: impl FnMut() -> F) -> Result<T> {
-    Backoff::default().retry(attempt).await
-}

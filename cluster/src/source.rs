@@ -3,12 +3,9 @@
 use bson::rawdoc;
 use futures::future::try_join_all;
 use mongodb::options::Credential;
-use tidemark_model::{Error, ErrorKind, Point, Result, raw};
+use tidemark_model::{CONFIG_SET, Error, ErrorKind, Point, Result, raw};
 
 use crate::{Connection, MemberPolicy, ReplicaSet, Rights, Topology, Version, catalog};
-
-/// The name of the config servers' set, which is also its id where it is a shard too.
-const CONFIG_SET: &str = "config";
 
 /// A user that exists on each shard itself. A cluster's own users live only on its config servers.
 #[derive(Clone)]

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::raw::{self, Element};
 use crate::{Error, Namespace, Purpose, Result};
 
+/// The server gives these to the buckets of a time series by itself.
+pub const BUCKET_OPTIONS: &[&str] = &["clusteredIndex", "validationAction", "validationLevel", "validator"];
+
 /// A collection's UUID. It survives a rename within a database, and nothing else reuses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]

@@ -18,10 +18,10 @@ mod sharding;
 
 pub use batch::Batch;
 pub use budget::{Budget, Reservation};
-pub use catalog::{CollectionId, CollectionSpec};
+pub use catalog::{BUCKET_OPTIONS, CollectionId, CollectionSpec};
 pub use context::{Context, Event};
 pub use error::{Error, ErrorKind, Result};
 pub use namespace::{Namespace, Purpose, is_server_database};
 pub use point::{Break, Moment, OpTime, OplogSpan, Point};
 pub use selection::{Renames, Selection};
-pub use sharding::{Chunk, Sharding, Zone};
+pub use sharding::{CONFIG_SET, Chunk, Sharding, Zone};

@@ -223,13 +223,17 @@ pub fn push_element(out: &mut Vec<u8>, kind: u8, name: &[u8], value: &[u8]) {
 
 /// A copy of `document` without the fields in `names`.
 pub fn without(document: &[u8], names: &[&str]) -> Result<RawDocumentBuf> {
-    let mut out = Vec::with_capacity(document.len());
+    let is_named = |element: &Element<'_>| names.iter().any(|name| name.as_bytes() == element.name);
+    document_of(elements(document).filter(|element| !element.as_ref().is_ok_and(is_named)))
+}
+
+/// A document of exactly these fields.
+pub fn document_of<'a>(fields: impl IntoIterator<Item = Result<Element<'a>>>) -> Result<RawDocumentBuf> {
+    let mut out = Vec::new();
     let start = open_document(&mut out);
-    for element in elements(document) {
-        let element = element?;
-        if !names.iter().any(|name| name.as_bytes() == element.name) {
-            push_element(&mut out, element.kind, element.name, element.value);
-        }
+    for field in fields {
+        let field = field?;
+        push_element(&mut out, field.kind, field.name, field.value);
     }
     close_document(&mut out, start);
     Ok(RawDocumentBuf::from_bytes(out)?)

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::raw;
 
+/// The name of the config servers' set, and its id where it is a shard too. No other shard may have it.
+pub const CONFIG_SET: &str = "config";
+
 /// A sharded collection's layout at one point.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sharding {

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use bson::rawdoc;
-use tidemark_cluster::target::document_of;
 use tidemark_model::{CollectionSpec, Error, Namespace, Purpose, Renames, Result, raw};
 
 const DATABASE_BYTES_MAX: usize = 63;
@@ -43,7 +42,7 @@ pub fn rename<'a>(
                 raw::without(spec.options.as_bytes(), &["viewOn"])?,
             );
             renamed.options =
-                document_of(raw::elements(head.as_bytes()).chain(raw::elements(rest.as_bytes())))?;
+                raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(rest.as_bytes())))?;
         }
         Ok(renamed)
     });

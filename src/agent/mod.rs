@@ -32,7 +32,7 @@ impl Deployment {
     /// The lock whose holder leads a backup or a restore.
     fn leading_lock(&self) -> String {
         match self.connection.layout() {
-            Topology::Sharded => "config".into(),
+            Topology::Sharded => tidemark_model::CONFIG_SET.into(),
             _ => self.source.whole().name,
         }
     }

@@ -50,11 +50,7 @@ pub struct Key(#[serde(with = "raw::opaque")] RawDocumentBuf);
 impl Key {
     fn of(document: &[u8]) -> Result<Option<Self>> {
         let Some(id) = raw::field(document, "_id")? else { return Ok(None) };
-        let mut key = Vec::new();
-        let start = raw::open_document(&mut key);
-        raw::push_element(&mut key, id.kind, id.name, id.value);
-        raw::close_document(&mut key, start);
-        Ok(Some(Self(RawDocumentBuf::from_bytes(key)?)))
+        Ok(Some(Self(raw::document_of([Ok(id)])?)))
     }
 
     fn is_of(&self, document: &[u8]) -> bool {

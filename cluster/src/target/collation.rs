@@ -4,8 +4,6 @@ use bson::RawDocumentBuf;
 use tidemark_model::Result;
 use tidemark_model::raw::{self, Element, kind};
 
-use super::document_of;
-
 pub const INCOMPATIBLE_VERSION: i32 = 161;
 
 /// A `create` or `createIndexes` command that leaves the version of each collation to the server.
@@ -34,7 +32,7 @@ fn replace_values(
     let fields: Vec<_> = raw::elements(document)
         .map(|field| field.and_then(|field| Ok((field, new(field)?))))
         .collect::<Result<_>>()?;
-    document_of(fields.iter().map(|(field, new)| {
+    raw::document_of(fields.iter().map(|(field, new)| {
         Ok(Element { value: new.as_ref().map_or(field.value, |new| new.as_bytes()), ..*field })
     }))
 }

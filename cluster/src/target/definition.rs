@@ -3,7 +3,7 @@
 use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
 use tidemark_model::raw::{self, Element, kind};
-use tidemark_model::{CollectionSpec, Error, Namespace, Result};
+use tidemark_model::{BUCKET_OPTIONS, CollectionSpec, Error, Namespace, Result};
 
 const EXPIRY: &str = "expireAfterSeconds";
 /// Listed by some servers, and refused or meaningless in `create`.
@@ -17,8 +17,6 @@ const UNCREATABLE_OPTIONS: &[&str] = &[
     "usePowerOf2Sizes",
     "uuid",
 ];
-/// The server gives these to the buckets of a time series by itself.
-const BUCKET_OPTIONS: &[&str] = &["clusteredIndex", "validationAction", "validationLevel", "validator"];
 /// Options that make no difference to which documents a collection holds, or to what they mean.
 const STORAGE_OPTIONS: &[&str] = &["indexOptionDefaults", "storageEngine"];
 
@@ -104,7 +102,7 @@ impl Definition {
         if let Some(index) = &self.id_index {
             head.append(cstr!("idIndex"), index.clone());
         }
-        document_of(raw::elements(head.as_bytes()).chain(raw::elements(self.options.as_bytes())))
+        raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(self.options.as_bytes())))
     }
 
     /// The name of the index that newer servers give a time series, if this one lacks it.
@@ -125,7 +123,7 @@ impl Index {
         let original = field("originalSpec")?.filter(|_| is_untranslated);
         let key = |spec| raw::field(spec, "key")?.ok_or_else(|| Error::damaged("an index has no key"));
         let source = original.map_or(listed.as_bytes(), |original| original.value);
-        let key = document_of(raw::elements(key(source)?.value).map(|part| part.map(modern_key_part)))?;
+        let key = raw::document_of(raw::elements(key(source)?.value).map(|part| part.map(modern_key_part)))?;
         let fields = raw::elements(source).filter_map(|field| match field {
             Ok(Element { name: b"ns", .. }) => None,
             Ok(field @ Element { name: b"v", .. }) if field.as_integer() == Some(0) => None,
@@ -134,7 +132,7 @@ impl Index {
         });
         let mut index = Self {
             name: listed.get_str("name")?.to_owned(),
-            spec: document_of(fields)?,
+            spec: raw::document_of(fields)?,
             is_in_series_fields: original.is_some(),
         };
         // What a listed index leaves unsaid, a new one would take from newer defaults.
@@ -199,16 +197,4 @@ fn modern_key_part(part: Element<'_>) -> Element<'_> {
         other => other == kind::DECIMAL,
     };
     if is_modern { part } else { Element { kind: kind::INT32, value: &[1, 0, 0, 0], ..part } }
-}
-
-/// A document of exactly these fields.
-pub fn document_of<'a>(fields: impl Iterator<Item = Result<Element<'a>>>) -> Result<RawDocumentBuf> {
-    let mut out = Vec::new();
-    let start = raw::open_document(&mut out);
-    for field in fields {
-        let field = field?;
-        raw::push_element(&mut out, field.kind, field.name, field.value);
-    }
-    raw::close_document(&mut out, start);
-    Ok(RawDocumentBuf::from_bytes(out)?)
 }

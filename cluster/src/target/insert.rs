@@ -10,7 +10,6 @@ use bson::{RawDocumentBuf, rawdoc};
 use tidemark_model::raw::{self, kind};
 use tidemark_model::{Error, ErrorKind, Namespace, Result};
 
-use super::definition::document_of;
 use super::{Target, count_in, majority, mark_passing, write_error};
 use crate::{Version, code};
 
@@ -175,7 +174,7 @@ impl Target {
             let update = rawdoc! {
                 "update": namespace.collection(),
                 "updates": [{
-                    "q": { "_id": document_of(id.into_iter())? },
+                    "q": { "_id": raw::document_of(id)? },
                     "u": [{ "$replaceWith": { "$literal": raw::to_owned(document)? } }],
                 }],
                 "bypassDocumentValidation": bypass_validation,

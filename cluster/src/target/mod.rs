@@ -11,7 +11,7 @@ use bson::raw::cstr;
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use tidemark_model::{CollectionSpec, Error, ErrorKind, Namespace, Result, raw};
 
-pub use definition::{Definition, Index, document_of};
+pub use definition::{Definition, Index};
 pub use insert::{Insert, InsertBuilder, Inserted};
 pub use users::{Account, AccountKind, Standing};
 

@@ -2,12 +2,10 @@
 
 use bson::raw::{CStr, cstr};
 use bson::{RawBsonRef, RawDocumentBuf};
-use tidemark_model::{CollectionSpec, Error, Namespace, Result, raw};
+use tidemark_model::{BUCKET_OPTIONS, CollectionSpec, Error, Namespace, Result, raw};
 
 const ORIGINAL: &str = "originalSpec";
 const FILTER: &str = "partialFilterExpression";
-/// The server gives these to the buckets by itself.
-const BUCKET_OPTIONS: &[&str] = &["clusteredIndex", "validationAction", "validationLevel", "validator"];
 /// `collMod` changes these, and may leave an index's original spec as it was.
 const CHANGEABLE: [&str; 2] = ["hidden", "expireAfterSeconds"];
 

@@ -118,15 +118,9 @@ impl Matcher {
                 found.extend(self.command(view_command, view, point, before));
             }
             Purpose::Data | Purpose::Auth if self.wants(kind) && self.is_of_wanted_document(operation)? => {
-                let mut id = Vec::new();
-                let start = raw::open_document(&mut id);
-                if self.wants_ids {
-                    let own = operation.document_id()?;
-                    raw::push_element(&mut id, own.kind, own.name, own.value);
-                }
-                raw::close_document(&mut id, start);
+                let id = raw::document_of(self.wants_ids.then(|| operation.document_id()))?;
                 let name = operation.namespace().logical();
-                let (namespace, id) = (name.to_string(), RawDocumentBuf::from_bytes(id)?);
+                let namespace = name.to_string();
                 self.names.insert(name);
                 found.push(Found { point, before, kind, namespace, id, command: None, renamed_to: None });
             }

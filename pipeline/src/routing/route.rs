@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use bson::RawDocumentBuf;
-use tidemark_model::{CollectionId, CollectionSpec, Error, Namespace, Purpose, Result, Selection, Sharding};
+use tidemark_model::{
+    CONFIG_SET, CollectionId, CollectionSpec, Error, Namespace, Purpose, Result, Selection, Sharding,
+};
 
 use super::table::Tracked;
 use super::{Ownership, Routing};
-
-/// The config servers' set. No other shard may have this name.
-const CONFIG_SET: &str = "config";
 
 /// A collection or view as one replica set held it, orphans included.
 #[derive(Clone, Copy, Debug)]
