@@ -56,6 +56,13 @@ pub(crate) struct Catalog {
     pub unreadable: Vec<(Key, Error)>,
 }
 
+impl Catalog {
+    /// Whether a prune has given up the group's oplog through `point`.
+    pub fn is_trimmed(&self, group: &str, point: Point) -> bool {
+        self.trims.get(group).is_some_and(|&through| point <= through)
+    }
+}
+
 impl Repository {
     pub(crate) async fn catalog(&self) -> Result<Catalog> {
         self.catalog_of(&self.list(keys::CATALOG).await?).await

@@ -61,11 +61,7 @@ impl Repository {
         backups.sort_by_cached_key(|backup| (backup.time().as_second(), backup.point, backup.id.clone()));
         let mut tracks = BTreeMap::<Track, Vec<SegmentRef>>::new();
         for segment in listed.iter().filter_map(SegmentRef::of) {
-            if catalog
-                .trims
-                .get(&segment.track.group)
-                .is_none_or(|&through| segment.span.last.point > through)
-            {
+            if !catalog.is_trimmed(&segment.track.group, segment.span.last.point) {
                 tracks.entry(segment.track.clone()).or_default().push(segment);
             }
         }

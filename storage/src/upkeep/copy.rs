@@ -83,8 +83,11 @@ impl Repository {
     ) -> Result<Self> {
         let mirror = self.twin_on(store);
         if mirror.location() == self.location() && self.location().contains('/') {
-            return Err(Error::usage(format!("{} is the repository itself", self.location()))
-                .with_hint("a mirror needs a place of its own"));
+            return Err(Error::usage(format!(
+                "{} is the location of the repository itself",
+                self.location()
+            ))
+            .with_hint("give the mirror another folder, bucket or prefix, even on another server"));
         }
         if mirror.marker().await?.is_none() {
             if !create {
@@ -305,7 +308,7 @@ impl Copier<'_> {
     }
 
     fn is_trimmed(&self, group: &str, end: tidemark_model::Point) -> bool {
-        [self.source, self.mirror].iter().any(|survey| survey.timeline.catalog.trims.get(group) >= Some(&end))
+        [self.source, self.mirror].iter().any(|survey| survey.timeline.catalog.is_trimmed(group, end))
     }
 
     fn damage(&self) -> std::sync::MutexGuard<'_, Vec<Error>> {

@@ -43,9 +43,7 @@ impl Survey {
         let (backups, unfinished) = (self.expected_backups(), self.unfinished());
         let is_other = |object: &&Listed| match &object.key {
             Key::Outcome(id) => !backups.contains(id),
-            Key::Segment { group, span, .. } => {
-                self.timeline.catalog.trims.get(group).is_none_or(|&through| span.last.point > through)
-            }
+            Key::Segment { group, span, .. } => !self.timeline.catalog.is_trimmed(group, span.last.point),
             key => key.owner().is_none_or(|id| unfinished.contains_key(id)),
         };
         Scope { others: self.objects.iter().filter(is_other).cloned().collect(), backups }
@@ -61,11 +59,11 @@ impl Survey {
     pub fn holes(&self) -> Vec<(Track, OplogSpan)> {
         let mut holes = Vec::new();
         for (track, chain) in &self.timeline.chains {
-            let (trim, starts) = (self.timeline.catalog.trims.get(&track.group), self.starts(track));
+            let starts = self.starts(track);
             let mut previous = None;
             for stretch in &chain.stretches {
                 let last = stretch.after;
-                if !starts.contains(&last) && trim.is_none_or(|&through| through < last.point) {
+                if !starts.contains(&last) && !self.timeline.catalog.is_trimmed(&track.group, last.point) {
                     let saved_from = previous.max(starts.range(..last).next_back().copied());
                     let after = saved_from
                         .or_else(|| self.timeline.backup_end_before(track, last))

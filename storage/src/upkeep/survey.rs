@@ -51,7 +51,7 @@ impl Repository {
         objects.sort_unstable_by(|a, b| a.info.key.cmp(&b.info.key));
 
         let timeline = self.timeline_of(self.catalog_of(&objects).await?, &objects);
-        let now = work.iter().map(|work| work.record.info.modified).max().unwrap_or_else(Timestamp::now);
+        let now = store_time(&work);
         let mut survey = Survey { objects, timeline, work, lost_outcomes: BTreeSet::new(), now };
         for (id, data) in survey.unfinished() {
             let has = |is: fn(&Key) -> bool| data.iter().any(|object| is(&object.key));
@@ -82,7 +82,7 @@ impl Repository {
     /// Whether a prune has given a sign of life lately. The caller must have recorded its own work.
     pub(super) async fn is_being_pruned(&self) -> Result<bool> {
         let work = self.work().await?;
-        let now = work.iter().map(|work| work.record.info.modified).max().unwrap_or_else(Timestamp::now);
+        let now = store_time(&work);
         Ok(work
             .iter()
             .any(|work| work.running.work == PRUNE && !is_older(work.record.info.modified, SILENCE_MAX, now)))
@@ -137,6 +137,11 @@ impl Survey {
     pub fn is_older(&self, time: Timestamp, age: Duration) -> bool {
         is_older(time, age, self.now)
     }
+}
+
+/// The store's clock, as the newest record of work shows it.
+fn store_time(work: &[Work]) -> Timestamp {
+    work.iter().map(|work| work.record.info.modified).max().unwrap_or_else(Timestamp::now)
 }
 
 fn is_older(time: Timestamp, age: Duration, now: Timestamp) -> bool {

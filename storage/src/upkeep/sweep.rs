@@ -185,7 +185,7 @@ impl Judge<'_> {
 
     fn trimmed_may_go(&self, group: &str, end: Point) -> Option<bool> {
         let is_ripe = self.ripe_trims.get(group) >= Some(&end);
-        (self.survey.timeline.catalog.trims.get(group) >= Some(&end)).then(|| is_ripe && !self.is_read(group))
+        self.survey.timeline.catalog.is_trimmed(group, end).then(|| is_ripe && !self.is_read(group))
     }
 
     fn is_used(&self, backup: &BackupId) -> bool {
