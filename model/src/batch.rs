@@ -6,6 +6,11 @@ use bytes::Bytes;
 
 use crate::{Error, Reservation, Result, raw};
 
+const CACHE_LINE_BYTES: usize = 64;
+const READ_AHEAD_BYTES: usize = 32 << 10;
+/// Beyond this, skipping to the next document is cheaper than reading up to it.
+const SMALL_DOCUMENT_BYTES_MAX: usize = 1 << 10;
+
 /// Whole documents in one shared buffer. Their framing is checked once, when the batch is made.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
@@ -31,11 +36,16 @@ impl Batch {
 
     /// The documents of a BSON array, left where they are.
     pub fn from_array(array: Bytes) -> Result<Self> {
-        let (mut count, mut document_bytes) = (0, 0);
+        let (mut count, mut document_bytes, mut cached_until) = (0, 0, 0);
         for item in raw::elements(&array) {
             let item = item?;
             if item.kind != raw::kind::DOCUMENT {
                 return Err(Error::failed("a batch holds a value that is not a document"));
+            }
+            let end = item.value.as_ptr_range().end.addr() - array.as_ptr().addr();
+            if end > cached_until && item.value.len() <= SMALL_DOCUMENT_BYTES_MAX {
+                cached_until = array.len().min(end + READ_AHEAD_BYTES);
+                pull_into_cache(&array[end..cached_until]);
             }
             document_bytes += raw::split_document(item.value)?.0.len();
             count += 1;
@@ -110,4 +120,10 @@ impl Batch {
         out.reserve(self.document_bytes);
         self.documents().for_each(|document| out.extend_from_slice(document));
     }
+}
+
+/// A document is found from the length of the one before, so each would wait for memory in turn.
+/// These reads depend on nothing, and wait together.
+fn pull_into_cache(bytes: &[u8]) {
+    std::hint::black_box(bytes.iter().step_by(CACHE_LINE_BYTES).fold(0, |sum, byte| sum ^ byte));
 }
