@@ -7,3 +7,4 @@ mod failover;
 mod rules;
 mod shards;
 mod support;
+mod users;

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use bson::raw::cstr;
+use bson::raw::{CStr, cstr};
 use bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
 use tidemark_model::{Error, Namespace, Result, raw};
 
 use super::Target;
-use crate::Rights;
+use crate::{Rights, Topology};
 
 /// Keeps commands and replies far below the server's limit on size.
 const ACCOUNTS_AT_ONCE: usize = 200;
@@ -72,11 +72,25 @@ impl Account {
         Ok(Self { kind, name: kind.name_in(&document)?, document })
     }
 
-    pub fn require_rights(&self, rights: &Rights) -> Result<()> {
-        let create = if self.kind == AccountKind::Role { "createRole" } else { "createUser" };
-        ["insert", "find", "dropCollection", create]
-            .iter()
-            .try_for_each(|action| rights.require(action, &self.kind.staging()))
+    pub fn require_rights(&self, rights: &Rights, layout: Topology) -> Result<()> {
+        let staging = self.kind.staging();
+        let (actions, namespace) = match (self.kind, layout) {
+            (AccountKind::Role, Topology::Sharded) => (&["createRole"][..], staging),
+            (AccountKind::User, Topology::Sharded) => (&["insert"][..], stored_users()),
+            (AccountKind::Role, _) => (&["insert", "find", "dropCollection", "createRole"][..], staging),
+            (AccountKind::User, _) => (&["insert", "find", "dropCollection", "createUser"][..], staging),
+        };
+        actions.iter().try_for_each(|action| rights.require(action, &namespace))
+    }
+
+    /// `createRole` or `updateRole`, with all that defines this role.
+    fn role_command(&self, verb: &CStr) -> RawDocumentBuf {
+        let mut command = RawDocumentBuf::new();
+        command.append(verb, &*self.name.1);
+        for field in [cstr!("privileges"), cstr!("roles"), cstr!("authenticationRestrictions")] {
+            command.append(field, self.document.get_array(field).map(ToOwned::to_owned).unwrap_or_default());
+        }
+        command
     }
 }
 
@@ -124,20 +138,25 @@ impl Target {
                 .map(|(account, _)| account.clone())
                 .collect()
         };
-        self.merge(&having(Standing::Absent, AccountKind::Role), false).await?;
-        // Dropping a role would take it from the users that only the target has.
-        for Account { name: (database, name), document, .. } in having(Standing::Present, AccountKind::Role) {
-            let list = |field| document.get_array(field).map(ToOwned::to_owned).unwrap_or_default();
-            let update = rawdoc! {
-                "updateRole": name,
-                "privileges": list("privileges"),
-                "roles": list("roles"),
-                "authenticationRestrictions": list("authenticationRestrictions"),
-            };
-            self.write(&database, update).await?;
+        let is_routed = self.connection.layout() == Topology::Sharded;
+        let new_roles = having(Standing::Absent, AccountKind::Role);
+        if is_routed {
+            self.create_roles(new_roles).await?
+        } else {
+            self.merge(&new_roles, false).await?
         }
-        self.merge(&having(Standing::Absent, AccountKind::User), false).await?;
-        self.merge(&having(Standing::Present, AccountKind::User), true).await?;
+        // Dropping a role would take it from the users that only the target has.
+        for role in having(Standing::Present, AccountKind::Role) {
+            self.write(&role.name.0, role.role_command(cstr!("updateRole"))).await?;
+        }
+        for standing in [Standing::Absent, Standing::Present] {
+            let (users, replaces) = (having(standing, AccountKind::User), standing == Standing::Present);
+            if is_routed {
+                self.insert_users(&users, replaces).await?
+            } else {
+                self.merge(&users, replaces).await?
+            }
+        }
 
         // A merge only logs what it could not add.
         match accounts
@@ -153,19 +172,13 @@ impl Target {
 
     /// The server's own way to replace would also remove every account that is not in the backup.
     async fn merge(&self, accounts: &[Account], drop_users_first: bool) -> Result<()> {
-        const USER_NOT_FOUND: i32 = 11;
         for group in groups(accounts) {
             let (kind, staging) = (group[0].kind, group[0].kind.staging());
             let merge = async {
                 self.drop_collection(&staging).await?;
-                let mut insert = self.begin_insert(&staging, false, 0);
-                group.iter().for_each(|account| insert.push(account.document.as_bytes()));
-                self.insert(&staging, &insert.finish()?).await?;
-                for Account { name: (database, name), .. } in if drop_users_first { group } else { &[] } {
-                    match self.write(database, rawdoc! { "dropUser": &**name }).await {
-                        Err(error) if error.server_code() != Some(USER_NOT_FOUND) => return Err(error),
-                        _ => {}
-                    }
+                self.insert_accounts(&staging, group).await?;
+                if drop_users_first {
+                    self.drop_users(group).await?;
                 }
                 let source = |of: AccountKind| if of == kind { staging.to_string() } else { String::new() };
                 let command = rawdoc! {
@@ -182,6 +195,67 @@ impl Target {
         }
         Ok(())
     }
+
+    /// In place of a merge through mongos, which drops nothing in `admin` and so would leave the
+    /// staged credentials behind.
+    async fn insert_users(&self, users: &[Account], drop_users_first: bool) -> Result<()> {
+        for group in groups(users) {
+            if drop_users_first {
+                self.drop_users(group).await?;
+            }
+            self.insert_accounts(&stored_users(), group).await?;
+        }
+        Ok(())
+    }
+
+    /// In place of a merge through mongos too. Each role comes after those that it inherits from.
+    async fn create_roles(&self, mut waiting: Vec<Account>) -> Result<()> {
+        const ROLE_EXISTS: i32 = 51002;
+        while !waiting.is_empty() {
+            let missing: BTreeSet<Name> = waiting.iter().map(|role| role.name.clone()).collect();
+            for role in std::mem::take(&mut waiting) {
+                if !AccountKind::Role.names_in(&role.document, "roles")?.is_disjoint(&missing) {
+                    waiting.push(role);
+                    continue;
+                }
+                match self.write(&role.name.0, role.role_command(cstr!("createRole"))).await {
+                    Err(error) if error.server_code() != Some(ROLE_EXISTS) => {
+                        return Err(error.context(format!("cannot create the {role}")));
+                    }
+                    _ => {}
+                }
+            }
+            if waiting.len() == missing.len() {
+                return Err(Error::failed(format!(
+                    "the {} inherits from roles that form a circle",
+                    waiting[0]
+                ))
+                .with_hint("create that role by hand, and run again with --resume"));
+            }
+        }
+        Ok(())
+    }
+
+    async fn insert_accounts(&self, namespace: &Namespace, accounts: &[Account]) -> Result<()> {
+        let mut insert = self.begin_insert(namespace, false, 0);
+        accounts.iter().for_each(|account| insert.push(account.document.as_bytes()));
+        self.insert(namespace, &insert.finish()?).await.map(drop)
+    }
+
+    async fn drop_users(&self, users: &[Account]) -> Result<()> {
+        const USER_NOT_FOUND: i32 = 11;
+        for Account { name: (database, name), .. } in users {
+            match self.write(database, rawdoc! { "dropUser": &**name }).await {
+                Err(error) if error.server_code() != Some(USER_NOT_FOUND) => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn stored_users() -> Namespace {
+    Namespace::new("admin", "system.users")
 }
 
 /// Runs of accounts of one kind, none of them empty.

@@ -77,7 +77,7 @@ impl Restore {
         steps.iter().try_for_each(|step| step.require_rights(&rights))?;
         let spreader = plan_sharding(connection, &rights, &mut steps, &mut omissions).await?;
         let saved = if options.users { read_accounts(&state, context).await? } else { Vec::new() };
-        saved.iter().try_for_each(|account| account.require_rights(&rights))?;
+        saved.iter().try_for_each(|account| account.require_rights(&rights, connection.layout()))?;
         let (accounts, account_report) = plan_accounts(&target, saved, options.drop).await?;
         state.check_present().await?;
         warn_of_risks(&state, connection, &steps, options, context);

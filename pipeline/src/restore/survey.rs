@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use bson::rawdoc;
 use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_cluster::Topology;
 use tidemark_cluster::target::{Definition, Target};
 use tidemark_model::{
     CollectionSpec, Error, ErrorKind, Namespace, Purpose, Renames, Result, is_server_database,
@@ -91,7 +92,7 @@ impl Survey {
             }
         }
         if conflicts.is_empty() {
-            return Ok(());
+            return check_droppable(target, steps);
         }
         let hint = match earlier {
             _ if options.merges() => {
@@ -147,6 +148,20 @@ impl Survey {
         };
         Ok(Err(doubt.map_or(reason, Into::into)))
     }
+}
+
+/// mongos drops nothing in `admin`, and by the time it says so other collections would be gone.
+fn check_droppable(target: &Target, steps: &[Step]) -> Result<()> {
+    let replaced = steps.iter().filter(|step| matches!(step.start, Start::Replace(_)));
+    let stuck: Vec<Namespace> = (replaced.map(|step| step.namespace().logical()))
+        // `system.js` is emptied instead.
+        .filter(|name| name.database() == "admin" && name.collection() != "system.js")
+        .collect();
+    if stuck.is_empty() || target.connection().layout() != Topology::Sharded {
+        return Ok(());
+    }
+    Err(Error::refused(format!("a sharded cluster cannot drop collections in admin: {}", some_of(&stuck)))
+        .with_hint("leave them out with --exclude, or drop them on the primary of the config servers first"))
 }
 
 /// Why `found` may not be what the earlier run left.
