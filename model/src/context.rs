@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
+use crate::text::escaped;
 use crate::{Budget, Error, ErrorKind, Result};
 
 const MEMORY_BYTES_DEFAULT: usize = 256 << 20;
@@ -115,11 +116,17 @@ impl Context {
     }
 
     pub fn notice(&self, text: impl Display) {
-        self.emit(Event::Notice(text.to_string()));
+        self.emit(Event::Notice(escaped(text)));
     }
 
     pub fn warn(&self, text: impl Display) {
-        self.emit(Event::Warning(text.to_string()));
+        self.emit(Event::Warning(escaped(text)));
+    }
+
+    /// A warning, and below it the fix, which may have several lines.
+    pub fn warn_with_hint(&self, text: impl Display, hint: Option<impl Display>) {
+        let hint = hint.map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
+        self.emit(Event::Warning(escaped(text) + &hint));
     }
 
     pub fn is_cancelled(&self) -> bool {

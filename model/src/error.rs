@@ -2,6 +2,8 @@
 
 use std::fmt::{self, Display};
 
+use crate::text::escaped;
+
 /// A result whose failure is Tidemark's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -43,9 +45,9 @@ struct Details {
 }
 
 impl Error {
-    /// An error of `kind` whose cause is `message`.
+    /// An error of `kind` whose cause is `message`. Line breaks and escape codes in it are escaped.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: message.to_string(), hint: None, server_code: None }))
+        Self(Box::new(Details { kind, message: escaped(message), hint: None, server_code: None }))
     }
 
     /// An error of kind [`ErrorKind::Failed`].
@@ -71,6 +73,14 @@ impl Error {
     /// An error of kind [`ErrorKind::Unavailable`].
     pub fn unavailable(message: impl Display) -> Self {
         Self::new(ErrorKind::Unavailable, message)
+    }
+
+    /// Adds lines below the cause, each escaped as the cause is.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn with_lines(mut self, lines: impl IntoIterator<Item = impl Display>) -> Self {
+        self.0.message.extend(lines.into_iter().map(|line| format!("\n{}", escaped(line))));
+        self
     }
 
     /// Says what the user can do about it.
@@ -99,7 +109,7 @@ impl Error {
     /// Puts what was being done in front of the cause.
     #[must_use]
     pub fn context(mut self, doing: impl Display) -> Self {
-        self.0.message = format!("{doing}: {}", self.0.message);
+        self.0.message = format!("{}: {}", escaped(doing), self.0.message);
         self
     }
 

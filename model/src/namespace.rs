@@ -4,7 +4,11 @@ use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
+use crate::text::{literal_pattern, shell_word};
+
 const BUCKETS_PREFIX: &str = "system.buckets.";
+/// What follows [`Namespace::CONTROL_PREFIX`] in the names that the agents use.
+const CONTROL_COLLECTIONS: [&str; 6] = ["agents", "locks", "follow", "jobs", "schedules", "settings"];
 
 /// The full name of a collection or view.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -75,6 +79,12 @@ impl Namespace {
         self.collection.starts_with(BUCKETS_PREFIX)
     }
 
+    /// What selects this collection alone after `--include` or `--exclude`, quoted for the shell.
+    #[doc(hidden)]
+    pub fn as_argument(&self) -> String {
+        shell_word(&literal_pattern(&self.logical().to_string()))
+    }
+
     #[doc(hidden)]
     pub fn purpose(&self) -> Purpose {
         Purpose::of(&self.database, &self.collection)
@@ -98,7 +108,7 @@ impl Purpose {
             ) => Self::Routing,
             _ if is_server_database(database)
                 || database.starts_with("__mdb_internal")
-                || collection.starts_with(Namespace::CONTROL_PREFIX) =>
+                || is_control(collection) =>
             {
                 Self::Internal
             }
@@ -118,18 +128,23 @@ pub fn is_server_database(name: &str) -> bool {
     matches!(name, "config" | "local")
 }
 
+fn is_control(collection: &str) -> bool {
+    collection.strip_prefix(Namespace::CONTROL_PREFIX).is_some_and(|name| CONTROL_COLLECTIONS.contains(&name))
+}
+
 /// The names are matched in full, so that a user's `tmp_old.renameCollection` stays data.
 fn is_temporary(collection: &str, logical: &str) -> bool {
     let ends_in_uuid = |name: &str, prefix: &str| {
         name.strip_prefix(prefix).is_some_and(|rest| bson::Uuid::parse_str(rest).is_ok())
     };
-    // The server puts five random characters between `tmp` and the dot.
-    let operation = logical.strip_prefix("tmp").and_then(|rest| rest.get(5..));
+    // The server puts five random letters or digits between `tmp` and the dot.
+    let operation = logical.strip_prefix("tmp").and_then(|rest| rest.split_at_checked(5));
     ends_in_uuid(collection, "system.resharding.")
         || ends_in_uuid(collection, "system.buckets.resharding.")
         || ends_in_uuid(logical, "tmp.agg_out.")
-        || operation.is_some_and(|name| {
-            matches!(name, ".renameCollection" | ".rename") || name.starts_with(".convertToCapped.")
+        || operation.is_some_and(|(random, name)| {
+            random.bytes().all(|byte| byte.is_ascii_alphanumeric())
+                && (name == ".renameCollection" || name.starts_with(".convertToCapped."))
         })
 }
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{Error, Result, parse_duration};
 
 /// A cluster time, written `SECONDS,INCREMENT`.
 ///
@@ -149,15 +149,18 @@ pub enum Moment {
 impl FromStr for Moment {
     type Err = Error;
 
-    /// Reads `latest`, `SECONDS,INCREMENT`, `Timestamp(…)`, a time with a zone, or `15m ago`.
+    /// Reads `latest`, `SECONDS,INCREMENT`, `Timestamp(…)`, a time with a zone, `ISODate(…)`, or `15m ago`.
     fn from_str(text: &str) -> Result<Self> {
         let text = text.trim();
         if text.eq_ignore_ascii_case("latest") {
             return Ok(Self::Latest);
         }
-        if let Some(point) = text.parse().ok().or_else(|| parse_shell_timestamp(text)) {
+        if let Some(point) =
+            text.parse().ok().or_else(|| parse_shell_timestamp(text)).or_else(|| parse_listed(text))
+        {
             return Ok(Self::At(point));
         }
+        refuse_oplog_limit(text)?;
         // A cluster time has no fraction, and no write has increment 0: a clock time means the
         // start of its second, so that nothing later than what the user named comes back.
         let seconds = u32::try_from(parse_clock_time(text)?.as_second()).map_err(|_| {
@@ -165,6 +168,26 @@ impl FromStr for Moment {
         })?;
         Ok(Self::At(Point::new(seconds, 0)))
     }
+}
+
+/// `SECONDS,INCREMENT (TIME)`, as reports print a point.
+fn parse_listed(text: &str) -> Option<Point> {
+    let (point, time) = text.strip_suffix(')')?.split_once('(')?;
+    point.parse().ok().filter(|point: &Point| point.utc() == time)
+}
+
+/// mongorestore's `--oplogLimit SECONDS:INCREMENT` stops before that entry, and a point takes it in.
+fn refuse_oplog_limit(text: &str) -> Result<()> {
+    let Some((seconds, increment)) = text.split_once(':') else { return Ok(()) };
+    // `12:30` is a time of day.
+    let (Ok(seconds @ 10_000..), Ok(increment)) = (seconds.parse(), increment.parse::<u32>()) else {
+        return Ok(());
+    };
+    let (entry, same) = (Point::new(seconds, increment), Point::new(seconds, increment.saturating_sub(1)));
+    Err(Error::usage(format!(
+        "{text:?} is mongorestore's form, which leaves out the entry at {entry}; a point takes its entry in"
+    ))
+    .with_hint(format!("write {same} for the same state as --oplogLimit {text}")))
 }
 
 /// `Timestamp({ t: 1, i: 2 })` as mongosh prints it, or `Timestamp(1, 2)` as the old shell does.
@@ -186,13 +209,24 @@ fn parse_clock_time(text: &str) -> Result<jiff::Timestamp> {
             .with_hint("write latest, SECONDS,INCREMENT, 2026-01-31T12:00:00Z, \"15m ago\" or Timestamp({ t: 1769860800, i: 1 })")
     };
     if let Some(age) = text.strip_suffix("ago") {
-        let age = humantime::parse_duration(age.trim()).map_err(|_| unreadable())?;
+        let age = parse_duration(age.trim())?;
         return jiff::Timestamp::now().checked_sub(age).map_err(|_| unreadable());
     }
-    if let Ok(time) = text.parse() {
-        return Ok(time);
+    let shell_date = text.strip_prefix("ISODate(").and_then(|rest| rest.strip_suffix(')'));
+    let time = shell_date.map_or(text, |quoted| quoted.trim().trim_matches(['"', '\'']));
+    let upper = time.to_ascii_uppercase();
+    let named_utc = ["UTC", "GMT"].iter().find_map(|name| upper.strip_suffix(name)).map(str::trim_end);
+    let time = named_utc.unwrap_or(time).replace(" +", "+").replace(" -", "-").replace(" Z", "Z");
+    if let Ok(instant) = time.parse::<jiff::Timestamp>() {
+        // Go prints `+0000 UTC`. Any other offset contradicts the name.
+        let agrees = named_utc.is_none() || time.ends_with("+0000") || time.ends_with("+00:00");
+        return if agrees { Ok(instant) } else { Err(unreadable()) };
     }
-    let civil: jiff::civil::DateTime = text.parse().map_err(|_| unreadable())?;
+    let civil: jiff::civil::DateTime = time.parse().map_err(|_| unreadable())?;
+    // The shell reads an `ISODate` with no zone as UTC.
+    if named_utc.is_some() || shell_date.is_some() {
+        return civil.to_zoned_datetime(TimeZone::UTC).map(|time| time.timestamp()).map_err(|_| unreadable());
+    }
     let reading = |zone: TimeZone| {
         civil
             .to_zoned_datetime(zone)

@@ -1,6 +1,6 @@
 //! Points, patterns and renames, as users type them.
 
-use tidemark_model::{ErrorKind, Moment, Namespace, Point, Renames, Selection};
+use tidemark_model::{Error, ErrorKind, Moment, Namespace, Point, Renames, Selection};
 
 fn name(text: &str) -> Namespace {
     let (database, collection) = text.split_once('.').unwrap();
@@ -9,9 +9,13 @@ fn name(text: &str) -> Namespace {
 
 #[test]
 fn every_spelling_of_a_point_reads_alike() {
-    for text in
-        ["1769860800,7", " 1769860800, 7 ", "Timestamp({ t: 1769860800, i: 7 })", "Timestamp(1769860800, 7)"]
-    {
+    for text in [
+        "1769860800,7",
+        " 1769860800, 7 ",
+        "Timestamp({ t: 1769860800, i: 7 })",
+        "Timestamp(1769860800, 7)",
+        "1769860800,7 (2026-01-31T12:00:00Z)",
+    ] {
         assert_eq!(text.parse::<Moment>().unwrap(), Moment::At(Point::new(1_769_860_800, 7)), "{text}");
     }
     for text in ["2026-01-31T12:00:00Z", "2026-01-31 13:00:00+01:00", "2026-01-31T12:00:00.900Z"] {
@@ -23,6 +27,60 @@ fn every_spelling_of_a_point_reads_alike() {
     };
     let (earlier, later) = (seconds("2h ago"), seconds("60m ago"));
     assert!((3600..3700).contains(&(later - earlier)));
+}
+
+#[test]
+fn every_spelling_of_a_time_reads_alike() {
+    let noon: Moment = "2026-01-31T12:00:00Z".parse().unwrap();
+    for text in [
+        "2026-01-31 12:00:00 UTC",
+        "2026-01-31 12:00 utc",
+        "2026-01-31T12:00:00 GMT",
+        "2026-01-31 12:00:00 +0000",
+        "2026-01-31 12:00:00 +00:00",
+        "2026-01-31 07:00:00 -0500",
+        "2026-01-31 12:00:00.5 +0000 UTC",
+        r#"ISODate("2026-01-31T12:00:00Z")"#,
+        "ISODate('2026-01-31T13:00:00.000+01:00')",
+        "ISODate('2026-01-31T12:00:00')",
+    ] {
+        assert_eq!(text.parse::<Moment>().expect(text), noon, "{text}");
+    }
+}
+
+#[test]
+fn forms_with_two_meanings_are_refused_with_the_way_to_say_each() {
+    for (text, fix) in
+        [("1769860800:7", "write 1769860800,6 "), ("15M ago", "months"), ("1h 15 M ago", "months")]
+    {
+        let error = text.parse::<Moment>().unwrap_err();
+        assert!(error.hint().unwrap().contains(fix), "{error:?}");
+    }
+    for text in
+        ["2026-01-31 12:00:00 +0100 UTC", "2026-01-31 12:00 CET", "1769860800,7 (2026-01-31T12:00:01Z)"]
+    {
+        assert_eq!(text.parse::<Moment>().unwrap_err().kind(), ErrorKind::Usage, "{text}");
+    }
+    assert!("2months ago".parse::<Moment>().is_ok());
+}
+
+#[test]
+fn a_name_in_a_command_reaches_it_whole_and_selects_only_itself() {
+    for odd in ["plain", "a b", "it's $(x) `y` \"z\"", "x\n1\u{1b}[2J'\\n\u{202e}é", "a*", r"a\*"] {
+        let namespace = Namespace::new("shop", odd);
+        let argument = namespace.as_argument();
+        assert!(!argument.contains(char::is_control), "{argument}");
+        let shell =
+            std::process::Command::new("bash").args(["-c", &format!("printf %s {argument}")]).output();
+        let selection = Selection::new(&[String::from_utf8(shell.unwrap().stdout).unwrap()], &[]).unwrap();
+        assert!(selection.contains(&namespace) && !selection.contains(&name("shop.ab")), "{argument}");
+    }
+}
+
+#[test]
+fn a_name_starts_no_line_of_an_error() {
+    let error = Error::failed("a\nb").context("c\u{1b}d").with_lines(["e\rf"]);
+    assert_eq!(error.to_string(), "c\\u{1b}d: a\\nb\ne\\rf");
 }
 
 #[test]

@@ -106,10 +106,14 @@ impl SelectionFlags {
 
 /// Reads a value of the library's. Unlike clap's own reader, it keeps the error's hint.
 pub fn parsed<T: std::str::FromStr<Err = tidemark::Error>>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|error: tidemark::Error| match error.hint() {
+    text.parse().map_err(with_hint)
+}
+
+fn with_hint(error: tidemark::Error) -> String {
+    match error.hint() {
         Some(hint) => format!("{error}\nhint: {hint}"),
         None => error.to_string(),
-    })
+    }
 }
 
 pub fn moment(text: &str) -> Result<Moment, String> {
@@ -127,10 +131,10 @@ pub fn size(text: &str) -> Result<u64, String> {
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     const CENTURY: Duration = Duration::from_secs(100 * 366 * 86_400);
-    let duration = humantime::parse_duration(text.trim()).ok().filter(|&duration| duration <= CENTURY);
-    duration.ok_or_else(|| {
-        "write a duration with its unit, such as 500ms, 10s, 5m, 26h or 7d, of at most 100 years".into()
-    })
+    match tidemark_model::parse_duration(text).map_err(with_hint)? {
+        duration if duration <= CENTURY => Ok(duration),
+        _ => Err("write a duration of at most 100 years".into()),
+    }
 }
 
 fn memory(text: &str) -> Result<usize, String> {

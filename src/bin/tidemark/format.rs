@@ -1,6 +1,9 @@
 //! Values as people read them.
 
+use std::fmt::Display;
+
 use tidemark::Point;
+pub use tidemark_model::text::escaped;
 
 pub fn bytes(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string()
@@ -35,6 +38,7 @@ pub fn point(point: Point) -> String {
 
 /// Columns with no borders.
 pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows = rows.into_iter().map(|row| row.map(escaped));
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header).add_rows(rows);
     table.column_iter_mut().for_each(|column| {
@@ -43,16 +47,14 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
     table.trim_fmt()
 }
 
-/// A collection's name can hold control characters, which must not drive the terminal.
+/// One line for each item, after `label`.
+pub fn labelled(label: &str, items: impl IntoIterator<Item = impl Display>) -> String {
+    items.into_iter().map(|item| format!("{label}{}\n", escaped(item))).collect()
+}
+
+/// Text that is laid out in lines already, with nothing else in it that could drive the terminal.
 pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        match character.is_control() && !matches!(character, '\n' | '\t') {
-            true => shown.extend(character.escape_default()),
-            false => shown.push(character),
-        }
-    }
-    shown
+    text.split('\n').map(escaped).collect::<Vec<_>>().join("\n")
 }
 
 /// Hides the login of any URL, such as a connection string that was given in place of a path.

@@ -29,6 +29,20 @@ struct Phase {
     last_line: Instant,
 }
 
+/// Takes one whole event of the log at each write, and keeps it to one line of stderr.
+struct LogLine;
+
+impl Write for LogLine {
+    fn write(&mut self, event: &[u8]) -> std::io::Result<usize> {
+        let line = format::escaped(String::from_utf8_lossy(event).trim_end_matches('\n')) + "\n";
+        std::io::stderr().write_all(line.as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        std::io::stderr().flush()
+    }
+}
+
 impl Progress {
     /// Also starts the log.
     pub fn start(globals: &Globals) -> Self {
@@ -39,12 +53,11 @@ impl Progress {
         };
         // Only Tidemark's own lines: a library's could quote a request with its keys.
         let log = tracing_subscriber::registry().with(Targets::new().with_target("tidemark", level));
-        let lines =
-            tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(false);
+        let lines = tracing_subscriber::fmt::layer().with_target(false).with_ansi(false);
         let as_log = globals.log_format == LogFormat::Json;
         match as_log {
-            true => log.with(lines.json().flatten_event(true)).init(),
-            false => log.with(lines).init(),
+            true => log.with(lines.with_writer(std::io::stderr).json().flatten_event(true)).init(),
+            false => log.with(lines.with_writer(|| LogLine)).init(),
         }
         Self {
             as_log,

@@ -106,7 +106,8 @@ pub fn explain(error: &clap::Error, arguments: &[OsString]) -> Result<Outcome> {
             message = message.replace(&uri[start..], "mongodb://…");
         }
     }
-    let error = Error::usage(message.trim_start_matches("error: ").trim_end());
+    let mut lines = message.trim_start_matches("error: ").trim_end().lines();
+    let error = Error::usage(lines.next().unwrap_or_default()).with_lines(lines);
     Err(if unknown.starts_with("mongodb") {
         error.with_hint("put --uri before the connection string")
     } else {

@@ -29,7 +29,8 @@ impl Args {
 fn text(checkup: &Checkup) -> String {
     let mut text = String::new();
     for check in &checkup.checks {
-        text += &format!("{:<8} {}: {}\n", format::name(&check.grade), check.check, check.message);
+        let finding = format::escaped(format_args!("{}: {}", check.check, check.message));
+        text += &format!("{:<8} {finding}\n", format::name(&check.grade));
         text.extend(
             check.fix.iter().map(|fix| format!("         fix: {}\n", fix.replace('\n', "\n         "))),
         );

@@ -73,7 +73,7 @@ fn text(status: &Status, has_deployment: bool) -> String {
     };
     let mut head = format!(
         "Repository        {}\nLast good backup  {}\nRestorable until  {}\n",
-        status.repository.as_deref().unwrap_or("none"),
+        format::escaped(status.repository.as_deref().unwrap_or("none")),
         ago(status.backup_age_seconds),
         ago(status.oplog_lag_seconds),
     );
@@ -112,8 +112,8 @@ fn text(status: &Status, has_deployment: bool) -> String {
     ];
     let mut parts = vec![head];
     parts.extend(tables.into_iter().filter(|(rows, _)| *rows > 0).map(|(_, table)| table));
-    parts.extend(status.warnings.iter().map(|warning| format!("Warning: {warning}")));
-    parts.extend(status.problems.iter().map(|problem| format!("Problem: {problem}")));
+    parts.extend(status.warnings.iter().map(|warning| format!("Warning: {}", format::escaped(warning))));
+    parts.extend(status.problems.iter().map(|problem| format!("Problem: {}", format::escaped(problem))));
     parts.join("\n\n")
 }
 

@@ -98,6 +98,6 @@ fn line(change: &Change) -> String {
         (.., Some(id)) => format!("{namespace}  _id {id}"),
         _ => namespace.clone(),
     };
-    let what = format::printable(&what).replace('\n', "\\n");
+    let what = format::escaped(what);
     format!("{}  {:<16}  {:<16}  {op:<6}  {what}", point.utc(), point.to_string(), before.to_string())
 }

@@ -69,6 +69,6 @@ pub fn text(report: &BackupReport) -> String {
         report.seconds,
         format::bytes(report.stored_bytes),
     );
-    text.extend(report.omissions.iter().map(|omission| format!("Not saved    {omission}\n")));
+    text += &format::labelled("Not saved    ", &report.omissions);
     text
 }

@@ -36,9 +36,9 @@ fn text(details: &BackupDetails) -> String {
     format!(
         "{}Source       {}, {}, MongoDB {}\n\n{}",
         super::backup::text(&details.backup),
-        details.source,
+        format::escaped(&details.source),
         format::name(&details.layout).replace('_', " "),
-        details.server_version,
+        format::escaped(&details.server_version),
         format::table(["COLLECTION", "KIND", "DOCUMENTS", "SIZE", "STORED", "INDEXES", shards], rows)
     )
 }

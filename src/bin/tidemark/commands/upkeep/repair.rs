@@ -1,5 +1,6 @@
 use tidemark::{RepairOptions, RepairReport, Repository, Result};
 
+use crate::format;
 use crate::session::{Outcome, Session};
 
 /// Verify everything, and heal what is damaged or missing
@@ -33,7 +34,7 @@ impl Args {
 }
 
 fn text(report: &RepairReport) -> String {
-    let mut text: String = report.healed.iter().map(|object| format!("Healed     {object}\n")).collect();
+    let mut text = format::labelled("Healed     ", &report.healed);
     text.extend(report.discarded.iter().map(|object| format!("Discarded  {object}, which nothing needs\n")));
     text += &super::verify::problems(&report.problems);
     text + match report.ok {
