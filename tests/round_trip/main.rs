@@ -5,6 +5,7 @@ mod choices;
 mod failures;
 mod fidelity;
 mod following;
+mod leaks;
 mod library;
 mod members;
 mod released;

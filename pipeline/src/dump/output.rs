@@ -1,8 +1,8 @@
 //! Where an export goes. A file or folder gets its name only once it is whole and durable.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use flate2::Compression;
@@ -11,6 +11,9 @@ use tempfile::{TempDir, TempPath};
 use tidemark_model::{Error, Result};
 
 const BUFFER_BYTES: usize = 256 << 10;
+/// An export is not encrypted, and may hold password hashes.
+const PRIVATE_FILE: u32 = 0o600;
+const PRIVATE_FOLDER: u32 = 0o700;
 const STAGING_PREFIX: &str = "unfinished-export-";
 
 /// Where an export is written.
@@ -77,7 +80,7 @@ impl Output {
         }
         let staged = tempfile::Builder::new()
             .prefix(STAGING_PREFIX)
-            .permissions(Permissions::from_mode(0o666))
+            .permissions(Permissions::from_mode(PRIVATE_FILE))
             .tempfile_in(parent_of(&path));
         let (file, staged) = staged.map_err(|error| cannot_create(&path, &error))?.into_parts();
         Ok(Self { staged: Some((staged, path)), ..Self::on_file(file, gzip)? })
@@ -144,6 +147,7 @@ impl Folder {
         }
         let staged = tempfile::Builder::new()
             .prefix(STAGING_PREFIX)
+            .permissions(Permissions::from_mode(PRIVATE_FOLDER))
             .tempdir_in(if exists { &path } else { parent_of(&path) })
             .map_err(|error| cannot_create(&path, &error))?;
         Ok(Self { staged, path, exists, gzip })
@@ -153,7 +157,9 @@ impl Folder {
     pub fn file(&self, database: &str, name: &str) -> Result<Output> {
         let folder = self.staged.path().join(database);
         let name = format!("{name}{}", if self.gzip { ".gz" } else { "" });
-        let file = fs::create_dir_all(&folder).and_then(|()| File::create_new(folder.join(&name)));
+        let file = DirBuilder::new().recursive(true).mode(PRIVATE_FOLDER).create(&folder).and_then(|()| {
+            File::options().write(true).create_new(true).mode(PRIVATE_FILE).open(folder.join(&name))
+        });
         let file = file.map_err(|error| {
             let failure = cannot_create(&self.path.join(database).join(&name), &error);
             match error.kind() {

@@ -4,6 +4,7 @@ mod commands;
 mod config;
 mod flags;
 mod format;
+mod process_list;
 mod progress;
 mod session;
 mod usage;
@@ -42,6 +43,7 @@ Exit status: 0 done, 1 failed, 2 wrong usage, 3 damage or a difference found,
 
 fn main() -> ExitCode {
     let arguments: Vec<OsString> = std::env::args_os().collect();
+    process_list::hide_secrets(&arguments);
     ExitCode::from(match run(&arguments) {
         Ok(outcome) => outcome.status(),
         Err(error) => {
@@ -88,7 +90,7 @@ fn cancel_on_signal(context: Context) -> std::io::Result<impl Future<Output = ()
 
 fn report(error: &Error, as_json: bool) {
     let message = format::without_passwords(&error.to_string());
-    let hint = error.hint().map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
+    let hint = error.hint().map(|hint| format!("\nhint: {}", hint.replace('\n', "\n  "))).unwrap_or_default();
     // There is nowhere left to report a failure to report.
     let _ = writeln!(std::io::stderr(), "error: {}", format::printable(&format!("{message}{hint}")));
     if as_json {

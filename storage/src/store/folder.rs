@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::ops::Range;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,17 +15,22 @@ use tempfile::NamedTempFile;
 use tidemark_model::{Error, ErrorKind, Result};
 use tokio::sync::mpsc;
 
+use super::access::Access;
 use super::ring::{PIECES_AT_ONCE, RingWriter};
 use super::{ObjectInfo, Pieces, Store};
 use crate::buffers::Buffer;
 
 /// Files are written here, and renamed once they are whole and synced.
 const PARTIAL: &str = ".partial";
-const READING: &str = "reading";
-/// What reading a bad sector gives.
+/// What a timeout on a soft NFS mount gives, and a bad sector too.
 const EIO: i32 = 5;
+/// What a hard link gives on a file system that has none.
+const EPERM: i32 = 1;
 
 /// Keeps objects as files under a folder, which is made on the first write.
+///
+/// Files and folders are for their owner alone, unless the folder has the setgid bit. Its group then
+/// gets the rights to them that it has to the folder.
 #[derive(Clone)]
 pub struct FolderStore {
     root: Arc<Path>,
@@ -65,34 +71,36 @@ impl FolderStore {
         }
         let (store, path) = (self.clone(), self.root.join(key));
         let result = tokio::task::spawn_blocking(move || work(&store, &path)).await?;
-        let explain = |error: io::Error| match error.raw_os_error() {
-            Some(EIO) if doing == READING => Error::damaged(error),
-            _ => explain(&error),
-        };
-        result.map_err(|error| explain(error).context(format!("{doing} {}/{key}", self.location)))
+        result.map_err(|error| explain(&error).context(format!("{doing} {}/{key}", self.location)))
     }
 
     fn begin_file(&self) -> io::Result<NamedTempFile> {
         let partial = self.root.join(PARTIAL);
         if !partial.is_dir() {
             make_root(&self.root)?;
-            fs::create_dir_all(&partial)?;
         }
-        // Opened by hand so that the umask decides who may read, as for any other file.
-        tempfile::Builder::new().make_in(partial, |path| File::create_new(path))
+        let access = Access::of(&self.root)?;
+        access.make_folder(&partial)?;
+        // Opened by hand, since `tempfile_in` would hide the system's error code.
+        let create = |path: &Path| File::options().write(true).create_new(true).mode(0o600).open(path);
+        let file = tempfile::Builder::new().make_in(partial, create)?;
+        access.grant(file.as_file())?;
+        Ok(file)
     }
 
     fn commit(&self, mut file: NamedTempFile, path: &Path, replace: bool) -> io::Result<()> {
         file.as_file().sync_data()?;
+        let access = Access::of(&self.root)?;
         let folders = || path.ancestors().skip(1).take_while(|folder| folder.starts_with(&self.root));
         // A delete removes a folder that it empties, perhaps just after it was made here.
         for attempts_left in (0..3).rev() {
-            folders().take(1).try_for_each(fs::create_dir_all)?;
+            folders().take(1).try_for_each(|folder| access.make_folder(folder))?;
             match if replace { file.persist(path) } else { file.persist_noclobber(path) } {
                 Ok(_) => break,
                 Err(failed) if failed.error.kind() == io::ErrorKind::NotFound && attempts_left > 0 => {
                     file = failed.file;
                 }
+                Err(failed) if !replace => return Err(without_links(failed.error)),
                 Err(failed) => return Err(failed.error),
             }
         }
@@ -156,7 +164,7 @@ impl Store for FolderStore {
     }
 
     async fn read(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
-        self.on_path(READING, key, move |_, path| {
+        self.on_path("reading", key, move |_, path| {
             let mut file = File::open(path)?;
             let (range, file_bytes) = (range.unwrap_or(0..u64::MAX), file.metadata()?.len());
             let length = range.end.min(file_bytes).saturating_sub(range.start);
@@ -220,10 +228,7 @@ impl Store for FolderStore {
 /// Makes the repository's folder, for its owner alone, and makes its name durable.
 fn make_root(root: &Path) -> io::Result<()> {
     let missing = root.ancestors().take_while(|folder| !folder.exists()).count();
-    let mut builder = fs::DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(root)?;
+    Access::Owner.make_folder(root)?;
     root.ancestors().skip(1).take(missing).try_for_each(sync_folder)
 }
 
@@ -256,6 +261,16 @@ fn unless_gone<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Where a rename cannot refuse to replace a file, a hard link does it. Some mounts have neither.
+fn without_links(error: io::Error) -> io::Error {
+    if error.kind() != io::ErrorKind::Unsupported && error.raw_os_error() != Some(EPERM) {
+        return error;
+    }
+    let cause =
+        format!("this file system has neither hard links nor a rename that refuses to replace: {error}");
+    io::Error::new(io::ErrorKind::Unsupported, cause)
+}
+
 fn explain(error: &io::Error) -> Error {
     use io::ErrorKind as Io;
     match error.kind() {
@@ -266,6 +281,45 @@ fn explain(error: &io::Error) -> Error {
         Io::StorageFull | Io::QuotaExceeded | Io::FileTooLarge => Error::failed(error)
             .with_hint("free some space on the repository's disk, for example with `tidemark prune`"),
         Io::NotADirectory => Error::usage(error).with_hint("--repo must name a folder, not a file"),
+        Io::Unsupported => Error::failed(error).with_hint(
+            "choose a folder on a local disk or NFS; for a mounted bucket, give --repo its s3://, gs:// or az:// location",
+        ),
+        // Nothing was read, so nothing is known against the data.
+        kind if error.raw_os_error() == Some(EIO)
+            || matches!(kind, Io::TimedOut | Io::StaleNetworkFileHandle | Io::HostUnreachable | Io::NotConnected) =>
+        {
+            Error::unavailable(error).with_hint(
+                "check the disk or the mount, and try again; if one file stays unreadable, move it out of the repository and run `tidemark repair`",
+            )
+        }
         _ => Error::failed(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn failing_with(error: io::Error) -> Error {
+        let store = FolderStore::new("unused").unwrap();
+        store.on_path("reading", "key", |_, _| Err::<(), _>(error)).await.unwrap_err()
+    }
+
+    #[tokio::test]
+    async fn a_mount_that_does_not_answer_is_no_damage() {
+        let kinds = [io::ErrorKind::TimedOut, io::ErrorKind::StaleNetworkFileHandle].map(io::Error::from);
+        for error in kinds.into_iter().chain([io::Error::from_raw_os_error(EIO)]) {
+            assert_eq!(failing_with(error).await.kind(), ErrorKind::Unavailable);
+        }
+    }
+
+    #[tokio::test]
+    async fn a_mount_without_hard_links_is_named() {
+        for error in [io::Error::from_raw_os_error(EPERM), io::ErrorKind::Unsupported.into()] {
+            let error = failing_with(without_links(error)).await;
+            assert!(error.to_string().contains("hard links") && error.hint().unwrap().contains("s3://"));
+        }
+        let taken = without_links(io::ErrorKind::AlreadyExists.into());
+        assert_eq!(failing_with(taken).await.kind(), ErrorKind::AlreadyExists);
     }
 }

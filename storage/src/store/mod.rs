@@ -1,11 +1,13 @@
 //! Places that hold objects.
 
+mod access;
 #[cfg(any(feature = "gcs", feature = "azure"))]
 mod cloud;
 #[cfg(debug_assertions)]
 mod failpoints;
 mod folder;
 mod memory;
+mod path;
 #[cfg_attr(not(target_os = "linux"), path = "no_ring.rs")]
 mod ring;
 #[cfg(feature = "s3")]
@@ -108,14 +110,14 @@ pub async fn open_store(location: &str) -> Result<Arc<dyn Store>> {
 
 async fn store_at(location: &str) -> Result<Arc<dyn Store>> {
     let Some((scheme, rest)) = location.split_once("://") else {
-        return Ok(Arc::new(FolderStore::new(location)?));
+        return Ok(Arc::new(FolderStore::new(path::folder_path(location)?)?));
     };
     match scheme.to_ascii_lowercase().as_str() {
         #[cfg(feature = "s3")]
         "s3" => Ok(Arc::new(
             S3Store::open(rest, aws_config::defaults(aws_config::BehaviorVersion::latest())).await?,
         )),
-        "file" => Ok(Arc::new(FolderStore::new(rest)?)),
+        "file" => Ok(Arc::new(FolderStore::new(path::folder_path(rest)?)?)),
         #[cfg(feature = "gcs")]
         "gs" => {
             Ok(Arc::new(CloudStore::gcs(rest, object_store::gcp::GoogleCloudStorageBuilder::from_env())?))
