@@ -18,15 +18,36 @@ const PASSES: u32 = 2;
 /// A key file cannot make a reader spend more than this.
 const MEMORY_KIB_MAX: u32 = 1 << 20;
 const PASSES_MAX: u32 = 64;
+/// Well within what an environment variable can hold.
+const PASSWORD_BYTES_MAX: usize = 64 << 10;
 
 /// A password, or the content of a key file. It is wiped from memory, and never printed.
 #[derive(Clone)]
 pub struct Password(Arc<Zeroizing<Vec<u8>>>);
 
 impl Password {
-    /// Takes the bytes exactly as they are.
+    /// A password that is to lock a repository must be UTF-8 text. A byte order mark before it and
+    /// line ends after it are no part of it, since files gain and lose them.
     pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
         Self(Arc::new(Zeroizing::new(bytes.into())))
+    }
+
+    /// The form that a file and a variable both give.
+    fn as_text(&self) -> Result<Self> {
+        let text = str::from_utf8(&self.0).ok().filter(|text| !text.contains('\0')).ok_or_else(|| {
+            Error::usage("the password is not UTF-8 text").with_hint(
+                "save the file as UTF-8 (`>` in Windows PowerShell writes UTF-16); make a random key with `openssl rand -base64 32`",
+            )
+        })?;
+        match text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']) {
+            "" => Err(Error::usage("the password is empty")
+                .with_hint("check TIDEMARK_PASSWORD or the password file; leave both out for no encryption")),
+            text if text.len() > PASSWORD_BYTES_MAX => Err(Error::usage(format!(
+                "the password is longer than the limit of {PASSWORD_BYTES_MAX} bytes"
+            ))
+            .with_hint("check that the password file is the right one")),
+            text => Ok(Self::new(text)),
+        }
     }
 }
 
@@ -106,6 +127,7 @@ impl Repository {
 
     /// Gives the password's id. One that opens the repository already is not added again.
     pub async fn add_password(&self, password: &Password) -> Result<String> {
+        let password = &password.as_text()?;
         for (name, file) in self.key_ring().await?.files {
             if file.open(password).await?.is_some() {
                 return Ok(name);
@@ -147,11 +169,7 @@ impl Repository {
     /// Locks the master key under `password` too, and gives the new file's name.
     pub(crate) async fn write_key_file(&self, password: &Password) -> Result<String> {
         let master = self.secrets.master().ok_or_else(|| self.not_encrypted())?;
-        if password.0.is_empty() {
-            return Err(Error::usage("the password is empty").with_hint(
-                "check TIDEMARK_PASSWORD or the password file; leave both out for no encryption",
-            ));
-        }
+        let password = &password.as_text()?;
         let mut file = KeyFile {
             repository: self.id().into(),
             created: jiff::Timestamp::now(),
@@ -171,17 +189,21 @@ impl Repository {
     /// The name of the key file that `password` opens, and the key in it.
     pub(crate) async fn find_master_key(&self, password: &Password) -> Result<(String, KeyBytes)> {
         let ring = self.key_ring().await?;
-        for (name, file) in &ring.files {
-            let opened = file.open(password).await;
-            if let Some(master) = opened.map_err(|error| damage(Key::Password(name.clone()), error))? {
-                return Ok((name.clone(), master));
+        // The format lets a key file be locked under any bytes, so the exact ones are tried too.
+        let text = password.as_text().ok().filter(|text| text.0 != password.0);
+        for password in std::iter::once(password).chain(&text) {
+            for (name, file) in &ring.files {
+                let opened = file.open(password).await;
+                if let Some(master) = opened.map_err(|error| damage(Key::Password(name.clone()), error))? {
+                    return Ok((name.clone(), master));
+                }
             }
         }
         Err(match ring.damage {
             Some(damage) => damage,
             None if ring.files.is_empty() => missing(format!("every key file of {}", self.location())),
             None => Error::refused(format!("wrong password for the repository {}", self.location()))
-                .with_hint("check TIDEMARK_PASSWORD or --password-file"),
+                .with_hint("check TIDEMARK_PASSWORD or --password-file, and that the file is saved as UTF-8"),
         })
     }
 
