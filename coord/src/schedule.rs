@@ -91,9 +91,13 @@ impl Calendar {
         if cron.len() > CRON_BYTES_MAX {
             return Err(Error::usage(format!("a cron expression has at most {CRON_BYTES_MAX} bytes")));
         }
+        // As in crontab(5), either day field is enough only if neither starts with a star.
+        let from_the_end: Vec<&str> = cron.split_whitespace().rev().collect();
+        let needs_both_days = matches!(from_the_end[..], [weekday, _, day, ..] if weekday.starts_with('*') || day.starts_with('*'));
         // As in Vixie cron, a time with no wildcard runs once a day even when the clocks change.
         let parser = CronParser::builder()
             .year(Year::Disallowed)
+            .dom_and_dow(needs_both_days)
             .sloppy_ranges(true)
             .fixed_time_rule(FixedTimeRule::NoWildcard);
         let cron = parser.build().parse(cron.trim()).map_err(|error| {

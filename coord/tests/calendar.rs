@@ -46,6 +46,19 @@ fn an_hourly_job_runs_every_real_hour_through_both_changes() {
 }
 
 #[test]
+fn a_day_field_that_starts_with_a_star_narrows_the_other() {
+    let days = |cron| -> Vec<String> {
+        slots(cron, "2027-03-01T12:00:00Z", 3).iter().map(|slot| slot[5..10].into()).collect()
+    };
+    // The first of March is a Monday.
+    assert_eq!(days("0 2 */2 * 1"), ["03-15", "03-29", "04-05"]);
+    assert_eq!(days("0 0 2 */2 * mon"), ["03-15", "03-29", "04-05"]);
+    assert_eq!(days("0 2 1-7 * */7"), ["03-07", "04-04", "05-02"]);
+    assert_eq!(days("0 2 3,20 * 1"), ["03-03", "03-08", "03-15"]);
+    assert_eq!(days("0 2 * * 1"), ["03-08", "03-15", "03-22"]);
+}
+
+#[test]
 fn slots_that_passed_unseen_become_one_and_are_counted() {
     let hourly = schedule("s", "0 * * * *", "UTC", "2027-01-01T00:10:00Z").unwrap();
     let late = hourly.advance(at("2027-01-01T05:30:00Z")).unwrap();
