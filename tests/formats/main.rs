@@ -1,5 +1,6 @@
 //! `import` and `export`, against the real mongodump, mongorestore and mongoimport.
 
+mod as_brought;
 mod damage;
 mod export;
 mod flags;

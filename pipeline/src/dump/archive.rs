@@ -8,7 +8,7 @@ use crc_fast::{CrcAlgorithm, Digest};
 use tidemark_model::{Batch, Error, Namespace, Result, raw};
 
 use super::input::{Codec, Input, Item, Stream, TERMINATOR, cannot_read};
-use super::metadata::Metadata;
+use super::metadata::{Metadata, TextLimit};
 use super::output::{Output, cannot_write};
 use super::{Entry, Receiver, Slot, Writer};
 
@@ -27,8 +27,7 @@ struct Open {
     checksum: Digest,
 }
 
-/// Reads a whole archive, plain or compressed, and returns the version of the server it came from.
-pub fn read(mut stream: Stream<'_>, name: &str, receiver: &mut dyn Receiver) -> Result<Option<String>> {
+fn unpacked<'a>(mut stream: Stream<'a>, name: &str) -> Result<Input<'a>> {
     let mut is_compressed = false;
     for _ in 0..COMPRESSION_LAYERS_MAX {
         let (codec, sniffed) = Codec::sniff(stream)
@@ -36,13 +35,23 @@ pub fn read(mut stream: Stream<'_>, name: &str, receiver: &mut dyn Receiver) -> 
         stream = codec.decode(sniffed).map_err(|error| cannot_read(name, &error))?;
         is_compressed |= codec != Codec::Plain;
     }
-    let mut input = Input::new(stream, name, is_compressed);
+    Ok(Input::new(stream, name, is_compressed))
+}
+
+/// Whether the stream starts as an archive does, plain or compressed.
+pub(super) fn is_archive(stream: Stream<'_>) -> bool {
+    matches!(unpacked(stream, "").and_then(|mut input| input.word()), Ok(Some(MAGIC)))
+}
+
+/// Reads a whole archive, plain or compressed, and returns the version of the server it came from.
+pub fn read(stream: Stream<'_>, name: &str, receiver: &mut dyn Receiver) -> Result<Option<String>> {
+    let mut input = unpacked(stream, name)?;
     match input.word()? {
         Some(MAGIC) => {}
         None => return Err(input.damaged("it is empty")),
         Some(_) => {
             return Err(Error::refused(format!("{name} is not a mongodump archive")).with_hint(
-                "give the file that `mongodump --archive` wrote, or the folder that `mongodump --out` did; \
+                "give the file that `mongodump --archive` wrote, the folder that `mongodump --out` did, or a .bson file; \
                  unpack a tar or zip file first",
             ));
         }
@@ -94,7 +103,11 @@ fn read_catalog(input: &mut Input<'_>, receiver: &mut dyn Receiver) -> Result<Ha
         }
         let metadata = match listed.get_str("metadata") {
             Ok("") => Ok(None),
-            Ok(text) => Metadata::parse(text.as_bytes()).map(Some),
+            Ok(text) => {
+                TextLimit::within(receiver.memory_bytes())
+                    .check(text.as_bytes(), format_args!("the metadata of {namespace}"))?;
+                Metadata::parse(text.as_bytes()).map(Some)
+            }
             Err(_) => Err(Error::damaged("it is not text")),
         };
         let metadata =

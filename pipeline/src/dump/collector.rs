@@ -1,6 +1,7 @@
 //! Gathers the documents of a dump into frames, whichever order its collections come in.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
 use tidemark_model::{Batch, CollectionSpec, Context, Error, ErrorKind, Namespace, Purpose, Result};
 use tidemark_oplog::is_saved;
@@ -10,12 +11,18 @@ use super::oplog::DumpOplog;
 use super::{ImportSettings, Metadata, Receiver, Slot, names};
 
 const FRAME_BYTES: usize = 4 << 20;
+/// What the definitions of all collections may take under any budget.
+const SPEC_BYTES_ALWAYS: usize = 16 << 20;
 /// `--dumpDbUsersAndRoles` puts `admin`'s collections in the database's folder, under this prefix.
 const BORROWED_FROM_ADMIN: &str = "$admin.";
 
 pub struct Collector {
     pub specs: Vec<CollectionSpec>,
     pub oplog: Option<DumpOplog>,
+    /// The files that were passed over.
+    pub omissions: Vec<String>,
+    /// The size of `specs`, which stay in memory until the manifest is written.
+    spec_bytes: usize,
     /// Each name that was declared: its position in `specs`, and whether it was borrowed from `admin`.
     declared: HashMap<Namespace, (usize, bool)>,
     settings: ImportSettings,
@@ -37,6 +44,8 @@ impl Collector {
         Self {
             specs: Vec::new(),
             oplog: None,
+            omissions: Vec::new(),
+            spec_bytes: 0,
             declared: HashMap::new(),
             settings,
             filling: BTreeMap::new(),
@@ -98,7 +107,20 @@ impl Receiver for Collector {
         }
         let position = self.specs.len();
         self.declared.insert(namespace.logical(), (position, borrowed.is_some()));
-        self.specs.push(metadata.unwrap_or_default().into_spec(namespace)?);
+        let spec = metadata.unwrap_or_default().into_spec(namespace)?;
+        self.spec_bytes +=
+            spec.indexes.iter().chain([&spec.options]).map(|part| part.as_bytes().len()).sum::<usize>();
+        let limit = SPEC_BYTES_ALWAYS.max(self.memory_bytes() / 8);
+        if self.spec_bytes > limit {
+            return Err(Error::refused(format!(
+                "the dump's options and indexes are larger than the limit of {} MiB",
+                limit >> 20
+            ))
+            .with_hint(
+                "raise --memory, of which the limit is 1/8, or import a part at a time with --include",
+            ));
+        }
+        self.specs.push(spec);
         Ok(Slot::Collection(position))
     }
 
@@ -121,5 +143,15 @@ impl Receiver for Collector {
 
     fn end(&mut self, slot: Slot) -> Result<()> {
         self.send(slot)
+    }
+
+    fn skipped(&mut self, path: &Path) {
+        let omission = format!("{}, which is no collection's file or database's folder", path.display());
+        self.context.warn(format!("skipping {omission}"));
+        self.omissions.push(omission);
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.context.budget().bytes()
     }
 }

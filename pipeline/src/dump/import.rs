@@ -22,7 +22,7 @@ use crate::state::State;
 /// Where a dump is read from.
 #[non_exhaustive]
 pub enum Source {
-    /// An archive, a dump's folder, or one database's folder in it.
+    /// An archive, a dump's folder, one database's folder in it, or one collection's `.bson` file.
     Path(PathBuf),
     /// An archive. It is read on a thread that may block.
     Stream(Box<dyn Read + Send>),
@@ -46,6 +46,9 @@ impl Source {
         match self {
             Self::Stream(stream) => archive::read(stream, "the input", collector),
             Self::Path(path) if path.is_dir() => directory::read(&path, collector),
+            Self::Path(path) if directory::is_collection_file(&path) => {
+                directory::read_collection(&path, collector).map(|()| None)
+            }
             Self::Path(path) => {
                 let file = File::open(&path).map_err(|error| cannot_read(path.display(), &error))?;
                 archive::read(Box::new(file), &path.display().to_string(), collector)
@@ -93,7 +96,7 @@ async fn store(
     let mut collector = Collector::new(settings.clone(), budget.bytes() / 4, sender, context.clone());
     let reading = tokio::task::spawn_blocking(move || {
         let version = source.read(&mut collector)?;
-        Ok::<_, Error>((version, collector.specs, collector.oplog))
+        Ok::<_, Error>((version, collector.specs, collector.oplog, collector.omissions))
     });
 
     let (waiting, writer) = (budget.part(1, 4), repository.frame_writer(id, budget.part(1, 2)));
@@ -104,7 +107,7 @@ async fn store(
         context.progress(batch.len() as u64, batch.document_bytes() as u64);
         pending.push((slot, writer.write(batch).await?));
     }
-    let (server_version, specs, oplog) = reading.await??;
+    let (server_version, specs, oplog, omissions) = reading.await??;
     settings.selection.require_matches(specs.iter().map(|spec| &spec.namespace))?;
     let mut frames: BTreeMap<Slot, Vec<FrameRef>> = BTreeMap::new();
     for (slot, frame) in pending {
@@ -137,7 +140,7 @@ async fn store(
         started,
         finished: jiff::Timestamp::now(),
         sets: vec![SetCopy { name: "dump".into(), role: SetRole::Whole, collections, oplog }],
-        omissions: Vec::new(),
+        omissions,
     })
 }
 

@@ -8,6 +8,8 @@ use tidemark_model::raw::{self, kind};
 use tidemark_model::{Error, Result};
 
 const BUFFER_BYTES: usize = 256 << 10;
+/// The longest window that `zstd --long` writes. A decoder takes only what its stream asks for.
+const ZSTD_WINDOW_LOG_MAX: u32 = 31;
 /// What stands for a document's length at the end of an archive's block.
 pub const TERMINATOR: [u8; 4] = [0xFF; 4];
 pub const DAMAGE_HINT: &str = "nothing was imported; copy the dump again, or take a new one";
@@ -39,7 +41,11 @@ impl Codec {
         Ok(match self {
             Self::Plain => stream,
             Self::Gzip => Box::new(MultiGzDecoder::new(stream)),
-            Self::Zstd => Box::new(zstd::Decoder::new(stream)?),
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::new(stream)?;
+                decoder.window_log_max(ZSTD_WINDOW_LOG_MAX)?;
+                Box::new(decoder)
+            }
         })
     }
 }

@@ -1,11 +1,37 @@
 //! A collection's `metadata.json`, which an archive holds as a string.
 
+use std::fmt::Display;
+
 use bson::{Bson, RawArrayBuf, RawDocumentBuf, raw::cstr, rawdoc};
 use serde_json::{Value, json};
 use tidemark_model::{CollectionId, CollectionSpec, Error, Namespace, Result, raw};
 
 use super::json::JsonWriter;
 use super::series;
+
+/// Parsed JSON can take this many times the bytes of its text.
+const PARSED_GROWTH: usize = 128;
+/// What is read under any budget.
+const TEXT_BYTES_ALWAYS: usize = 512 << 10;
+
+/// The longest JSON text that can be parsed in `memory_bytes`.
+#[derive(Clone, Copy)]
+pub struct TextLimit(pub usize);
+
+impl TextLimit {
+    pub fn within(memory_bytes: usize) -> Self {
+        Self(TEXT_BYTES_ALWAYS.max(memory_bytes / PARSED_GROWTH))
+    }
+
+    pub fn check(self, text: &[u8], name: impl Display) -> Result<()> {
+        if text.len() <= self.0 {
+            return Ok(());
+        }
+        Err(Error::refused(format!("{name} is longer than the limit of {} KiB", self.0 >> 10)).with_hint(
+            format!("raise --memory: the limit on one collection's metadata is 1/{PARSED_GROWTH} of it"),
+        ))
+    }
+}
 
 /// What mongodump records of a collection, in the terms that users know a time series by.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -18,6 +18,8 @@ mod oplog;
 mod output;
 mod series;
 
+use std::path::Path;
+
 use tidemark_model::{Batch, Namespace, Result};
 
 pub use export::{ExportSettings, Exported, Format, export};
@@ -47,6 +49,14 @@ pub trait Receiver {
     fn document(&mut self, slot: Slot, document: &[u8]) -> Result<()>;
 
     fn end(&mut self, slot: Slot) -> Result<()>;
+
+    /// Hears of a file or folder in a dump's folder that is not read.
+    fn skipped(&mut self, _path: &Path) {}
+
+    /// The memory that reading may take.
+    fn memory_bytes(&self) -> usize {
+        0
+    }
 }
 
 /// A collection or view as an export names and defines it. A time series has its buckets' name.

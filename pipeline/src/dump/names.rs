@@ -35,11 +35,15 @@ pub fn collection_of(stem: &str) -> Option<String> {
 /// also what keeps an export inside its folder.
 pub fn check(namespace: &Namespace) -> Result<()> {
     let (database, collection) = (namespace.database(), namespace.collection());
-    if database.is_empty() || database.contains(['/', '\\', '.', '\0']) {
+    if !is_database(database) {
         return Err(Error::refused(format!("{database:?} cannot be the name of a database")));
     }
     if collection.is_empty() || collection.contains('\0') {
         return Err(Error::refused(format!("{collection:?} cannot be the name of a collection")));
     }
     Ok(())
+}
+
+pub fn is_database(name: &str) -> bool {
+    !name.is_empty() && !name.contains(['/', '\\', '.', '\0'])
 }

@@ -15,7 +15,7 @@ use crate::session::{Outcome, Session};
     after_help = "Example:\n  tidemark import nightly.archive.gz\n  mongodump --oplog --archive | tidemark import -"
 )]
 pub struct Args {
-    /// An archive, a dump's folder or one database's folder in it; - reads an archive from stdin
+    /// An archive, a dump's folder, one database's folder or one .bson file; - reads an archive from stdin
     path: PathBuf,
     #[command(flatten)]
     selection: SelectionFlags,
