@@ -39,7 +39,8 @@ pub enum Topology {
 /// A pool of connections, and what the server said of itself when it was opened.
 #[derive(Clone)]
 pub struct Connection {
-    client: Client,
+    /// Replaced when the server has logged its connections out.
+    client: Arc<Mutex<Client>>,
     options: Arc<ClientOptions>,
     read_preference: ReadPreference,
     reply_limit: Duration,
@@ -78,7 +79,7 @@ impl Connection {
         }
         let host = options.hosts.first().map(ToString::to_string).unwrap_or_default();
         let mut connection = Self {
-            client: new_client(&options)?,
+            client: Arc::new(Mutex::new(new_client(&options)?)),
             read_preference: ReadPreference::PrimaryPreferred { options: None },
             reply_limit: uri.reply_limit.unwrap_or(REPLY_LIMIT_DEFAULT),
             backoff: uri.retry_limit.map_or_else(Backoff::default, Backoff::for_up_to),
@@ -95,10 +96,7 @@ impl Connection {
         if may_discover && hello.get_str("me").is_ok_and(|me| me == host) && hello.get_bool("hidden").is_err()
         {
             // The set's names do work here, so writes can follow the primary.
-            let mut options = (*connection.options).clone();
-            options.direct_connection = Some(false);
-            connection.client = new_client(&options)?;
-            connection.options = Arc::new(options);
+            connection = connection.with_own_pool(|options| options.direct_connection = Some(false))?;
         }
         connection.read_preference = ReadPreference::Primary;
         Ok(connection)
@@ -149,7 +147,7 @@ impl Connection {
         options.max_connecting = self.options.max_connecting;
         adjust(&mut options);
         Ok(Self {
-            client: new_client(&options)?,
+            client: Arc::new(Mutex::new(new_client(&options)?)),
             options: Arc::new(options),
             read_preference: ReadPreference::PrimaryPreferred { options: None },
             topology: Topology::ReplicaSet,
@@ -161,14 +159,22 @@ impl Connection {
         })
     }
 
+    /// The same servers through a new pool. Nothing is sent yet.
+    pub(crate) fn with_own_pool(&self, adjust: impl FnOnce(&mut ClientOptions)) -> Result<Self> {
+        let mut options = (*self.options).clone();
+        adjust(&mut options);
+        let client = Arc::new(Mutex::new(new_client(&options)?));
+        Ok(Self { client, options: Arc::new(options), ..self.clone() })
+    }
+
     /// The same pool, with commands going to a secondary while there is no primary.
     #[must_use]
     pub fn preferring_primary(&self) -> Self {
         Self { read_preference: ReadPreference::PrimaryPreferred { options: None }, ..self.clone() }
     }
 
-    pub fn client(&self) -> &Client {
-        &self.client
+    pub fn client(&self) -> Client {
+        self.client.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     pub fn layout(&self) -> Topology {
@@ -262,7 +268,7 @@ impl Connection {
         database: &str,
         command: RawDocumentBuf,
     ) -> impl Future<Output = mongodb::error::Result<RawDocumentBuf>> + use<> {
-        let (database, criteria) = (self.client.database(database), self.criteria());
+        let (database, criteria) = (self.client().database(database), self.criteria());
         async move { database.run_raw_command(command).selection_criteria(criteria).as_raw().await }
     }
 
@@ -278,7 +284,26 @@ impl Connection {
         tokio::time::timeout(self.reply_limit, tokio::spawn(call))
             .await
             .map_err(stalled)??
-            .map_err(driver_error)
+            .map_err(|error| self.failure(error))
+    }
+
+    /// A server logs out the connections of a user that was dropped, even if it is created again, and
+    /// the driver keeps them. A new pool logs in again, so the command is worth another try.
+    fn failure(&self, error: mongodb::error::Error) -> Error {
+        let error = driver_error(error);
+        let is_logged_out = self.options.credential.is_some()
+            && error.server_code() == Some(crate::code::UNAUTHORIZED)
+            && error.to_string().ends_with("requires authentication");
+        if !is_logged_out {
+            return error;
+        }
+        match new_client(&self.options) {
+            Ok(client) => {
+                *self.client.lock().unwrap_or_else(PoisonError::into_inner) = client;
+                Error::unavailable(format!("{} ended the login: {error}", self.label))
+            }
+            Err(error) => error,
+        }
     }
 
     async fn while_alive<T: Send + 'static>(
@@ -294,7 +319,7 @@ impl Connection {
             }
         };
         tokio::select! {
-            outcome = tokio::spawn(call) => outcome?.map_err(driver_error),
+            outcome = tokio::spawn(call) => outcome?.map_err(|error| self.failure(error)),
             error = watch => Err(error),
         }
     }

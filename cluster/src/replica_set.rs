@@ -262,7 +262,7 @@ impl ReplicaSet {
 
     /// Tells this set the cluster time that `other` knows, signed as the server wants it.
     pub async fn learn_time_from(&self, other: &Connection) -> Result<()> {
-        let (from, to) = (other.client().clone(), self.connection.client().clone());
+        let (from, to) = (other.client(), self.connection.client());
         let gossip = async move {
             let (mut knowing, mut learning) = (from.start_session().await?, to.start_session().await?);
             from.database("admin").run_command(bson::doc! { "ping": 1 }).session(&mut knowing).await?;
