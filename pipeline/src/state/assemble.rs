@@ -28,10 +28,12 @@ struct Found {
 pub async fn collections(
     sets: &Sets,
     selection: &Selection,
+    omissions: &mut Vec<String>,
     context: &Context,
 ) -> Result<Vec<(StateCollection, Vec<Share>)>> {
     let is_sharded = sets.manifest.sets.iter().any(|set| set.role != SetRole::Whole);
-    let mut all = if is_sharded { routed(sets, selection, context).await? } else { whole(sets, selection) };
+    let mut all =
+        if is_sharded { routed(sets, selection, omissions, context).await? } else { whole(sets, selection) };
     // The oplog of a filtered backup does not follow a collection that is renamed out of its selection.
     let saved = &sets.manifest.group.selection;
     all.retain(|found| saved.contains(&found.spec.namespace));
@@ -50,6 +52,7 @@ pub async fn collections(
     for found in all {
         let are_whole = found.shares.iter().map(|share| sets.is_whole(share.place, context));
         if are_whole.collect::<Result<Vec<_>>>()?.contains(&false) {
+            omissions.push(format!("{}, which the backup does not hold whole", found.spec.namespace));
             continue;
         }
         collections.extend(if sets.deleted_after.is_some() {
@@ -81,7 +84,12 @@ fn whole(sets: &Sets, selection: &Selection) -> Vec<Found> {
     sets.places().into_iter().filter_map(find).collect()
 }
 
-async fn routed(sets: &Sets, selection: &Selection, context: &Context) -> Result<Vec<Found>> {
+async fn routed(
+    sets: &Sets,
+    selection: &Selection,
+    omissions: &mut Vec<String>,
+    context: &Context,
+) -> Result<Vec<Found>> {
     let (mut routing, mut places, mut held) = (Routing::default(), Vec::new(), Vec::new());
     for place in sets.places() {
         let (spec, set) = (&sets.collection(place).spec, sets.set(place));
@@ -105,6 +113,7 @@ async fn routed(sets: &Sets, selection: &Selection, context: &Context) -> Result
     let names: Vec<&str> = sets.manifest.sets.iter().map(|set| set.name.as_str()).collect();
     let routes = routing.route(&held, &names, selection)?;
     routes.warnings.iter().for_each(|warning| context.warn(warning));
+    omissions.extend(routes.warnings);
     let found = routes.collections.into_iter().map(|routed| {
         let mut shares: Vec<_> =
             routed.parts.into_iter().map(|part| share(sets, places[part.held], part.ownership)).collect();

@@ -28,6 +28,7 @@ struct Inner {
     collections: Vec<StateCollection>,
     /// For each collection.
     shares: Vec<Vec<Share>>,
+    omissions: Vec<String>,
     context: Context,
     _activity: Option<Activity>,
 }
@@ -103,9 +104,11 @@ impl State {
         activity: Option<Activity>,
         context: &Context,
     ) -> Result<Self> {
+        let mut omissions = Vec::new();
         let (collections, shares) =
-            assemble::collections(&sets, selection, context).await?.into_iter().unzip();
-        Ok(Self(Arc::new(Inner { sets, collections, shares, context: context.clone(), _activity: activity })))
+            assemble::collections(&sets, selection, &mut omissions, context).await?.into_iter().unzip();
+        let context = context.clone();
+        Ok(Self(Arc::new(Inner { sets, collections, shares, omissions, context, _activity: activity })))
     }
 
     /// `None` for a backup that is not of one moment.
@@ -121,6 +124,11 @@ impl State {
     /// By name: the selected collections and views, and the users and roles whatever the selection.
     pub fn collections(&self) -> &[StateCollection] {
         &self.0.collections
+    }
+
+    /// What the state leaves out, besides the omissions of its backup.
+    pub fn omissions(&self) -> &[String] {
+        &self.0.omissions
     }
 
     /// Each document of a collection once; those of a capped one in order. The batches are the same
