@@ -9,6 +9,7 @@ pub mod code {
     pub const AUTHENTICATION_FAILED: i32 = 18;
     pub const NAMESPACE_NOT_FOUND: i32 = 26;
     pub const NAMESPACE_EXISTS: i32 = 48;
+    pub const CAPPED_POSITION_LOST: i32 = 136;
     pub const SNAPSHOT_TOO_OLD: i32 = 239;
     pub const SNAPSHOT_UNAVAILABLE: i32 = 246;
     pub const DUPLICATE_KEY: i32 = 11000;

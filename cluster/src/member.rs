@@ -1,11 +1,13 @@
 //! One server to read from, and where it stands in its replica set's history.
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use bson::{RawDocumentBuf, Timestamp, rawdoc};
 use tidemark_model::{Error, OpTime, Point, Result, raw};
 
 use crate::Connection;
+use crate::scan::Pinned;
 
 const POLL_PAUSE: Duration = Duration::from_millis(5);
 const POLL_PAUSE_MAX: Duration = Duration::from_millis(200);
@@ -17,9 +19,24 @@ pub struct Member {
     pub connection: Connection,
     /// What it was when it was chosen.
     pub is_secondary: bool,
+    /// The connections of finished scans, for the next ones.
+    idle: Arc<Mutex<Vec<Pinned>>>,
 }
 
 impl Member {
+    pub(crate) fn new(host: &str, connection: Connection, is_secondary: bool) -> Self {
+        Self { host: host.to_owned(), connection, is_secondary, idle: Arc::default() }
+    }
+
+    pub(crate) fn take_pinned(&self) -> Result<Pinned> {
+        let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        idle.map_or_else(|| Pinned::new(&self.connection), Ok)
+    }
+
+    pub(crate) fn keep_pinned(&self, pinned: Pinned) {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(pinned);
+    }
+
     async fn op_time(&self, path: &str) -> Result<OpTime> {
         let hello = self.connection.command("admin", rawdoc! { "hello": 1 }).await?;
         let time = raw::path(hello.as_bytes(), path)?.ok_or_else(|| {

@@ -167,7 +167,7 @@ impl ReplicaSet {
             tokio::time::timeout(PROBE_LIMIT, connection.command("admin", rawdoc! { "hello": 1 })).await;
         let hello = hello.map_err(|_| Error::unavailable(format!("{host} does not answer")))??;
         let is_secondary = hello.get_bool("secondary").unwrap_or(false);
-        Ok(Candidate { member: Member { host: host.to_owned(), connection, is_secondary }, hello })
+        Ok(Candidate { member: Member::new(host, connection, is_secondary), hello })
     }
 
     fn connection_to(&self, host: &str) -> Result<Connection> {
@@ -216,11 +216,7 @@ impl ReplicaSet {
     }
 
     fn as_member(&self) -> Member {
-        Member {
-            host: self.connection.label().to_owned(),
-            connection: self.connection.clone(),
-            is_secondary: false,
-        }
+        Member::new(self.connection.label(), self.connection.clone(), false)
     }
 
     /// A write at or after everything that `member` or the primary has shown to a reader so far.

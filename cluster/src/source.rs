@@ -1,9 +1,12 @@
 //! A deployment, seen as the replica sets that hold its data.
 
+use std::sync::Arc;
+
 use bson::rawdoc;
 use futures::future::try_join_all;
 use mongodb::options::Credential;
 use tidemark_model::{CONFIG_SET, Error, ErrorKind, Point, Result, raw};
+use tokio::sync::OnceCell;
 
 use crate::{Connection, MemberPolicy, ReplicaSet, Rights, Topology, Version, catalog};
 
@@ -37,11 +40,13 @@ pub struct Source {
     connection: Connection,
     policy: MemberPolicy,
     shard_login: Option<ShardLogin>,
+    /// Set once the deployment has been seen to be no part of another.
+    is_whole: Arc<OnceCell<()>>,
 }
 
 impl Source {
     pub fn new(connection: Connection, policy: MemberPolicy, shard_login: Option<ShardLogin>) -> Self {
-        Self { connection: connection.preferring_primary(), policy, shard_login }
+        Self { connection: connection.preferring_primary(), policy, shard_login, is_whole: Arc::default() }
     }
 
     pub fn connection(&self) -> &Connection {
@@ -61,9 +66,48 @@ impl Source {
         SourceSet { name: name.to_owned(), kind: SetKind::Whole, members, has_several_shards: false }
     }
 
+    /// Refuses a shard or the config servers of a cluster, which hold only a part of its data.
+    pub async fn require_whole(&self) -> Result<()> {
+        let check = async {
+            if self.connection.layout() != Topology::ReplicaSet {
+                return Ok(());
+            }
+            let hello = self.connection.command("admin", rawdoc! { "hello": 1 }).await?;
+            let part = if hello.get("configsvr")?.is_some() {
+                "the config servers"
+            } else if self.is_shard().await? {
+                "one shard"
+            } else {
+                return Ok(());
+            };
+            Err(Error::refused(format!(
+                "the URI names {}, {part} of a sharded cluster",
+                self.connection.label()
+            ))
+            .with_hint("give the URI of a mongos of that cluster"))
+        };
+        self.is_whole.get_or_try_init(|| check).await.map(drop)
+    }
+
+    /// Both signs need a right, which the role `backup` has. A user with neither cannot tell.
+    async fn is_shard(&self) -> Result<bool> {
+        match self.connection.command("admin", rawdoc! { "serverStatus": 1, "metrics": 0 }).await {
+            Err(error) if error.kind() == ErrorKind::Denied => {}
+            status => {
+                return Ok(raw::path(status?.as_bytes(), "sharding.configsvrConnectionString")?.is_some());
+            }
+        }
+        let identity = rawdoc! { "find": "system.version", "filter": { "_id": "shardIdentity" } };
+        match self.connection.query("admin", identity).await {
+            Err(error) if error.kind() == ErrorKind::Denied => Ok(false),
+            found => Ok(!found?.is_empty()),
+        }
+    }
+
     /// The sets that have an oplog of their own, as of now; the config servers come first.
     pub async fn sets(&self) -> Result<Vec<SourceSet>> {
         if self.connection.layout() != Topology::Sharded {
+            self.require_whole().await?;
             return Ok(vec![self.whole()]);
         }
         let status = self.connection.command("admin", rawdoc! { "serverStatus": 1, "metrics": 0 }).await?;

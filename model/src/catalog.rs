@@ -88,10 +88,15 @@ impl CollectionSpec {
         self.namespace.is_buckets()
     }
 
+    /// The server flags only some of its temporary collections.
+    pub fn is_flagged_temporary(&self) -> bool {
+        self.option("temp").is_some_and(|temp| temp.is_true())
+    }
+
     /// The purpose of its name, unless the server has flagged the collection as temporary.
     pub fn purpose(&self) -> Purpose {
         match self.namespace.purpose() {
-            Purpose::Data if self.option("temp").is_some_and(|temp| temp.is_true()) => Purpose::Temporary,
+            Purpose::Data if self.is_flagged_temporary() => Purpose::Temporary,
             purpose => purpose,
         }
     }

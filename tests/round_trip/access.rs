@@ -77,9 +77,9 @@ async fn a_wrong_login_is_named_and_a_weak_one_reads_a_snapshot() {
     assert!(cli.fails(1, &["backup", "--uri", &source.uri_as(None)]).await.contains("role backup"));
 
     let reader = source.create_user("reader", PASSWORD, &["read@shop"]).await;
-    cli.fails(1, &["backup", "--uri", &reader, "--consistency", "oplog"]).await;
+    cli.fails(1, &["backup", "--uri", &reader, "--include", "shop", "--consistency", "oplog"]).await;
     assert!(cli.backups().await.is_empty());
-    let backup = cli.exits(0, &["backup", "--uri", &reader, "--json"]).await;
+    let backup = cli.exits(0, &["backup", "--uri", &reader, "--include", "shop", "--json"]).await;
     assert_eq!(backup.json()["consistency"], "snapshot");
     assert!(backup.stderr.contains("snapshot"), "{}", backup.stderr);
     cli.text(&["restore", "--uri", source.uri(), "--rename", "shop.*=copy.*"]).await;

@@ -1,19 +1,22 @@
 //! Reads a collection in parts that can run side by side and resume after a failure.
 //!
 //! Natural order costs the server half of what the `_id` index does, but its positions are record
-//! ids, which mean something on one member only and which older servers cannot seek to. Where they
+//! ids, which mean something to one server process only and which older servers cannot seek to. Where they
 //! do not serve, parts are ranges of `_id`.
 
+mod pinned;
 mod reader;
 mod split;
 
-use bson::{RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
+use bson::{RawBson, RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
 use serde::{Deserialize, Serialize};
 use tidemark_model::{CollectionSpec, Point, Result, raw};
 
 use crate::{Connection, Version, catalog};
+pub(crate) use pinned::Pinned;
+pub use pinned::Process;
 pub use reader::Reader;
-pub use split::{Size, first_look, split};
+pub use split::{Order, Size, first_look, split};
 
 /// The most memory that one read can take.
 pub const READ_BYTES_MAX: usize = crate::cursor::REPLY_BYTES_MAX;
@@ -48,6 +51,14 @@ impl ReadAt {
 pub struct Key(#[serde(with = "raw::opaque")] RawDocumentBuf);
 
 impl Key {
+    fn least() -> Self {
+        Self(rawdoc! { "_id": RawBson::MinKey })
+    }
+
+    fn greatest() -> Self {
+        Self(rawdoc! { "_id": RawBson::MaxKey })
+    }
+
     fn of(document: &[u8]) -> Result<Option<Self>> {
         let Some(id) = raw::field(document, "_id")? else { return Ok(None) };
         Ok(Some(Self(raw::document_of([Ok(id)])?)))
@@ -77,12 +88,15 @@ pub enum Part {
     /// The records after `after` on the member `host`.
     Records {
         host: String,
+        /// The process that gave the record ids; `None` if they hold nowhere.
+        #[serde(default)]
+        process: Option<Process>,
         /// A resume token of the server's.
         #[serde(with = "raw::opaque")]
         after: RawDocumentBuf,
         stop: Stop,
     },
-    /// The `_id`s from `min` up to, and not including, `max`.
+    /// The `_id`s from `min` up to, and not including, `max` or else MaxKey.
     Keys {
         min: Option<Key>,
         max: Option<Key>,
@@ -91,12 +105,26 @@ pub enum Part {
     },
     /// The document with the greatest `_id` when the scan was planned.
     Last(Key),
+    /// The document whose `_id` is MaxKey. No range can be made to include it.
+    MaxKey,
 }
 
 impl Part {
-    /// Whether the position means anything on `host`.
-    pub fn holds_on(&self, host: &str) -> bool {
-        !matches!(self, Self::Records { host: own, .. } if own != host)
+    /// The member that the position is on, if it depends on one.
+    pub fn host(&self) -> Option<&str> {
+        if let Self::Records { host, .. } = self { Some(host) } else { None }
+    }
+
+    /// Whether the position means anything to `process`.
+    pub fn holds_on(&self, process: &Process) -> bool {
+        !matches!(self, Self::Records { process: own, .. } if own.as_ref() != Some(process))
+    }
+
+    /// Makes a position that depends on a process hold nowhere.
+    pub fn invalidate(&mut self) {
+        if let Self::Records { process, .. } = self {
+            *process = None;
+        }
     }
 }
 
@@ -149,4 +177,11 @@ async fn stop_after(
         tidemark_model::Error::failed(format!("a document of {} has no _id", spec.namespace))
     })?;
     Ok(Some((found.get_i64("$recordId")?, key)))
+}
+
+async fn last_record(connection: &Connection, spec: &CollectionSpec, at: ReadAt) -> Result<Option<i64>> {
+    let last =
+        rawdoc! { "hint": { "$natural": -1 }, "showRecordId": true, "projection": { "_id": 1 }, "limit": 1 };
+    let found = connection.query(spec.namespace.database(), with(find(connection, spec, at)?, last)?).await?;
+    Ok(found.first().map(|last| last.get_i64("$recordId")).transpose()?)
 }

@@ -2,10 +2,10 @@
 
 use bson::{RawDocumentBuf, rawdoc};
 use serde::{Deserialize, Serialize};
-use tidemark_model::{Batch, CollectionSpec, ErrorKind, Result, raw};
+use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Result, raw};
 
-use super::{Key, Part, ReadAt, Stop, find, stop_after, token_at, with};
-use crate::{Member, Topology, Version, code};
+use super::{Key, Part, Process, ReadAt, Stop, find, last_record, stop_after, token_at, with};
+use crate::{Connection, Member, Topology, Version, code};
 
 /// A collection of up to this many documents, and 16 MiB, takes a single command.
 const FIRST_LOOK_DOCUMENTS: i32 = 1000;
@@ -19,6 +19,15 @@ const SAMPLES_PER_PART: usize = 8;
 pub struct Size {
     pub documents: u64,
     pub bytes: u64,
+}
+
+/// How a large collection is divided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// By record id where the server allows it, which costs it least.
+    Fastest,
+    /// By `_id`, whose positions hold on any member and after any restart.
+    Id,
 }
 
 /// The start of a collection, and whether that is all of it.
@@ -42,6 +51,7 @@ pub async fn split(
     at: ReadAt,
     seen: Size,
     batch_bytes: u64,
+    order: Order,
 ) -> Result<(Size, Vec<Part>)> {
     let size = size(member, spec)
         .await?
@@ -61,7 +71,7 @@ pub async fn split(
     {
         return Ok((size, vec![Part::Whole]));
     }
-    if !spec.is_clustered() && connection.layout() != Topology::Sharded {
+    if order == Order::Fastest && !spec.is_clustered() && connection.layout() != Topology::Sharded {
         match by_record(member, spec, at, count).await {
             Ok(Some(parts)) => return Ok((size, parts)),
             Err(error) if error.server_code() != Some(code::UNKNOWN_FIELD) => return Err(error),
@@ -98,17 +108,33 @@ async fn by_record(
     at: ReadAt,
     count: u64,
 ) -> Result<Option<Vec<Part>>> {
-    let (connection, database) = (&member.connection, spec.namespace.database());
+    let pinned = member.take_pinned()?;
+    let process = Process::of(&pinned.connection).await?;
+    let ranges = pinned.on(&process, record_ranges(&pinned.connection, spec, at, count)).await?;
+    let ranges =
+        ranges.ok_or_else(|| Error::unavailable(format!("{} restarted or rolled back", member.host)))?;
+    member.keep_pinned(pinned);
+    let part = |(after, stop)| Part::Records {
+        host: member.host.clone(),
+        process: Some(process.clone()),
+        after,
+        stop,
+    };
+    Ok(ranges.map(|ranges| ranges.into_iter().map(part).collect()))
+}
+
+/// Each range as the token that it follows, and its end.
+async fn record_ranges(
+    connection: &Connection,
+    spec: &CollectionSpec,
+    at: ReadAt,
+    count: u64,
+) -> Result<Option<Vec<(RawDocumentBuf, Stop)>>> {
+    let database = spec.namespace.database();
     let opening = rawdoc! { "hint": { "$natural": 1 }, "$_requestResumeToken": true, "projection": { "_id": 1 }, "batchSize": 1 };
     let mut cursor = connection.cursor(database, with(find(connection, spec, at)?, opening)?, 0).await?;
     cursor.next().await?;
-    let closing =
-        rawdoc! { "hint": { "$natural": -1 }, "showRecordId": true, "projection": { "_id": 1 }, "limit": 1 };
-    let last = connection
-        .query(database, with(find(connection, spec, at)?, closing)?)
-        .await?
-        .pop()
-        .and_then(|last| last.get_i64("$recordId").ok());
+    let last = last_record(connection, spec, at).await?;
     let (Some(token), Some(first), Some(last)) = (cursor.resume_token(), cursor.record_id(), last) else {
         return Ok(None);
     };
@@ -124,10 +150,7 @@ async fn by_record(
     }
     let step = (last.saturating_sub(first) / count as i64).max(1);
     let (mut parts, mut start) = (Vec::new(), first);
-    let mut part = |start: i64, stop| {
-        token_at(token, start - 1)
-            .map(|after| parts.push(Part::Records { host: member.host.clone(), after, stop }))
-    };
+    let mut part = |start: i64, stop| token_at(token, start - 1).map(|after| parts.push((after, stop)));
     while count > 1 && start.saturating_add(step + step / 2) < last {
         let Some((record, key)) = stop_after(connection, spec, at, token_at(token, start + step)?).await?
         else {
@@ -153,19 +176,25 @@ async fn by_key(member: &Member, spec: &CollectionSpec, at: ReadAt, count: u64) 
         let keys: Vec<RawDocumentBuf> =
             unless_refused(connection.query(database, sample).await)?.unwrap_or_default();
         bounds.extend(keys.into_iter().skip(SAMPLES_PER_PART).step_by(SAMPLES_PER_PART).map(Key));
+        // The server refuses a range that is empty.
+        bounds.retain(|bound| *bound != Key::least() && *bound != Key::greatest());
     }
     // A snapshot does not grow, and through mongos several documents can have the greatest `_id`.
     let mut top = None;
     if !matches!(at, ReadAt::Snapshot(_)) && connection.layout() != Topology::Sharded && !spec.is_clustered()
     {
-        // Only a key after the last bound will do; the sampled document itself may be the greatest, or gone.
-        let mut greatest =
-            rawdoc! { "hint": { "_id": 1 }, "sort": { "_id": -1 }, "projection": { "_id": 1 }, "limit": 1 };
+        let mut greatest = rawdoc! {
+            "hint": { "_id": 1 }, "sort": { "_id": -1 }, "max": Key::greatest().0, "projection": { "_id": 1 }, "limit": 1,
+        };
         if let Some(bound) = bounds.last() {
             greatest = with(greatest, rawdoc! { "min": bound.0.clone() })?;
         }
         top = connection.query(database, with(find(connection, spec, at)?, greatest)?).await?.pop().map(Key);
-        top = top.filter(|top| bounds.last() != Some(top));
+        // The last sampled document may be the greatest, or be gone with all after it.
+        if top.is_none() || top.as_ref() == bounds.last() {
+            top = bounds.pop();
+        }
+        top = top.filter(|top| *top != Key::least());
     }
     let edges: Vec<Option<Key>> =
         std::iter::once(None).chain(bounds.into_iter().map(Some)).chain([top.clone()]).collect();
@@ -174,5 +203,6 @@ async fn by_key(member: &Member, spec: &CollectionSpec, at: ReadAt, count: u64) 
         max: edge[1].clone(),
         min_is_read: false,
     });
-    Ok(ranges.chain(top.map(Part::Last)).collect())
+    let max_key = (!spec.is_time_series()).then_some(Part::MaxKey);
+    Ok(ranges.chain(top.map(Part::Last)).chain(max_key).collect())
 }

@@ -29,6 +29,12 @@ pub(super) struct Copying {
     pub size: Size,
     /// `None` until the collection has been looked at.
     pub parts: Option<Vec<PartCopy>>,
+    /// How often its scan started again, because its positions no longer held.
+    #[serde(default)]
+    pub rescans: u32,
+    /// Whether a drop cut its scan short.
+    #[serde(default)]
+    pub is_dropped: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,11 +46,22 @@ pub(super) struct PartCopy {
 
 impl Copying {
     pub fn new(spec: CollectionSpec) -> Self {
-        Self { parts: spec.is_view().then(Vec::new), spec, sharding: None, size: Size::default() }
+        Self {
+            parts: spec.is_view().then(Vec::new),
+            spec,
+            sharding: None,
+            size: Size::default(),
+            rescans: 0,
+            is_dropped: false,
+        }
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &PartCopy> {
         self.parts.iter().flatten()
+    }
+
+    pub fn left(&self) -> impl Iterator<Item = &Part> {
+        self.parts().filter_map(|part| part.left.as_ref())
     }
 
     fn into_copy(self) -> Option<CollectionCopy> {

@@ -1,20 +1,25 @@
 //! Reads a set's collections into frames, and keeps the checkpoint's positions in step with them.
 
 use std::cmp::Reverse;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tidemark_cluster::scan::{self, Part, READ_BYTES_MAX, ReadAt, Reader, Size};
+use tidemark_cluster::scan::{self, Order, Part, Process, READ_BYTES_MAX, ReadAt, Reader, Size};
 use tidemark_cluster::{Member, ReplicaSet, catalog, code};
 use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Result};
 use tidemark_storage::{FrameRef, PendingFrame};
 
 use super::Resources;
-use super::checkpoint::{Checkpoint, PartCopy};
+use super::checkpoint::{Checkpoint, Copying, PartCopy};
+use super::resources::BATCH_BYTES;
 
 /// A small collection costs a round trip more than anything else.
 const LOOKS_AT_ONCE: usize = 8;
 const READERS_MIN: usize = 4;
 const READERS_MAX: usize = 16;
+/// From this rescan on, a collection is read by `_id`, so that a server that keeps restarting is copied too.
+const RESCANS_UNTIL_BY_ID: u32 = 2;
+const HEAD_START_BYTES_MIN: u64 = 16 << 20;
 
 #[derive(Clone)]
 pub(super) struct Copier {
@@ -34,31 +39,32 @@ impl Copier {
 
     /// Copies all that is left, and returns the member that it ended on.
     pub async fn run(&self) -> Result<Member> {
-        let (mut backoff, mut host, mut most_frames) = (self.set.connection().backoff(), None, 0);
+        let (mut backoff, mut host, mut furthest) = (self.set.connection().backoff(), None, (0, 0));
         loop {
             let error = match self.run_on_one_member(&mut host).await {
                 Ok(member) => return Ok(member),
                 Err(error) => error,
             };
-            let frames = self
-                .progress()
-                .collections
-                .iter()
-                .flat_map(|c| c.parts())
-                .map(|part| part.frames.len())
-                .sum();
-            if frames > most_frames {
-                most_frames = frames;
+            let reached = self.rescans_and_frames();
+            if reached > furthest {
+                furthest = reached;
                 backoff.reset();
             }
             backoff.wait(error).await?;
         }
     }
 
+    /// Grows as the copy advances. A rescan gives up frames, and a collection has only a few.
+    fn rescans_and_frames(&self) -> (u32, usize) {
+        let progress = self.progress();
+        let frames = progress.collections.iter().flat_map(Copying::parts).map(|part| part.frames.len());
+        (progress.collections.iter().map(|collection| collection.rescans).sum(), frames.sum())
+    }
+
     async fn run_on_one_member(&self, last_host: &mut Option<String>) -> Result<Member> {
         let member = self.choose_member(last_host.as_deref()).await?;
         *last_host = Some(member.host.clone());
-        let unseen = self.forget_positions_elsewhere(&member.host);
+        let unseen = self.forget_lost_positions(&member).await?;
         if !unseen.is_empty() {
             let looks = unseen.into_iter().map(|index| self.clone().look(member.clone(), index));
             run_tasks(looks.collect(), LOOKS_AT_ONCE).await?;
@@ -78,26 +84,32 @@ impl Copier {
     async fn choose_member(&self, last_host: Option<&str>) -> Result<Member> {
         let mut members = self.set.fit_members().await?;
         let progress = self.progress();
-        let lefts =
-            || progress.collections.iter().flat_map(|c| c.parts()).filter_map(|part| part.left.as_ref());
+        let hosts = || progress.collections.iter().flat_map(Copying::left).filter_map(Part::host);
         members.sort_by_key(|member| {
-            (!lefts().all(|left| left.holds_on(&member.host)), Some(member.host.as_str()) != last_host)
+            (hosts().any(|host| host != member.host), Some(member.host.as_str()) != last_host)
         });
         Ok(members.swap_remove(0))
     }
 
     /// Returns the collections that need a first look, among them those that must start again.
-    fn forget_positions_elsewhere(&self, host: &str) -> Vec<usize> {
-        let mut progress = self.progress();
-        for collection in &mut progress.collections {
-            if collection.parts().any(|part| part.left.as_ref().is_some_and(|left| !left.holds_on(host))) {
-                self.resources
-                    .context
-                    .notice(format!("copying {} again, from {host}", collection.spec.namespace));
-                collection.parts = None;
+    async fn forget_lost_positions(&self, member: &Member) -> Result<Vec<usize>> {
+        let has_record_ids =
+            self.progress().collections.iter().flat_map(Copying::left).any(|left| left.host().is_some());
+        if has_record_ids {
+            let process = Process::of(&member.connection).await?;
+            for collection in &mut self.progress().collections {
+                if collection.left().any(|left| !left.holds_on(&process)) {
+                    let name = &collection.spec.namespace;
+                    self.resources.context.notice(format!("copying {name} again, from {}", member.host));
+                    collection.parts = None;
+                    collection.rescans += 1;
+                }
             }
         }
-        (0..progress.collections.len()).filter(|&index| progress.collections[index].parts.is_none()).collect()
+        let progress = self.progress();
+        Ok((0..progress.collections.len())
+            .filter(|&index| progress.collections[index].parts.is_none())
+            .collect())
     }
 
     /// The largest collection comes first, so that no long scan is left to run alone at the end.
@@ -127,6 +139,8 @@ impl Copier {
     /// Copies a small collection, or splits a large one.
     async fn look(self, member: Member, index: usize) -> Result<()> {
         let (spec, at) = self.subject(&member, index);
+        let rescans = self.progress().collections[index].rescans;
+        let order = if rescans < RESCANS_UNTIL_BY_ID { Order::Fastest } else { Order::Id };
         let look = async || {
             let mut reservation = self.resources.reads.reserve(READ_BYTES_MAX).await;
             let (batch, is_all) = scan::first_look(&member, &spec, at).await?;
@@ -134,18 +148,19 @@ impl Copier {
             if !is_all {
                 drop((batch, reservation));
                 let (size, parts) =
-                    scan::split(&member, &spec, at, seen, self.resources.batch_bytes()).await?;
+                    scan::split(&member, &spec, at, seen, self.resources.batch_bytes(), order).await?;
                 let parts = parts.into_iter().map(|part| PartCopy { frames: Vec::new(), left: Some(part) });
                 return Ok((size, parts.collect()));
             }
             reservation.shrink_to(batch.held_bytes());
+            self.resources.pay_for(batch.document_bytes()).await;
             let pending = self.write(batch.paid_by(reservation)).await?;
             Ok((
                 seen,
                 vec![PartCopy { frames: self.settle(pending).await?.into_iter().collect(), left: None }],
             ))
         };
-        let (size, parts) = self.keep_trying(&member, &spec, look).await?.unwrap_or_default();
+        let (size, parts) = self.keep_trying(&member, index, look).await?.unwrap_or_default();
         let mut progress = self.progress();
         progress.seen = progress.seen.max(member.connection.newest_seen());
         (progress.collections[index].size, progress.collections[index].parts) = (size, Some(parts));
@@ -155,7 +170,6 @@ impl Copier {
     async fn read(self, member: Member, index: usize, part: usize) -> Result<()> {
         let (spec, at) = self.subject(&member, index);
         let size = self.progress().collections[index].size;
-        let documents = self.resources.batch_bytes() / (size.bytes / size.documents.max(1)).max(1);
         let record = |change: &mut dyn FnMut(&mut PartCopy)| {
             let mut progress = self.progress();
             progress.seen = progress.seen.max(member.connection.newest_seen());
@@ -165,16 +179,23 @@ impl Copier {
                 .filter_map(|parts| parts.get_mut(part))
                 .for_each(change);
         };
+        // A capped collection's scan starts where its documents are evicted, and fails if eviction
+        // overtakes it. It then reads this many bytes at full speed, and waits for the rate limit later.
+        let head_start = AtomicU64::new(0);
         let read = async || {
             let mut left = None;
             record(&mut |part| left = part.left.clone());
             let Some(left) = left else { return Ok(()) };
-            let mut reader = Reader::new(&member, &spec, at, left, documents.max(1) as u32);
+            let unpaced_bytes = head_start.load(Ordering::Relaxed);
+            let batch_bytes = if unpaced_bytes > 0 { BATCH_BYTES } else { self.resources.batch_bytes() };
+            let documents = batch_bytes / (size.bytes / size.documents.max(1)).max(1);
+            let mut reader = Reader::new(&member, &spec, at, left, documents.max(1) as u32)?;
             if !reader.can_resume() {
                 record(&mut |part| part.frames.clear());
             }
             // One batch behind, so that the next is fetched while the last is compressed.
             let mut behind: Option<(Option<PendingFrame>, Option<Part>)> = None;
+            let mut bytes_read = 0;
             loop {
                 let mut reservation = self.resources.reads.reserve(READ_BYTES_MAX).await;
                 let batch = reader.next().await;
@@ -186,11 +207,24 @@ impl Copier {
                         part.left = left.clone();
                     });
                 }
+                if reader.is_position_lost() {
+                    record(&mut |part| part.left.iter_mut().for_each(Part::invalidate));
+                }
+                if batch.as_ref().is_err_and(|error| error.server_code() == Some(code::CAPPED_POSITION_LOST))
+                {
+                    head_start.fetch_max((4 * bytes_read).max(HEAD_START_BYTES_MIN), Ordering::Relaxed);
+                }
                 let Some(batch) = batch? else { return Ok(()) };
+                bytes_read += batch.document_bytes() as u64;
+                if bytes_read < unpaced_bytes && reader.left().is_some() {
+                    self.resources.charge(batch.document_bytes());
+                } else {
+                    self.resources.pay_for(batch.document_bytes()).await;
+                }
                 behind = Some((self.write(batch.paid_by(reservation)).await?, reader.left().cloned()));
             }
         };
-        if self.keep_trying(&member, &spec, read).await?.is_none() {
+        if self.keep_trying(&member, index, read).await?.is_none() {
             record(&mut |part| part.left = None);
         }
         Ok(())
@@ -200,7 +234,6 @@ impl Copier {
         if batch.is_empty() {
             return Ok(None);
         }
-        self.resources.pay_for(batch.document_bytes()).await;
         self.resources.writer.write(batch).await.map(Some).map_err(past_retrying)
     }
 
@@ -215,10 +248,11 @@ impl Copier {
     async fn keep_trying<T, F: Future<Output = Result<T>>>(
         &self,
         member: &Member,
-        spec: &CollectionSpec,
+        index: usize,
         work: impl Fn() -> F,
     ) -> Result<Option<T>> {
         let (mut backoff, read_at) = (member.connection.backoff(), self.progress().read_at);
+        let spec = &self.progress().collections[index].spec.clone();
         let failure = loop {
             let error = match work().await {
                 Ok(done) => return Ok(Some(done)),
@@ -230,7 +264,11 @@ impl Copier {
                     error.with_kind(ErrorKind::Unavailable)
                 }
                 Some(code::NAMESPACE_NOT_FOUND) if !matches!(read_at, ReadAt::Snapshot(_)) => {
-                    return self.accept_drop(member, spec, read_at).await.map(|()| None);
+                    if read_at != ReadAt::Local {
+                        self.confirm_drop(member, spec).await?;
+                    }
+                    self.progress().collections[index].is_dropped = true;
+                    return Ok(None);
                 }
                 Some(code::NAMESPACE_NOT_FOUND | code::SNAPSHOT_TOO_OLD | code::SNAPSHOT_UNAVAILABLE) => {
                     break error.with_hint(SNAPSHOT_HINT);
@@ -246,12 +284,7 @@ impl Copier {
         Err(failure.context(format!("cannot copy {}", spec.namespace)))
     }
 
-    async fn accept_drop(&self, member: &Member, spec: &CollectionSpec, read_at: ReadAt) -> Result<()> {
-        if read_at == ReadAt::Local {
-            let omission = format!("all or part of {}, which was dropped during the copy", spec.namespace);
-            self.progress().omissions.push(omission);
-            return Ok(());
-        }
+    async fn confirm_drop(&self, member: &Member, spec: &CollectionSpec) -> Result<()> {
         // The catalog shows a drop that can yet be rolled back. Once confirmed, the saved oplog has it.
         let write = self.set.newest_write(member).await?;
         member.confirm(write).await?;

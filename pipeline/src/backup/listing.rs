@@ -10,14 +10,16 @@ use tidemark_oplog::is_saved;
 use tidemark_storage::SetRole;
 
 use super::checkpoint::{Checkpoint, Copying};
+use super::left_out;
 use crate::routing::Routing;
 
 /// What a set holds of a selection.
-#[derive(PartialEq)]
 pub(super) struct Listing {
     specs: Vec<CollectionSpec>,
     unfinished_indexes: Vec<String>,
     unreadable: Vec<Namespace>,
+    /// The selected collections that are left out for their names, as omissions.
+    left_out: Vec<String>,
 }
 
 impl Listing {
@@ -28,7 +30,7 @@ impl Listing {
             Purpose::Routing if role == SetRole::Whole => false,
             _ => is_saved(selection, spec.namespace.database(), spec.namespace.collection()),
         };
-        Self::read(connection, |database| database != "local", is_kept).await
+        Self::read(connection, selection, |database| database != "local", is_kept).await
     }
 
     pub async fn of_data(connection: &Connection, selection: &Selection) -> Result<Self> {
@@ -37,17 +39,27 @@ impl Listing {
         let is_kept = |spec: &CollectionSpec| {
             matches!(spec.purpose(), Purpose::Data | Purpose::Auth) && selection.contains(&spec.namespace)
         };
-        Self::read(connection, is_wanted, is_kept).await
+        Self::read(connection, selection, is_wanted, is_kept).await
     }
 
     async fn read(
         connection: &Connection,
+        selection: &Selection,
         is_wanted: impl Fn(&str) -> bool,
         is_kept: impl Fn(&CollectionSpec) -> bool,
     ) -> Result<Self> {
-        let (mut databases, _) = catalog::databases(connection).await?;
-        databases.retain(|database| is_wanted(database));
+        let (databases, others): (Vec<_>, Vec<_>) =
+            databases_for(connection, selection).await?.into_iter().partition(|database| is_wanted(database));
         let mut specs = catalog::collections(connection, &databases).await?;
+        let mut unwanted = Vec::new();
+        for database in others.iter().filter(|database| selection.touches_database(database)) {
+            match catalog::collections_of(connection, database, rawdoc! {}).await {
+                Err(error) if error.kind() == ErrorKind::Denied => {}
+                listed => unwanted.extend(listed?),
+            }
+        }
+        let selected = specs.iter().chain(&unwanted).filter(|spec| selection.contains(&spec.namespace));
+        let left_out = selected.filter_map(left_out::omission).collect();
         specs.retain(is_kept);
         // The role `readAnyDatabase` lists the collections of users and roles, and cannot read them.
         let mut unreadable = Vec::new();
@@ -61,7 +73,7 @@ impl Listing {
         specs.retain(|spec| !unreadable.contains(&spec.namespace));
         let mut unfinished_indexes = catalog::add_indexes(connection, &mut specs).await?;
         unfinished_indexes.sort();
-        Ok(Self { specs, unfinished_indexes, unreadable })
+        Ok(Self { specs, unfinished_indexes, unreadable, left_out })
     }
 
     pub async fn into_checkpoint(
@@ -75,6 +87,7 @@ impl Listing {
         let mut omissions: Vec<String> =
             search_indexes.iter().map(|name| format!("the search index {name}")).collect();
         omissions.extend(self.unreadable.iter().map(|name| format!("{name}, which this user may not read")));
+        omissions.extend(self.left_out);
         for spec in &self.specs {
             let images = raw::path(spec.options.as_bytes(), "changeStreamPreAndPostImages.enabled")?;
             if images.is_some_and(|enabled| enabled.is_true()) {
@@ -98,6 +111,29 @@ impl Listing {
     }
 }
 
+/// The server's databases. It is an error if the user may not see all that `selection` could hold.
+pub(super) async fn databases_for(connection: &Connection, selection: &Selection) -> Result<Vec<String>> {
+    let (databases, is_complete) = catalog::databases(connection).await?;
+    if is_complete {
+        return Ok(databases);
+    }
+    let mut visible = databases.clone();
+    visible.retain(|name| selection.touches_database(name) && !is_server_database(name));
+    if visible.is_empty() {
+        return Err(Error::new(ErrorKind::Denied, "the user may read none of the selected databases")
+            .with_hint("log in as a user with the role backup"));
+    }
+    let part = selection.within_databases(&visible)?;
+    if part.covers(selection) {
+        return Ok(databases);
+    }
+    Err(Error::refused(format!(
+        "the user may not list every database of {}, so a backup of {selection} would hold only {part}",
+        connection.label()
+    ))
+    .with_hint("log in as a user with the role backup, or name each database in full with --include"))
+}
+
 /// The catalog has no snapshot reads, so it must be the same on both sides of the point.
 pub(super) async fn at_snapshot(
     set: &ReplicaSet,
@@ -109,25 +145,14 @@ pub(super) async fn at_snapshot(
     if member.connection.layout() == Topology::ReplicaSet {
         member.catch_up(point).await?;
     }
-    if Listing::of_data(&member.connection, selection).await? != before {
+    let after = Listing::of_data(&member.connection, selection).await?;
+    if after.specs != before.specs || after.unfinished_indexes != before.unfinished_indexes {
         return Err(Error::unavailable(
             "collections or indexes keep changing, and a snapshot read cannot follow that",
         )
         .with_hint("use --consistency oplog, or --exclude the collections that change"));
     }
     before.into_checkpoint(&member.connection, SetRole::Whole, ReadAt::Snapshot(point), point).await
-}
-
-/// Where reads go by name, a collection that was replaced meanwhile reads as another.
-pub(super) async fn replaced_since(connection: &Connection, specs: &[CollectionSpec]) -> Result<Vec<String>> {
-    let mut databases: Vec<String> = specs.iter().map(|spec| spec.namespace.database().to_owned()).collect();
-    databases.dedup();
-    let now = catalog::collections(connection, &databases).await?;
-    let is_there = |spec: &CollectionSpec| {
-        now.binary_search_by(|other| other.namespace.cmp(&spec.namespace))
-            .is_ok_and(|at| now[at].id == spec.id)
-    };
-    Ok(specs.iter().filter(|spec| !is_there(spec)).map(|spec| spec.namespace.to_string()).collect())
 }
 
 /// The shard keys, chunks and zones that mongos shows now. They only guide where a restore puts things.

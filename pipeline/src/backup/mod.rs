@@ -6,8 +6,10 @@
 
 mod checkpoint;
 mod copy;
+mod left_out;
 mod listing;
 mod plan;
+mod replaced;
 mod resources;
 mod set;
 mod tail;

@@ -5,6 +5,8 @@ use tidemark_cluster::{Source, SourceSet, Topology, catalog};
 use tidemark_model::{Context, Error, ErrorKind, Result, Selection, is_server_database};
 use tidemark_storage::{BackupId, Consistency, Group, Layout, Repository};
 
+use super::listing;
+
 const CHECKPOINT_NAME: &str = "plan";
 
 #[derive(Clone, Debug, Default)]
@@ -32,7 +34,8 @@ impl BackupPlan {
     pub async fn make(source: &Source, settings: &BackupSettings, context: &Context) -> Result<Self> {
         let (connection, started) = (source.connection(), jiff::Timestamp::now());
         let backoff = connection.backoff();
-        let selection = backoff.retry(|| visible_part(source, &settings.selection, context)).await?;
+        let selection = settings.selection.clone();
+        backoff.retry(|| require_readable(source, &selection)).await?;
         let (consistency, sets) = choose_consistency(source, settings.consistency, context).await?;
         Ok(Self {
             id: BackupId::generate(),
@@ -107,26 +110,16 @@ impl BackupPlan {
     }
 }
 
-/// Narrows the selection to what the user may see, so that the backup never passes for a complete one.
-async fn visible_part(source: &Source, selection: &Selection, context: &Context) -> Result<Selection> {
-    let (mut databases, is_complete) = catalog::databases(source.connection()).await?;
-    databases.retain(|name| selection.touches_database(name) && !is_server_database(name));
+/// Refuses a backup that would hold less than `selection`.
+async fn require_readable(source: &Source, selection: &Selection) -> Result<()> {
+    source.require_whole().await?;
+    let mut databases = listing::databases_for(source.connection(), selection).await?;
     if selection.has_includes() {
+        databases.retain(|name| selection.touches_database(name) && !is_server_database(name));
         let specs = catalog::collections(source.connection(), &databases).await?;
         selection.require_matches(specs.iter().map(|spec| &spec.namespace))?;
     }
-    if is_complete {
-        return Ok(selection.clone());
-    }
-    if databases.is_empty() {
-        return Err(Error::new(ErrorKind::Denied, "the user may read none of the selected databases")
-            .with_hint("log in as a user with the role backup"));
-    }
-    let visible = selection.within_databases(&databases)?;
-    if &visible != selection {
-        context.warn(format!("the user may not list every database, so this backup holds only {visible}"));
-    }
-    Ok(visible)
+    Ok(())
 }
 
 async fn choose_consistency(

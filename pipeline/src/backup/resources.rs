@@ -9,7 +9,7 @@ use tidemark_storage::{BackupId, FrameWriter, Repository};
 use tokio::time::Instant;
 
 /// Large enough to hide a round trip and to compress well, small enough to keep every core busy.
-const BATCH_BYTES: u64 = 4 << 20;
+pub(super) const BATCH_BYTES: u64 = 4 << 20;
 const BATCH_BYTES_MIN: u64 = 16 << 10;
 
 /// One memory budget, one writer and one rate limit. Clones share them.
@@ -60,16 +60,20 @@ impl Resources {
             .map_or(BATCH_BYTES, |pace| (pace.bytes_per_second / 16).clamp(BATCH_BYTES_MIN, BATCH_BYTES))
     }
 
+    /// Counts `bytes` that have just been read against the rate limit, and gives the time when it allows for them.
+    pub(super) fn charge(&self, bytes: usize) -> Option<Instant> {
+        let pace = self.pace.as_ref()?;
+        let mut paid_until = pace.paid_until.lock().unwrap_or_else(PoisonError::into_inner);
+        let cost = Duration::from_secs_f64(bytes as f64 / pace.bytes_per_second as f64);
+        *paid_until = Instant::now().max(*paid_until + cost);
+        Some(*paid_until)
+    }
+
     /// Waits until the rate limit allows for `bytes` that have just been read.
     pub(super) async fn pay_for(&self, bytes: usize) {
-        let Some(pace) = &self.pace else { return };
-        let until = {
-            let mut paid_until = pace.paid_until.lock().unwrap_or_else(PoisonError::into_inner);
-            let cost = Duration::from_secs_f64(bytes as f64 / pace.bytes_per_second as f64);
-            *paid_until = Instant::now().max(*paid_until + cost);
-            *paid_until
-        };
-        tokio::time::sleep_until(until).await;
+        if let Some(until) = self.charge(bytes) {
+            tokio::time::sleep_until(until).await;
+        }
     }
 
     /// Starts the count again, with `bytes` more to go than the other sets have left.

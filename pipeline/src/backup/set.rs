@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use tidemark_cluster::scan::ReadAt;
-use tidemark_cluster::{Connection, SetKind, Source, SourceSet, Topology, code};
+use tidemark_cluster::{Connection, Member, SetKind, Source, SourceSet, Topology, code};
 use tidemark_model::{Error, ErrorKind, OplogSpan, Point, Result};
 use tidemark_storage::{Consistency, SetOplog, SetRole};
 
 use super::checkpoint::{self, Checkpoint};
 use super::copy::Copier;
 use super::listing::{self, Listing};
+use super::replaced::Replaced;
 use super::tail::Tail;
 use super::{BackupPlan, Resources};
 use crate::routing::{MARKER_COLLECTIONS, marks_ddl};
@@ -17,6 +18,7 @@ use crate::routing::{MARKER_COLLECTIONS, marks_ddl};
 /// Each checkpoint ends a pack, so they grow rarer as a backup turns out to be long.
 const CHECKPOINT_AFTER_FIRST: Duration = Duration::from_secs(5);
 const CHECKPOINT_AFTER_MAX: Duration = Duration::from_secs(60);
+const COPY_ROUNDS_MAX: u32 = 3;
 const PUSH_AGAIN: Duration = Duration::from_millis(250);
 const DDL_PAUSE: Duration = Duration::from_millis(100);
 
@@ -72,14 +74,8 @@ impl SetBackup {
     /// Copies the collections, and returns the earliest point at which the backup can end.
     pub async fn copy(&mut self) -> Result<Point> {
         let copier = self.copier.clone();
-        let member = tokio::select! {
-            member = copier.run() => member?,
-            Err(error) = self.save_checkpoints() => return Err(error),
-        };
+        let member = self.copy_collections().await?;
         let (connection, read_at) = (&member.connection, copier.progress().read_at);
-        if connection.reads_by_name() {
-            self.check_not_replaced(connection, read_at).await?;
-        }
         if connection.layout() == Topology::Sharded {
             self.add_sharding(connection).await?;
         }
@@ -100,18 +96,38 @@ impl SetBackup {
         Ok(end)
     }
 
-    async fn check_not_replaced(&self, connection: &Connection, read_at: ReadAt) -> Result<()> {
-        let specs: Vec<_> = self.copier.progress().collections.iter().map(|copy| copy.spec.clone()).collect();
-        for name in connection.backoff().retry(|| listing::replaced_since(connection, &specs)).await? {
-            let omission = format!("all or part of {name}, which was dropped or replaced during the copy");
-            if read_at != ReadAt::Local {
-                return Err(
-                    Error::failed(format!("the snapshot lacks {omission}")).with_hint("take a new backup")
-                );
+    /// Returns the member that the copy ended on. With no oplog to say what became of a collection
+    /// that was replaced meanwhile, its replacement is copied in its place.
+    async fn copy_collections(&self) -> Result<Member> {
+        let mut rounds = 0;
+        loop {
+            let member = tokio::select! {
+                member = self.copier.run() => member?,
+                Err(error) = self.save_checkpoints() => return Err(error),
+            };
+            let (connection, read_at) = (&member.connection, self.copier.progress().read_at);
+            if matches!(read_at, ReadAt::MajorityAfter(_)) {
+                return Ok(member);
             }
-            self.copier.progress().omissions.push(omission);
+            let suspects = Replaced::suspects(connection, &self.copier.progress());
+            let find = || Replaced::find(connection, &suspects, &self.plan.group.selection);
+            let replaced = connection.backoff().retry(find).await?;
+            if read_at != ReadAt::Local {
+                return replaced.require_none().map(|()| member);
+            }
+            let names = replaced.apply(&mut self.copier.progress());
+            let Some(first) = names.first() else { return Ok(member) };
+            rounds += 1;
+            if rounds == COPY_ROUNDS_MAX {
+                return Err(Error::failed(format!("{first} is replaced faster than it can be copied"))
+                    .with_hint("pause what replaces it, or leave it out with --exclude"));
+            }
+            for name in names {
+                self.resources
+                    .context
+                    .notice(format!("copying {name} again, since it was replaced or renamed"));
+            }
         }
-        Ok(())
     }
 
     async fn add_sharding(&self, mongos: &Connection) -> Result<()> {

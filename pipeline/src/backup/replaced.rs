@@ -1,0 +1,76 @@
+//! Collections that were dropped, renamed or replaced during a copy that has no oplog to say so.
+
+use std::collections::{BTreeSet, HashMap};
+
+use tidemark_cluster::{Connection, catalog};
+use tidemark_model::{CollectionSpec, Error, Namespace, Purpose, Result, Selection};
+
+use super::checkpoint::{Checkpoint, Copying};
+
+/// The copies that cannot be trusted, and what has taken their place.
+#[derive(Default)]
+pub(super) struct Replaced {
+    spoiled: Vec<CollectionSpec>,
+    /// The collections that have the name or the UUID of a spoiled one now.
+    successors: Vec<CollectionSpec>,
+    unfinished_indexes: Vec<String>,
+}
+
+impl Replaced {
+    /// The collections of `copy` that may have been cut short. Where reads go by name, that is any,
+    /// since a missing collection reads as empty and its replacement as itself.
+    pub fn suspects(connection: &Connection, copy: &Checkpoint) -> Vec<CollectionSpec> {
+        let suspects = copy.collections.iter().filter(|copy| copy.is_dropped || connection.reads_by_name());
+        suspects.map(|copy| copy.spec.clone()).collect()
+    }
+
+    pub async fn find(
+        connection: &Connection,
+        suspects: &[CollectionSpec],
+        selection: &Selection,
+    ) -> Result<Self> {
+        let databases: BTreeSet<_> =
+            suspects.iter().map(|spec| spec.namespace.database().to_owned()).collect();
+        let mut now = catalog::collections(connection, &Vec::from_iter(databases)).await?;
+        let ids: HashMap<_, _> = now.iter().map(|spec| (&spec.namespace, spec.id)).collect();
+        let spoiled: Vec<_> =
+            suspects.iter().filter(|spec| ids.get(&spec.namespace) != Some(&spec.id)).cloned().collect();
+        now.retain(|spec| {
+            spoiled.iter().any(|old| succeeds(spec, old))
+                && matches!(spec.purpose(), Purpose::Data | Purpose::Auth)
+                && selection.contains(&spec.namespace)
+        });
+        let unfinished_indexes = catalog::add_indexes(connection, &mut now).await?;
+        Ok(Self { spoiled, successors: now, unfinished_indexes })
+    }
+
+    /// A snapshot cannot take in a later collection.
+    pub fn require_none(&self) -> Result<()> {
+        self.spoiled.first().map_or(Ok(()), |CollectionSpec { namespace, .. }| {
+            Err(Error::failed(format!("{namespace} was dropped or replaced during the snapshot read"))
+                .with_hint("take a new backup"))
+        })
+    }
+
+    /// Puts the successors in the place of the spoiled copies, and returns their names.
+    pub fn apply(self, copy: &mut Checkpoint) -> Vec<Namespace> {
+        let Self { spoiled, successors, unfinished_indexes } = self;
+        copy.collections.retain(|copy| {
+            !spoiled.contains(&copy.spec) && !successors.iter().any(|new| succeeds(new, &copy.spec))
+        });
+        let dropped = spoiled.iter().filter(|old| !successors.iter().any(|new| succeeds(new, old)));
+        copy.omissions.extend(
+            dropped.map(|old| format!("{}, which was dropped during the copy", old.namespace.logical())),
+        );
+        copy.omissions
+            .extend(unfinished_indexes.iter().map(|name| format!("the index {name}, still being built")));
+        let names = successors.iter().map(|spec| spec.namespace.logical()).collect();
+        copy.collections.extend(successors.into_iter().map(Copying::new));
+        copy.collections.sort_by(|a, b| a.spec.namespace.cmp(&b.spec.namespace));
+        names
+    }
+}
+
+fn succeeds(new: &CollectionSpec, old: &CollectionSpec) -> bool {
+    new.namespace.logical() == old.namespace.logical() || (new.id.is_some() && new.id == old.id)
+}
