@@ -21,23 +21,30 @@ pub struct Comparison {
     pub documents: u64,
     /// By collection.
     pub differences: Vec<Difference>,
+    /// What could not be compared at the point.
+    pub omissions: Vec<String>,
 }
 
 impl Repository {
-    /// Compares a state with what `deployment` holds now: collections, options, indexes, and every
-    /// byte of every document. Users and roles are left out. It writes to neither side.
+    /// Compares a state with what `deployment` holds now, or held at the point: collections, options,
+    /// indexes, and every byte of every document. Users and roles are left out. It writes to
+    /// neither side.
     pub async fn compare(
         &self,
         deployment: &Deployment,
         options: &VerifyOptions,
         context: &Context,
     ) -> Result<Comparison> {
-        let VerifyOptions { backup, to, selection, ignore_expiry } = options;
+        let VerifyOptions { backup, to, selection, ignore_expiry, at_point } = options;
         let state = State::open(&self.storage, Wanted::new(backup.clone(), *to), selection, context).await?;
         let connection = &deployment.connection;
         let comparer =
             Comparer { state: &state, connection, selection, ignore_expiry: *ignore_expiry, context };
-        let Compared { collections, documents, differences } = context.interruptible(comparer.run()).await?;
+        let compare = async {
+            if *at_point { comparer.run_at_point(&deployment.source).await } else { comparer.run().await }
+        };
+        let Compared { collections, documents, differences, omissions } =
+            context.interruptible(compare).await?;
         Ok(Comparison {
             ok: differences.is_empty(),
             backup: state.manifest().id.clone(),
@@ -45,6 +52,7 @@ impl Repository {
             collections,
             documents,
             differences,
+            omissions,
         })
     }
 }

@@ -1,10 +1,12 @@
 //! Reading back what is stored.
 
 use serde::{Deserialize, Serialize};
+use tidemark_pipeline::state::RepeatedIds;
 use tidemark_storage::Verified;
 
 use crate::{
-    BackupId, Comparison, Context, Deployment, Moment, Period, Problem, Repository, Result, Selection,
+    BackupId, Comparison, Context, Deployment, ErrorKind, Moment, Period, Problem, Repository, Result,
+    Selection,
 };
 
 /// What [`Repository::verify`] reads, and what it or [`Repository::compare`] compares with a deployment.
@@ -20,6 +22,9 @@ pub struct VerifyOptions {
     pub selection: Selection,
     /// Take no notice of expiry (TTL), for a deployment that was restored without it.
     pub ignore_expiry: bool,
+    /// Read the deployment as it was at the state's point, so that later writes are no difference.
+    /// It must be the state's source, and still have its snapshot of that point.
+    pub at_point: bool,
 }
 
 /// What a verification found.
@@ -28,7 +33,7 @@ pub struct VerifyOptions {
 pub struct VerifyReport {
     /// Whether nothing is damaged, missing or different.
     pub ok: bool,
-    /// The objects that are damaged or missing.
+    /// The objects that are damaged or missing, and the backups that repeat an `_id`.
     pub problems: Vec<Problem>,
     /// Where no oplog was ever saved, as after a long stop of `follow`. That is no damage.
     pub gaps: Vec<Period>,
@@ -51,11 +56,22 @@ impl Repository {
         against: Option<&Deployment>,
         context: &Context,
     ) -> Result<VerifyReport> {
-        let Verified { problems, gaps, backups, objects, bytes } =
-            context.interruptible(self.storage.verify(options.backup.as_ref(), context)).await?;
-        let comparison = match against.filter(|_| problems.is_empty()) {
-            Some(deployment) => Some(self.compare(deployment, options, context).await?),
+        // A server keeps a snapshot for minutes, and reading a repository can take hours.
+        let early = match against.filter(|_| options.at_point) {
+            Some(deployment) => match self.compare(deployment, options, context).await {
+                Err(error) if error.kind() != ErrorKind::Damaged => return Err(error),
+                compared => Some(compared),
+            },
             None => None,
+        };
+        let repeats = RepeatedIds { repository: &self.storage, context };
+        let verify = self.storage.verify_with(options.backup.as_ref(), Some(&repeats), context);
+        let Verified { problems, gaps, backups, objects, bytes } = context.interruptible(verify).await?;
+        let is_readable = problems.iter().all(|problem| problem.is_in_content);
+        let comparison = match (against.filter(|_| is_readable), early) {
+            (Some(_), Some(compared)) => Some(compared?),
+            (Some(deployment), None) => Some(self.compare(deployment, options, context).await?),
+            (None, _) => None,
         };
         let ok = problems.is_empty() && comparison.as_ref().is_none_or(|comparison| comparison.ok);
         Ok(VerifyReport { ok, problems, gaps, backups, objects, bytes, comparison })

@@ -46,5 +46,6 @@ pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, open_store}
 pub use summary::{BackupSummary, SetSummary};
 pub use timeline::{Plan, Range, Timeline, Wanted};
 pub use upkeep::{
-    CopyReport, LockedObject, Period, Problem, PruneOptions, PruneReport, RepairReport, Verdict, Verified,
+    CopyReport, Inspection, Inspector, LockedObject, Period, Problem, PruneOptions, PruneReport,
+    RepairReport, Verdict, Verified,
 };

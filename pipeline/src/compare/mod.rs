@@ -3,20 +3,24 @@
 
 mod definitions;
 pub mod documents;
+mod past;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
-use bson::rawdoc;
+use bson::{RawDocumentBuf, Timestamp, rawdoc};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
-use tidemark_cluster::{Connection, Cursor, catalog};
+use tidemark_cluster::scan::ReadAt;
+use tidemark_cluster::{Connection, Cursor, Source, Topology, Version, catalog, code};
 use tidemark_model::{
-    Batch, Budget, CollectionSpec, Context, Namespace, Purpose, Result, Selection, is_server_database,
+    Batch, Budget, CollectionSpec, Context, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection,
+    is_server_database,
 };
 
 use crate::state::State;
 use documents::{Documents, Finding, Summary, Suspects};
+use past::Redefined;
 
 /// A share of memory that has room for a server's reply beside the backup's frames.
 const COLLECTION_BYTES_MIN: usize = 48 << 20;
@@ -82,6 +86,8 @@ pub struct Compared {
     pub collections: u64,
     pub documents: u64,
     pub differences: Vec<Difference>,
+    /// What could not be compared at a past point.
+    pub omissions: Vec<String>,
 }
 
 pub struct Comparer<'a> {
@@ -110,21 +116,95 @@ pub async fn listed(
 }
 
 impl Comparer<'_> {
+    /// Compares with what the deployment holds now.
     pub async fn run(&self) -> Result<Compared> {
-        let saved = &self.state.manifest().group.selection;
-        let mut specs =
-            listed(self.connection, |name| self.selection.contains(name) && saved.contains(name)).await?;
-        catalog::add_indexes(self.connection, &mut specs).await?;
-        let mut found: BTreeMap<_, _> =
-            specs.into_iter().map(|spec| (spec.namespace.logical(), spec)).collect();
+        let (mut compared, pairs) = self.compare_definitions(self.found().await?, &Redefined::default())?;
+        self.compare_documents(&pairs, None, &mut compared).await?;
+        Ok(compared)
+    }
 
-        let (mut compared, mut pairs, mut bytes) = (Compared::default(), Vec::new(), 0);
+    /// Compares with what the deployment held at the state's point. `source` is the same deployment.
+    pub async fn run_at_point(&self, source: &Source) -> Result<Compared> {
+        let point = self.state.point().ok_or_else(|| {
+            Error::refused(format!("backup {} is not of one point", self.state.manifest().id))
+                .with_hint("leave out --at-point, and stop the writes")
+        })?;
+        if self.connection.layout() == Topology::Standalone {
+            return Err(Error::refused("a standalone server keeps no past states").with_hint(
+                "--at-point is for the deployment that was backed up; leave it out for a restored one",
+            ));
+        }
+        // In this order, so that the oplog has every change that the listing shows.
+        let found = self.found().await?;
+        let (redefined, unread) = match Redefined::since(source, point).await {
+            Err(error) if error.kind() != ErrorKind::Refused => (Redefined::default(), Some(error)),
+            redefined => (redefined?, None),
+        };
+        let (mut compared, mut pairs) = self.compare_definitions(found.clone(), &redefined)?;
+        if let Some((error, difference)) = unread.zip(compared.differences.first()) {
+            return Err(error.context(format!(
+                "{difference}, and only the oplog can tell whether that came after {point}"
+            )));
+        }
+        let at = ReadAt::Snapshot(point);
+        pairs.retain(|&position| {
+            let spec = &self.state.collections()[position].spec;
+            let is_same = found.get(&spec.namespace.logical()).is_some_and(|now| now.id == spec.id);
+            let reason = if at.for_collection(spec, self.connection) != at {
+                "this server has no snapshot reads of capped collections"
+            } else if redefined.contains(&spec.namespace, false) && !self.reads_past_of_redefined(is_same) {
+                "this deployment cannot read it as it was before that change"
+            } else {
+                return true;
+            };
+            compared.omissions.push(format!("the documents of {}: {reason}", spec.namespace.logical()));
+            false
+        });
+        self.find_unsaved(&redefined, &found, point, &mut compared).await?;
+        self.compare_documents(&pairs, Some(point), &mut compared).await?;
+        compared.omissions.sort();
+        Ok(compared)
+    }
+
+    /// From 7.0 a snapshot outlives a change of the catalog, but mongos routes by the present one.
+    fn reads_past_of_redefined(&self, is_same_collection: bool) -> bool {
+        self.connection.version() >= Version::new(7, 0, 0)
+            && (is_same_collection || self.connection.layout() == Topology::ReplicaSet)
+    }
+
+    fn is_selected(&self, name: &Namespace) -> bool {
+        self.selection.contains(name) && self.state.manifest().group.selection.contains(name)
+    }
+
+    /// What the deployment holds now, by the names that users know.
+    async fn found(&self) -> Result<BTreeMap<Namespace, CollectionSpec>> {
+        let mut specs = listed(self.connection, |name| self.is_selected(name)).await?;
+        catalog::add_indexes(self.connection, &mut specs).await?;
+        Ok(specs.into_iter().map(|spec| (spec.namespace.logical(), spec)).collect())
+    }
+
+    /// Also returns the positions of the state's collections whose documents are to be compared.
+    fn compare_definitions(
+        &self,
+        mut found: BTreeMap<Namespace, CollectionSpec>,
+        redefined: &Redefined,
+    ) -> Result<(Compared, Vec<usize>)> {
+        let (mut compared, mut pairs) = (Compared::default(), Vec::new());
         for (position, collection) in self.state.collections().iter().enumerate() {
             let (expected, name) = (&collection.spec, &collection.spec.namespace);
             if expected.purpose() != Purpose::Data {
                 continue;
             }
-            let Some(spec) = found.remove(&name.logical()) else {
+            let spec = found.remove(&name.logical());
+            if redefined.contains(name, expected.is_view()) {
+                compared.collections += 1;
+                compared
+                    .omissions
+                    .push(format!("the definition of {}, which changed after the point", name.logical()));
+                pairs.extend((!expected.is_view()).then_some(position));
+                continue;
+            }
+            let Some(spec) = spec else {
                 let missing =
                     Difference::new(name, DifferenceKind::MissingCollection, "missing from the deployment");
                 compared.differences.push(missing);
@@ -136,41 +216,95 @@ impl Comparer<'_> {
                 .differences
                 .extend(lines.map(|line| Difference::new(name, DifferenceKind::Definition, line)));
             if !expected.is_view() && !spec.is_view() && *name == spec.namespace {
-                bytes += collection.bytes;
-                pairs.push((position, spec));
+                pairs.push(position);
             }
         }
-        let extra = |name| Difference::new(name, DifferenceKind::ExtraCollection, "not in the backup");
-        compared.differences.extend(found.keys().map(extra));
+        found.retain(|name, spec| !redefined.contains(name, spec.is_view()));
+        compared.differences.extend(found.keys().map(extra_collection));
+        Ok((compared, pairs))
+    }
 
+    /// Finds the collections that changed after `point`, had documents at it, and are not in the state.
+    async fn find_unsaved(
+        &self,
+        redefined: &Redefined,
+        found: &BTreeMap<Namespace, CollectionSpec>,
+        point: Point,
+        compared: &mut Compared,
+    ) -> Result<()> {
+        let saved: BTreeSet<_> =
+            self.state.collections().iter().map(|saved| saved.spec.namespace.logical()).collect();
+        for name in &redefined.collections {
+            // A view that has the name now would answer with the documents of another collection.
+            let is_view =
+                found.get(&name.logical()).is_some_and(|now| now.is_view() || now.namespace != *name);
+            if name.purpose() != Purpose::Data
+                || !self.is_selected(name)
+                || is_view
+                || saved.contains(&name.logical())
+            {
+                continue;
+            }
+            let mut probe = find(name, Some(point));
+            probe.append(bson::raw::cstr!("limit"), 1);
+            match self
+                .connection
+                .backoff()
+                .retry(|| self.connection.query(name.database(), probe.clone()))
+                .await
+            {
+                Ok(documents) => {
+                    compared.differences.extend(documents.first().map(|_| extra_collection(name)))
+                }
+                Err(error)
+                    if error.kind() == ErrorKind::Failed
+                        && error.server_code() != Some(code::SNAPSHOT_TOO_OLD) =>
+                {
+                    compared
+                        .omissions
+                        .push(format!("whether {} existed at the point: {error}", name.logical()));
+                }
+                Err(error) => return Err(cannot_read(name, error)),
+            }
+        }
+        Ok(())
+    }
+
+    async fn compare_documents(
+        &self,
+        pairs: &[usize],
+        at: Option<Point>,
+        compared: &mut Compared,
+    ) -> Result<()> {
+        let bytes = pairs.iter().map(|&position| self.state.collections()[position].bytes).sum();
         self.context.phase("comparing", bytes);
         let budget = self.context.budget().part(3, 4);
         let at_once = (budget.bytes() / COLLECTION_BYTES_MIN).clamp(1, COLLECTIONS_AT_ONCE_MAX);
-        let work =
-            pairs.iter().map(|(position, spec)| self.collection(*position, spec, budget.part(1, at_once)));
+        let work = pairs.iter().map(|&position| self.collection(position, at, budget.part(1, at_once)));
         let mut results = stream::iter(work.collect::<Vec<_>>()).buffer_unordered(at_once);
         while let Some((documents, differences)) = results.try_next().await? {
             compared.documents += documents;
             compared.differences.extend(differences);
         }
         compared.differences.sort_by(|a, b| a.namespace.cmp(&b.namespace));
-        Ok(compared)
+        Ok(())
     }
 
     async fn collection(
         &self,
         position: usize,
-        spec: &CollectionSpec,
+        at: Option<Point>,
         budget: Budget,
     ) -> Result<(u64, Vec<Difference>)> {
-        let (collection, name) = (&self.state.collections()[position], &spec.namespace);
+        let collection = &self.state.collections()[position];
+        let name = &collection.spec.namespace;
         let saved = || self.state.read(position, budget.part(1, 3));
         let progress =
             |batch: &Batch| self.context.progress(batch.len() as u64, batch.document_bytes() as u64);
         // A scan in natural order cannot resume, so one that fails starts again.
         let (expected, found) = tokio::try_join!(
             Summary::of(saved().inspect_ok(progress).boxed(), collection.documents),
-            self.connection.backoff().retry(|| Summary::of(self.scan(name), collection.documents)),
+            self.connection.backoff().retry(|| Summary::of(self.scan(name, at), collection.documents)),
         )?;
         if expected.has_same_documents(&found) {
             let is_disordered = collection.spec.is_capped() && !expected.has_same_order(&found);
@@ -178,7 +312,7 @@ impl Comparer<'_> {
             return Ok((expected.count(), is_disordered.then(order).into_iter().collect()));
         }
         let examine =
-            || Suspects::new(&expected, &found, budget.bytes() / 3).examine(saved(), self.scan(name));
+            || Suspects::new(&expected, &found, budget.bytes() / 3).examine(saved(), self.scan(name, at));
         let findings = self.connection.backoff().retry(examine).await?;
         let at_least = if findings.is_partial { "at least " } else { "" };
         let kinds = [
@@ -203,12 +337,36 @@ impl Comparer<'_> {
         Ok((expected.count(), differences))
     }
 
-    fn scan<'s>(&'s self, name: &'s Namespace) -> Documents<'s> {
-        // Through mongos, `local` is the weakest level that leaves orphans out.
-        let find = rawdoc! { "find": name.collection(), "hint": { "$natural": 1 }, "readConcern": { "level": "local" } };
-        let opened = stream::once(self.connection.cursor(name.database(), find, 0));
+    fn scan<'s>(&'s self, name: &'s Namespace, at: Option<Point>) -> Documents<'s> {
+        let opened = stream::once(self.connection.cursor(name.database(), find(name, at), 0));
         let batches = opened.map_ok(|cursor| stream::try_unfold(cursor, next_batch)).try_flatten();
-        batches.map_err(move |error| error.context(format!("cannot read {name}"))).boxed()
+        batches.map_err(move |error| cannot_read(name, error)).boxed()
+    }
+}
+
+fn extra_collection(name: &Namespace) -> Difference {
+    Difference::new(name, DifferenceKind::ExtraCollection, "not in the backup")
+}
+
+fn find(name: &Namespace, at: Option<Point>) -> RawDocumentBuf {
+    let concern = match at {
+        Some(point) => rawdoc! { "level": "snapshot", "atClusterTime": Timestamp::from(point) },
+        // Through mongos, `local` is the weakest level that leaves orphans out.
+        None => rawdoc! { "level": "local" },
+    };
+    rawdoc! { "find": name.collection(), "hint": { "$natural": 1 }, "readConcern": concern }
+}
+
+fn cannot_read(name: &Namespace, error: Error) -> Error {
+    let error = error.context(format!("cannot read {name}"));
+    match error.server_code() {
+        Some(code::SNAPSHOT_TOO_OLD | code::SNAPSHOT_UNAVAILABLE) => {
+            error.with_kind(ErrorKind::Refused).with_hint(
+                "the server no longer has its snapshot of that point: compare a newer one, or raise its \
+             minSnapshotHistoryWindowInSeconds",
+            )
+        }
+        _ => error,
     }
 }
 

@@ -3,6 +3,7 @@
 mod assemble;
 pub(crate) mod entries;
 pub(crate) mod markers;
+mod repeats;
 pub(crate) mod sets;
 mod stream;
 
@@ -15,6 +16,7 @@ use tidemark_model::{
 use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Wanted};
 
 use assemble::Share;
+pub use repeats::RepeatedIds;
 use sets::Sets;
 
 /// Every selected collection as it was at one point. Clones share it.

@@ -16,7 +16,7 @@ use crate::format::cipher::{Cipher, Secrets};
 use crate::format::frame::{self, Place};
 
 /// Where one batch of documents is stored.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FrameRef {
     pub(crate) pack: Arc<str>,
     pub(crate) offset: u64,

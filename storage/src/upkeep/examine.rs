@@ -1,12 +1,14 @@
 //! Finding the objects that are damaged or missing.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_model::{Budget, Context, Error, ErrorKind, OplogSpan, Result};
 
 use super::sound::Pack;
 use super::survey::Survey;
+use super::{Inspection, Inspector};
 use crate::format::keys::{self, Key};
 use crate::repository::{Listed, damage, each, missing};
 use crate::segments::Track;
@@ -22,11 +24,13 @@ pub(super) struct Flaw {
     pub backup: Option<BackupId>,
     /// What the manifest names in it, if it is a pack.
     pub frames: Vec<FrameRef>,
+    /// Whether the object is as it was written, and what was written is wrong.
+    pub is_in_content: bool,
 }
 
 impl Flaw {
     pub fn new(key: &Key, error: Error, backup: Option<&BackupId>) -> Self {
-        Self { key: key.clone(), error, backup: backup.cloned(), frames: Vec::new() }
+        Self { key: key.clone(), error, backup: backup.cloned(), frames: Vec::new(), is_in_content: false }
     }
 }
 
@@ -105,6 +109,16 @@ impl Repository {
         scope: &Scope,
         context: &Context,
     ) -> Result<Vec<Flaw>> {
+        self.examine_with(survey, scope, None, context).await
+    }
+
+    pub(super) async fn examine_with(
+        &self,
+        survey: &Survey,
+        scope: &Scope,
+        inspector: Option<&dyn Inspector>,
+        context: &Context,
+    ) -> Result<Vec<Flaw>> {
         context.phase("verifying", survey.objects_in(scope).map(|object| object.info.bytes).sum());
         let mut flaws = Vec::from_iter(
             flaw_in(self.read_sound(&Key::Marker).await)?.map(|error| Flaw::new(&Key::Marker, error, None)),
@@ -121,7 +135,7 @@ impl Repository {
         let backups: Vec<_> = scope
             .backups
             .iter()
-            .map(|id| self.examine_backup(survey, id, share.part(1, 1), context))
+            .map(|id| self.examine_backup(survey, id, share.part(1, 1), inspector, context))
             .collect();
         flaws.extend(stream::iter(backups).buffered(BACKUPS_AT_ONCE).try_concat().await?);
 
@@ -145,6 +159,7 @@ impl Repository {
         survey: &Survey,
         id: &BackupId,
         budget: Budget,
+        inspector: Option<&dyn Inspector>,
         context: &Context,
     ) -> Result<Vec<Flaw>> {
         let (mut flaws, mut unread) = (Vec::new(), survey.under(&keys::data_of(id)).to_vec());
@@ -157,14 +172,32 @@ impl Repository {
         flaws.extend(
             flaw_in(packs.as_ref().map_err(Error::clone))?.map(|error| Flaw::new(&manifest, error, Some(id))),
         );
+        let inspection = match inspector.filter(|_| packs.is_ok()) {
+            Some(inspector) => inspector.begin(id, budget.part(1, 2).bytes()).await,
+            None => Ok(None),
+        };
+        // The backup was deleted since its manifest was read.
+        let inspection = inspection
+            .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })?;
+        let budget = if inspection.is_some() { budget.part(1, 2) } else { budget };
         for pack in packs.unwrap_or_default() {
             let checked = match take(&pack.key) {
-                Some(length) => self.examine_pack(&pack, length, budget.clone(), context).await,
+                Some(length) => {
+                    self.inspect_pack(&pack, length, budget.clone(), inspection.clone(), context).await
+                }
                 None => Err(missing(&pack.key)),
             };
             flaws.extend(
                 flaw_in(checked)?
                     .map(|error| Flaw { frames: pack.frames, ..Flaw::new(&pack.key, error, Some(id)) }),
+            );
+        }
+        if let Some(inspection) = inspection.filter(|_| flaws.is_empty()) {
+            let findings = inspection.finish().await;
+            let damage = flaw_in(findings.as_ref().map_err(Error::clone))?;
+            let errors = findings.into_iter().flatten().map(Error::damaged).chain(damage);
+            flaws.extend(
+                errors.map(|error| Flaw { is_in_content: true, ..Flaw::new(&manifest, error, Some(id)) }),
             );
         }
         for object in unread {
@@ -210,7 +243,18 @@ impl Repository {
         budget: Budget,
         context: &Context,
     ) -> Result<()> {
-        let mut parts = self.read_sound_pack(pack, length, budget).await?;
+        self.inspect_pack(pack, length, budget, None, context).await
+    }
+
+    async fn inspect_pack(
+        &self,
+        pack: &Pack,
+        length: u64,
+        budget: Budget,
+        inspection: Option<Arc<dyn Inspection>>,
+        context: &Context,
+    ) -> Result<()> {
+        let mut parts = self.read_sound_pack(pack, length, budget, inspection).await?;
         while let Some(part) = parts.try_next().await? {
             context.progress(0, part.len() as u64);
         }

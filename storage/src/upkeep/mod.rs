@@ -2,6 +2,7 @@
 
 mod copy;
 mod examine;
+mod inspect;
 mod marks;
 mod merge;
 mod prune;
@@ -13,6 +14,7 @@ mod sweep;
 mod verify;
 
 pub use copy::CopyReport;
+pub use inspect::{Inspection, Inspector};
 pub use prune::{PruneOptions, PruneReport, Verdict};
 pub use repair::RepairReport;
 pub use sweep::LockedObject;

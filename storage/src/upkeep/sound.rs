@@ -8,6 +8,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tidemark_model::{Batch, Budget, Context, Error, OpTime, OplogSpan, Reservation, Result};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Inspection;
 use crate::buffers::paid;
 use crate::format::cipher::Secrets;
 use crate::format::frame;
@@ -76,6 +77,7 @@ impl Repository {
         pack: &Pack,
         length: u64,
         budget: Budget,
+        inspection: Option<Arc<dyn Inspection>>,
     ) -> Result<BoxStream<'static, Result<Bytes>>> {
         let name: Arc<str> = pack.key.to_string().into();
         let part_bytes = PART_BYTES_MAX.min(budget.bytes() as u64 / 4);
@@ -95,6 +97,7 @@ impl Repository {
                 Arc::clone(&name),
                 part,
                 reservation,
+                inspection.clone(),
             )))
         });
         Ok(reads.buffered(PARTS_AHEAD).map(|read| read?).boxed())
@@ -141,6 +144,7 @@ impl Repository {
         pack: Arc<str>,
         Part { range, named }: Part,
         reservation: Reservation,
+        inspection: Option<Arc<dyn Inspection>>,
     ) -> Result<Bytes> {
         let read = async {
             let stored = self.store.read(&pack, Some(range.clone())).await?;
@@ -154,7 +158,9 @@ impl Repository {
                 }
                 let mut rest = stored.clone();
                 for frame in named {
-                    frame.decode(&rest.split_to(frame.stored_bytes as usize), cipher.as_ref(), ())?;
+                    let batch =
+                        frame.decode(&rest.split_to(frame.stored_bytes as usize), cipher.as_ref(), ())?;
+                    inspection.as_ref().map_or(Ok(()), |inspection| inspection.see(&frame, &batch))?;
                 }
                 Ok(paid(stored, reservation))
             })
@@ -172,7 +178,7 @@ impl Repository {
         budget: &Budget,
         context: &Context,
     ) -> Result<()> {
-        let mut parts = self.read_sound_pack(pack, length, budget.part(1, 2)).await?;
+        let mut parts = self.read_sound_pack(pack, length, budget.part(1, 2), None).await?;
         let mut upload = Upload::start(&to.store, pack.key.to_string(), budget.part(1, 2));
         while let Some(part) = parts.try_next().await? {
             context.progress(0, part.len() as u64);

@@ -6,6 +6,7 @@ use std::time::Instant;
 use serde::Serialize;
 use tidemark_model::{Context, Point, Result};
 
+use super::Inspector;
 use super::examine::{Flaw, Scope};
 use super::survey::Survey;
 use crate::format::keys::{self, Key};
@@ -37,6 +38,8 @@ pub struct Problem {
     pub backups: Vec<BackupId>,
     /// The time that depends on it, and that no sound backup and oplog give.
     pub ranges: Vec<Period>,
+    /// Whether the backup was taken wrong, and is stored as it was taken. No mirror can heal that.
+    pub is_in_content: bool,
 }
 
 pub struct Verified {
@@ -51,6 +54,16 @@ pub struct Verified {
 impl Repository {
     /// Reads and checks every object, or those of one backup, and records the result if it may.
     pub async fn verify(&self, only: Option<&BackupId>, context: &Context) -> Result<Verified> {
+        self.verify_with(only, None, context).await
+    }
+
+    /// As [`verify`](Self::verify), and `inspector` checks each backup's documents on the way.
+    pub async fn verify_with(
+        &self,
+        only: Option<&BackupId>,
+        inspector: Option<&dyn Inspector>,
+        context: &Context,
+    ) -> Result<Verified> {
         let started = Instant::now();
         let activity = self.begin_activity("verify", only.into_iter().cloned().collect()).await;
         let mut survey = self.survey().await?;
@@ -66,7 +79,7 @@ impl Repository {
         let (objects, bytes) = survey
             .objects_in(&scope)
             .fold((1, 0), |(count, bytes), object| (count + 1, bytes + object.info.bytes));
-        let mut flaws = self.examine(&survey, &scope, context).await?;
+        let mut flaws = self.examine_with(&survey, &scope, inspector, context).await?;
         if !(flaws.is_empty() && survey.holes().is_empty()) {
             // A prune does not know of work that may not write, and a listing can miss what is being written.
             survey = self.survey().await?;
@@ -145,6 +158,7 @@ impl Repository {
                 message: flaw.error.to_string(),
                 backups: flaw.backup.into_iter().collect(),
                 ranges,
+                is_in_content: flaw.is_in_content,
             }
         };
         flaws.into_iter().map(problem).collect()

@@ -26,7 +26,7 @@ impl Command {
             Self::Backup(args) => Work::Backup(args.options()?),
             Self::Restore(args) => Work::Restore(args.options()?),
             Self::Prune(args) => Work::Prune(args.options()?),
-            Self::Verify(args) if args.against.is_some() => {
+            Self::Verify(args) if args.compares() => {
                 return Err(Error::usage("a job holds no connection string, so it cannot have --against")
                     .with_hint("run `tidemark verify --against` itself, or queue a drill"));
             }

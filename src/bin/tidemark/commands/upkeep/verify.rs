@@ -1,44 +1,57 @@
+use std::path::PathBuf;
+
 use serde_json::json;
 use tidemark::{BackupId, Error, ErrorKind, Moment, Problem, Result, VerifyOptions, VerifyReport};
 
 use crate::flags::{self, SelectionFlags};
-use crate::format;
 use crate::session::{Outcome, Session};
+use crate::{config, format};
 
 /// Read and check everything that is stored
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 #[command(
-    after_help = "Example:\n  tidemark verify --repo s3://backups/prod\n  tidemark verify --against mongodb://staging.example.com"
+    after_help = "Example:\n  tidemark verify --repo s3://backups/prod\n  tidemark verify --against mongodb://staging.example.com\n  tidemark verify --against-file /etc/tidemark/uri --at-point"
 )]
 pub struct Args {
     /// Only this backup, without the saved oplog
     #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
     backup: Option<BackupId>,
     /// Then compare with this deployment, document by document
-    #[arg(long, value_name = "URI")]
-    pub against: Option<String>,
+    #[arg(long, value_name = "URI", group = "compared")]
+    against: Option<String>,
+    /// As --against, with the URI in a file, which keeps it out of the process list
+    #[arg(long, value_name = "FILE", group = "compared")]
+    against_file: Option<PathBuf>,
+    /// Read the deployment as it was at the point, so that later writes are no difference
+    #[arg(long, requires = "compared")]
+    at_point: bool,
     /// The point to compare [default: the backup's, or else the latest]
-    #[arg(long, value_name = "POINT", value_parser = flags::moment, requires = "against")]
+    #[arg(long, value_name = "POINT", value_parser = flags::moment, requires = "compared")]
     to: Option<Moment>,
     #[command(flatten)]
     selection: SelectionFlags,
     /// Do not compare expiry (TTL) settings, as after `restore --no-expiry`
-    #[arg(long, requires = "against")]
+    #[arg(long, requires = "compared")]
     ignore_expiry: bool,
 }
 
 impl Args {
+    pub fn compares(&self) -> bool {
+        self.against.is_some() || self.against_file.is_some()
+    }
+
     pub fn options(&self) -> Result<VerifyOptions> {
         let mut options = VerifyOptions::default();
         options.backup = self.backup.clone();
         options.to = self.to;
         options.selection = self.selection.selection()?;
-        if self.against.is_none() && !options.selection.is_everything() {
+        if !self.compares() && !options.selection.is_everything() {
             return Err(Error::usage("--include and --exclude choose what --against compares")
                 .with_hint("leave them out, or give --backup ID to read less"));
         }
         options.ignore_expiry = self.ignore_expiry;
+        options.at_point = self.at_point;
         Ok(options)
     }
 
@@ -54,8 +67,9 @@ impl Args {
             }
             opened => opened?,
         };
-        let against = match &self.against {
-            Some(uri) => Some(session.connect(uri).await?),
+        let uri = self.against_file.as_deref().map(config::read_text).transpose()?;
+        let against = match uri.or(self.against) {
+            Some(uri) => Some(session.connect(&uri).await?),
             None => None,
         };
         let report = repository.verify(&options, against.as_ref(), session.context()).await?;
@@ -78,10 +92,14 @@ fn text(report: &VerifyReport) -> String {
     if let Some(comparison) = &report.comparison {
         text += &format!("Compared   {}\n", format::contents(comparison.documents, comparison.collections));
         text.extend(comparison.differences.iter().map(|difference| format!("Differs    {difference}\n")));
+        text.extend(comparison.omissions.iter().map(|omission| format!("Unchecked  {omission}\n")));
     }
     text + match (report.ok, report.problems.is_empty()) {
         (true, _) => "No problem was found",
         (false, true) => "What is stored is sound, and the deployment differs from it",
+        (false, false) if report.problems.iter().all(|problem| problem.is_in_content) => {
+            "A backup was taken wrong; take a new one, and delete that one"
+        }
         (false, false) => "Damage was found; `tidemark repair --from-repo MIRROR` heals it from a mirror",
     }
 }
@@ -90,6 +108,9 @@ pub(super) fn problems(problems: &[Problem]) -> String {
     let mut text = String::new();
     for problem in problems {
         text += &format!("Problem    {}\n", problem.message);
+        if problem.is_in_content {
+            continue;
+        }
         text.extend(problem.backups.iter().map(|id| format!("           backup {id} does not restore\n")));
         text.extend(
             problem.ranges.iter().map(|lost| format!("           not restorable: {}\n", super::period(lost))),
