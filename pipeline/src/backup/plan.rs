@@ -151,13 +151,10 @@ async fn choose_consistency(
             match patience.retry(|| source.readable_sets()).await {
                 Ok(sets) => Ok((Consistency::Oplog, sets)),
                 Err(error) if error.kind() == ErrorKind::Denied || layout == Topology::Sharded => {
-                    let fix = error
-                        .hint()
-                        .map(|hint| format!("\nTo save the oplog too: {hint}"))
-                        .unwrap_or_default();
-                    context.warn(format!(
-                        "{error}. Using a snapshot read, which no saved oplog can continue.{fix}"
-                    ));
+                    context.warn_with_hint(
+                        format!("{error}. Using a snapshot read, which no saved oplog can continue"),
+                        error.hint().map(|hint| format!("to save the oplog too, {hint}")),
+                    );
                     without_oplog(Consistency::Snapshot)
                 }
                 Err(error) => Err(error),

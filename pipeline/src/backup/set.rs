@@ -120,7 +120,10 @@ impl SetBackup {
             rounds += 1;
             if rounds == COPY_ROUNDS_MAX {
                 return Err(Error::failed(format!("{first} is replaced faster than it can be copied"))
-                    .with_hint("pause what replaces it, or leave it out with --exclude"));
+                    .with_hint(format!(
+                        "pause what replaces it, or pass --exclude {}",
+                        first.as_argument()
+                    )));
             }
             for name in names {
                 self.resources

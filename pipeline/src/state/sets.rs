@@ -188,9 +188,8 @@ impl Sets {
             set.name, self.manifest.id
         );
         match spec.purpose() {
-            Purpose::Data => {
-                Err(Error::damaged(lack).with_hint(format!("the rest can be read with --exclude {name}")))
-            }
+            Purpose::Data => Err(Error::damaged(lack)
+                .with_hint(format!("the rest can be read with --exclude {}", name.as_argument()))),
             Purpose::Routing if set.role == SetRole::Config => Err(Error::damaged(lack)),
             Purpose::Auth => {
                 context.warn(format!("{lack}, so it is left out"));

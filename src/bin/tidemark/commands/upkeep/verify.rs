@@ -91,8 +91,8 @@ fn text(report: &VerifyReport) -> String {
     text += &problems(&report.problems);
     if let Some(comparison) = &report.comparison {
         text += &format!("Compared   {}\n", format::contents(comparison.documents, comparison.collections));
-        text.extend(comparison.differences.iter().map(|difference| format!("Differs    {difference}\n")));
-        text.extend(comparison.omissions.iter().map(|omission| format!("Unchecked  {omission}\n")));
+        text += &format::labelled("Differs    ", &comparison.differences);
+        text += &format::labelled("Unchecked  ", &comparison.omissions);
     }
     text + match (report.ok, report.problems.is_empty()) {
         (true, _) => "No problem was found",
@@ -107,7 +107,7 @@ fn text(report: &VerifyReport) -> String {
 pub(super) fn problems(problems: &[Problem]) -> String {
     let mut text = String::new();
     for problem in problems {
-        text += &format!("Problem    {}\n", problem.message);
+        text += &format!("Problem    {}\n", format::escaped(&problem.message));
         if problem.is_in_content {
             continue;
         }
