@@ -28,6 +28,12 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: The last 5 minutes cannot be restored
+      - alert: TidemarkRestoreIsBlocked
+        expr: max by (job) (tidemark_repository_alarms) > 0
+        for: 1h
+        labels: { severity: critical }
+        annotations:
+          summary: A restore of the latest state would be refused; tidemark status has the reason
       - alert: TidemarkJobFailed
         expr: max by (job, kind) (tidemark_last_job_failed) == 1
         labels: { severity: warning }

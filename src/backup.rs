@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tidemark_cluster::Source;
 use tidemark_coord::{Agreement, Proposal};
 use tidemark_pipeline::backup::{BackupPlan, BackupSettings, Resources, SetBackup, next_epoch, publish};
-use tidemark_storage::Manifest;
+use tidemark_storage::{Manifest, Timeline};
 
 use crate::{
     BackupId, Consistency, Context, Deployment, Error, ErrorKind, Point, Repository, Result, Selection,
@@ -16,6 +16,13 @@ use crate::{
 #[serde(default)]
 #[non_exhaustive]
 pub struct BackupOptions {
+    /// The name for a deployment that the repository does not know yet. The default is its replica
+    /// set's name, made unique.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
+    /// A note that listings show.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
     /// The collections to copy.
     pub selection: Selection,
     /// Fail unless exactly this is possible. The default is the strongest that the deployment and
@@ -27,12 +34,38 @@ pub struct BackupOptions {
     pub resume: bool,
 }
 
+impl BackupOptions {
+    pub(crate) fn settings(&self) -> Result<BackupSettings> {
+        Ok(BackupSettings {
+            deployment: self.deployment.clone(),
+            note: checked_label(self.label.as_deref())?,
+            selection: self.selection.clone(),
+            consistency: self.consistency,
+        })
+    }
+}
+
+/// Every listing reads the label, so it is kept short.
+pub(crate) fn checked_label(label: Option<&str>) -> Result<Option<String>> {
+    const CHARACTERS_MAX: usize = 200;
+    match label.map(str::trim).filter(|label| !label.is_empty()) {
+        Some(label) if label.chars().count() > CHARACTERS_MAX => {
+            Err(Error::usage(format!("the label is longer than the limit of {CHARACTERS_MAX} characters")))
+        }
+        label => Ok(label.map(Into::into)),
+    }
+}
+
 /// A backup that was made.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct BackupReport {
     /// Its name in the repository.
     pub id: BackupId,
+    /// The name of the deployment that it is of, or `import`.
+    pub deployment: String,
+    /// The note that it was given.
+    pub label: Option<String>,
     /// The moment that it restores; `None` with [`Consistency::None`].
     pub point: Option<Point>,
     /// How exactly it shows one moment.
@@ -49,12 +82,17 @@ pub struct BackupReport {
     pub seconds: f64,
     /// What it could not save.
     pub omissions: Vec<String>,
+    /// The backup before it, if that has over twice its documents. A prune keeps that one for 30 days.
+    pub shrunk_from: Option<BackupId>,
 }
 
 impl BackupReport {
-    pub(crate) fn of(manifest: &Manifest) -> Self {
+    pub(crate) fn of(manifest: &Manifest, timeline: &Timeline) -> Self {
         let summary = manifest.summary();
         Self {
+            deployment: timeline.name_of(&summary.group.deployment).into(),
+            shrunk_from: timeline.shrunk_from(&summary).map(|before| before.id.clone()),
+            label: summary.note,
             id: summary.id,
             point: summary.point,
             consistency: summary.consistency,
@@ -69,6 +107,10 @@ impl BackupReport {
 }
 
 impl Repository {
+    pub(crate) async fn report_of(&self, manifest: &Manifest) -> Result<BackupReport> {
+        Ok(BackupReport::of(manifest, &self.storage.timeline().await?))
+    }
+
     /// Takes a full backup of `source`. It exists, whole, once this returns, and not before.
     pub async fn backup(
         &self,
@@ -87,18 +129,16 @@ impl Repository {
         context: &Context,
     ) -> Result<BackupReport> {
         let (storage, source) = (&self.storage, &source.source);
-        let settings =
-            BackupSettings { selection: options.selection.clone(), consistency: options.consistency };
         let plan = async {
-            let plan = BackupPlan::make(source, &settings, context).await?;
+            let (plan, before) = BackupPlan::make(storage, source, &options.settings()?, context).await?;
             if !options.resume {
-                return Ok((plan, 0));
+                return Ok((plan, 0, before));
             }
             let earlier = plan.unfinished_like(storage).await?;
             let epoch = next_epoch(storage, &earlier.id).await?;
-            Ok((earlier, epoch))
+            Ok((earlier, epoch, before))
         };
-        let (plan, epoch) = context.interruptible(plan).await?;
+        let (plan, epoch, before) = context.interruptible(plan).await?;
         let resources = Resources::new(storage, &plan.id, options.limit_rate, context);
         context.phase("copying", 0);
         let copy = async {
@@ -108,7 +148,11 @@ impl Repository {
         match context.interruptible(copy).await {
             // Not interruptible, since an interrupted command must not leave a backup that it did not report.
             Ok((_activity, (point, checkpoints))) => {
-                Ok(BackupReport::of(&publish(storage, &plan, point, &checkpoints).await?))
+                let report = BackupReport::of(&publish(storage, &plan, point, &checkpoints).await?, &before);
+                if let Some(earlier) = &report.shrunk_from {
+                    context.warn(format!("this backup has under half the documents of {earlier}, which therefore stays for 30 days"));
+                }
+                Ok(report)
             }
             Err(error) => Err(self.give_up(&plan, error, context).await),
         }

@@ -12,7 +12,10 @@ use crate::{Context, Deployment, Point, Repository, Result, Selection};
 #[serde(default)]
 #[non_exhaustive]
 pub struct FollowOptions {
-    /// The selection of the backups that this oplog is to continue.
+    /// The name for a deployment that the repository does not know yet.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
+    /// The collections whose oplog is saved. It continues every backup, as far as that has them.
     pub selection: Selection,
     /// The longest that an entry is held before it is saved. The default is 10 seconds.
     pub interval: Duration,
@@ -22,7 +25,22 @@ pub struct FollowOptions {
 
 impl Default for FollowOptions {
     fn default() -> Self {
-        Self { selection: Selection::default(), interval: Duration::from_secs(10), once: false }
+        Self {
+            deployment: None,
+            selection: Selection::default(),
+            interval: Duration::from_secs(10),
+            once: false,
+        }
+    }
+}
+
+impl FollowOptions {
+    pub(crate) fn settings(&self) -> FollowSettings {
+        FollowSettings {
+            deployment: self.deployment.clone(),
+            selection: self.selection.clone(),
+            interval: self.interval,
+        }
     }
 }
 
@@ -30,6 +48,8 @@ impl Default for FollowOptions {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct FollowReport {
+    /// The name of the deployment that it is of.
+    pub deployment: String,
     /// The entries that were worth storing.
     pub entries: u64,
     /// Their size.
@@ -41,15 +61,21 @@ pub struct FollowReport {
 impl Repository {
     /// Saves the oplog of `source`, from where the repository's ends, and waits out any outage.
     ///
-    /// Cancelling `context` saves what is held and returns `Ok`.
+    /// Cancelling `context` saves what is held and returns `Ok`. With `once`, it is an error if what
+    /// was saved continues no backup.
     pub async fn follow(
         &self,
         source: &Deployment,
         options: &FollowOptions,
         context: &Context,
     ) -> Result<FollowReport> {
-        let settings = FollowSettings { selection: options.selection.clone(), interval: options.interval };
-        let followed = follow(&self.storage, &source.source, &settings, options.once, context).await?;
-        Ok(FollowReport { entries: followed.entries, bytes: followed.bytes, point: followed.through })
+        let (deployment, followed) =
+            follow(&self.storage, &source.source, &options.settings(), options.once, context).await?;
+        Ok(FollowReport {
+            deployment,
+            entries: followed.entries,
+            bytes: followed.bytes,
+            point: followed.through,
+        })
     }
 }

@@ -26,6 +26,7 @@
 mod agent;
 mod backup;
 mod deployment;
+mod deployments;
 mod dump;
 mod follow;
 mod history;
@@ -44,6 +45,7 @@ pub use agent::{
 };
 pub use backup::{BackupOptions, BackupReport};
 pub use deployment::{ConnectOptions, Deployment};
+pub use deployments::DeploymentInfo;
 pub use dump::{ExportFormat, ExportOptions, ExportReport, ExportTarget, ImportOptions, ImportSource};
 pub use follow::{FollowOptions, FollowReport};
 pub use history::{Change, ChangeKind, CompactOptions, Interval, LogOptions, State, StateOptions};

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use tidemark_model::{Purpose, raw};
-use tidemark_storage::{BackupSummary, CheckKind, Manifest, SetRole, Timeline};
+use tidemark_storage::{BackupSummary, CheckKind, Group, Manifest, SetRole, Timeline};
 
 use crate::{
-    BackupId, BackupReport, Consistency, Context, Error, ErrorKind, Layout, Namespace, Origin, Point,
-    Repository, Result,
+    BackupId, BackupReport, Consistency, Context, Layout, Namespace, Origin, Point, Repository, Result,
+    StateOptions,
 };
 
 /// The backups of a repository, and the time that they and the saved oplog cover.
@@ -33,8 +33,12 @@ pub struct ListedBackup {
     pub time: String,
     /// The replica set's name, or the first host, of the deployment that it came from.
     pub source: String,
-    /// That deployment's id, which it keeps for life.
+    /// That deployment's name, or `import`.
     pub deployment: String,
+    /// The note that it was given.
+    pub label: Option<String>,
+    /// The backup before it, if that has over twice its documents.
+    pub shrunk_from: Option<BackupId>,
     /// The collections that it was taken of, in words.
     pub selection: String,
     /// How exactly it shows one moment.
@@ -125,41 +129,54 @@ pub struct CollectionInfo {
 impl Repository {
     /// Lists the backups, and the ranges of time that can be restored.
     pub async fn list(&self, context: &Context) -> Result<Listing> {
+        self.listing(None, context).await
+    }
+
+    /// The same for one deployment.
+    pub async fn list_of(&self, deployment: &str, context: &Context) -> Result<Listing> {
+        self.listing(Some(deployment), context).await
+    }
+
+    async fn listing(&self, deployment: Option<&str>, context: &Context) -> Result<Listing> {
         let timeline = context.interruptible(self.storage.timeline()).await?;
-        for damage in timeline.unreadable() {
+        let only = deployment.map(|name| timeline.deployment_named(name)).transpose()?;
+        let is_shown = |group: &Group| only.is_none_or(|only| only.id == group.deployment);
+        for damage in timeline.damage() {
             context
                 .warn(format!("{damage}; backups may be missing from this list, so run `tidemark verify`"));
         }
-        let ranges = timeline.ranges().into_iter().map(|range| RestorableRange {
-            from: range.from,
-            to: range.to,
-            source: range.label,
-            selection: range.group.selection.to_string(),
-            deployment: range.group.deployment,
-            ended_by: range.ended_by,
+        let ranges = timeline.ranges().into_iter().filter(|range| is_shown(&range.group)).map(|range| {
+            RestorableRange {
+                from: range.from,
+                to: range.to,
+                source: range.label,
+                selection: range.group.selection.to_string(),
+                deployment: timeline.name_of(&range.group.deployment).into(),
+                ended_by: range.ended_by,
+            }
         });
-        let backups = timeline.backups().iter().map(|backup| listed(backup, &timeline));
+        let backups = timeline
+            .backups()
+            .iter()
+            .filter(|backup| is_shown(&backup.group))
+            .map(|backup| listed(backup, &timeline));
         Ok(Listing { backups: backups.collect(), ranges: ranges.collect() })
     }
 
-    /// Describes one backup; by default the newest.
+    /// Describes one backup; by default the one that the latest state starts from.
     pub async fn show(&self, id: Option<&BackupId>, context: &Context) -> Result<BackupDetails> {
-        let read = async {
-            if let Some(id) = id {
-                return self.storage.manifest(id).await;
-            }
-            let timeline = self.storage.timeline().await?;
-            let newest = timeline.backups().last().ok_or_else(|| {
-                Error::new(ErrorKind::NotFound, format!("{} holds no backup", self.location()))
-                    .with_hint("take one with `tidemark backup`")
-            })?;
-            self.storage.manifest(&newest.id).await
-        };
-        let manifest = context.interruptible(read).await?;
+        self.show_base(&StateOptions { backup: id.cloned(), ..StateOptions::default() }, context).await
+    }
+
+    /// Describes the backup that a state starts from.
+    pub async fn show_base(&self, options: &StateOptions, context: &Context) -> Result<BackupDetails> {
+        let timeline = context.interruptible(self.storage.timeline()).await?;
+        let base = timeline.plan(&options.wanted(), &options.selection)?.base;
+        let manifest = context.interruptible(self.storage.manifest(&base.id)).await?;
         let shards =
             manifest.sets.iter().filter(|set| set.role != SetRole::Whole).map(|set| set.name.clone());
         Ok(BackupDetails {
-            backup: BackupReport::of(&manifest),
+            backup: BackupReport::of(&manifest, &timeline),
             shards: shards.collect(),
             contents: contents(&manifest),
             source: manifest.label,
@@ -181,7 +198,9 @@ fn listed(backup: &BackupSummary, timeline: &Timeline) -> ListedBackup {
         point: backup.point,
         time: in_seconds(backup.time()),
         source: backup.label.clone(),
-        deployment: backup.group.deployment.clone(),
+        deployment: timeline.name_of(&backup.group.deployment).into(),
+        label: backup.note.clone(),
+        shrunk_from: timeline.shrunk_from(backup).map(|before| before.id.clone()),
         selection: backup.group.selection.to_string(),
         consistency: backup.consistency,
         origin: backup.origin,

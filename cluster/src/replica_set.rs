@@ -215,7 +215,7 @@ impl ReplicaSet {
         Err(Error::unavailable(reason))
     }
 
-    fn as_member(&self) -> Member {
+    pub(crate) fn as_member(&self) -> Member {
         Member::new(self.connection.label(), self.connection.clone(), false)
     }
 

@@ -176,18 +176,17 @@ impl Source {
                 Err(error) if error.server_code() == Some(crate::code::UNAUTHORIZED) => None,
                 listed => listed?.first().and_then(|spec| spec.id),
             };
-        Ok(match id {
-            Some(id) => id.to_string(),
-            None => {
-                let hello = self.connection.command("admin", rawdoc! { "hello": 1 }).await?;
-                let hosts =
-                    raw::field(hello.as_bytes(), "hosts")?.map(|hosts| hosts.value).unwrap_or_default();
-                format!(
-                    "{:032x}",
-                    xxhash_rust::xxh3::xxh3_128(&[self.connection.label().as_bytes(), hosts].concat())
-                )
-            }
-        })
+        match id {
+            Some(id) => Ok(id.to_string()),
+            None => self.id_from_label().await,
+        }
+    }
+
+    pub(crate) async fn id_from_label(&self) -> Result<String> {
+        let hello = self.connection.command("admin", rawdoc! { "hello": 1 }).await?;
+        let hosts = raw::field(hello.as_bytes(), "hosts")?.map(|hosts| hosts.value).unwrap_or_default();
+        let hash = xxhash_rust::xxh3::xxh3_128(&[self.connection.label().as_bytes(), hosts].concat());
+        Ok(format!("{hash:032x}"))
     }
 
     /// Gets `set` to log an entry at or after `point`, which may come from another set's clock.

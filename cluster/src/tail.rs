@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bson::{Timestamp, rawdoc};
-use tidemark_model::{Batch, Error, OpTime, Point, Result};
+use tidemark_model::{Batch, EntryDigest, Error, OpTime, Point, Result};
 
 use crate::{Cursor, Member, ReplicaSet};
 
@@ -23,6 +23,8 @@ pub enum Tailed {
 pub struct Tailer {
     set: ReplicaSet,
     last: OpTime,
+    /// Of `last`, once it has been read.
+    digest: Option<EntryDigest>,
     open: Option<Open>,
 }
 
@@ -34,7 +36,7 @@ struct Open {
 
 impl Tailer {
     pub fn new(set: ReplicaSet, after: OpTime) -> Self {
-        Self { set, last: after, open: None }
+        Self { set, last: after, digest: None, open: None }
     }
 
     /// Returns within about a second while the set is healthy. After an error, call it again: it
@@ -55,7 +57,7 @@ impl Tailer {
             .await?
             .ok_or_else(|| Error::unavailable("the server closed the cursor on its oplog"))?;
         if let Some(entry) = batch.documents().last() {
-            self.last = OpTime::of(entry)?;
+            (self.last, self.digest) = (OpTime::of(entry)?, Some(EntryDigest::of(entry)?));
         }
         self.open = Some(open);
         Ok(Tailed::Entries(batch))
@@ -64,9 +66,9 @@ impl Tailer {
     async fn reopen(&mut self) -> Result<Tailed> {
         let mut resumes = OpTime { point: Point::MAX, term: 0 };
         for member in self.set.fit_members().await? {
-            let (cursor, first) = self.open_on(&member).await?;
-            // The term too: after a rollback, another entry can have the same timestamp.
-            if first == self.last {
+            let (cursor, first, digest) = self.open_on(&member).await?;
+            // After a rollback another entry can have the same timestamp, and on a reverted disk the same term.
+            if first == self.last && *self.digest.get_or_insert(digest) == digest {
                 self.open = Some(Open { cursor, host: member.host, checked: Instant::now() });
                 return Ok(Tailed::Entries(Batch::default()));
             }
@@ -76,7 +78,7 @@ impl Tailer {
     }
 
     /// A cursor that has returned one entry: the last one read, if `member` still has it.
-    async fn open_on(&self, member: &Member) -> Result<(Cursor, OpTime)> {
+    async fn open_on(&self, member: &Member) -> Result<(Cursor, OpTime, EntryDigest)> {
         member.catch_up(self.last.point).await?;
         let command = rawdoc! {
             "find": "oplog.rs",
@@ -92,6 +94,6 @@ impl Tailer {
         let first = batch.documents().next().ok_or_else(|| {
             Error::unavailable(format!("the oplog of {} has not reached {}", member.host, self.last.point))
         })?;
-        Ok((cursor, OpTime::of(first)?))
+        Ok((cursor, OpTime::of(first)?, EntryDigest::of(first)?))
     }
 }

@@ -1,5 +1,7 @@
 //! Choosing and renaming collections by pattern.
 
+use std::sync::LazyLock;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Namespace, Result};
@@ -53,20 +55,14 @@ impl Pattern {
         match_literals(&self.database, database, &mut |_| ()).is_some()
     }
 
-    fn covers(&self, other: &Self) -> bool {
-        let covers = |own: &[String], its: &[String]| match its {
-            [literal] => match_literals(own, literal, &mut |_| ()).is_some(),
-            _ => own == its || own == ["", ""],
-        };
-        covers(&self.database, &other.database) && covers(&self.collection, &other.collection)
+    /// Whether it matches every name that all of `region` match.
+    fn covers(&self, region: &[&Self]) -> bool {
+        region.iter().any(|other| literals_cover(&self.database, &other.database))
+            && region.iter().any(|other| literals_cover(&self.collection, &other.collection))
     }
 
     fn is_apart_from(&self, other: &Self) -> bool {
-        let is_apart = |a: &[String], b: &[String]| match (a, b) {
-            ([literal], parts) | (parts, [literal]) => match_literals(parts, literal, &mut |_| ()).is_none(),
-            _ => false,
-        };
-        is_apart(&self.database, &other.database) || is_apart(&self.collection, &other.collection)
+        are_apart(&self.database, &other.database) || are_apart(&self.collection, &other.collection)
     }
 
     fn wildcards(&self) -> usize {
@@ -112,6 +108,53 @@ fn match_literals<'a>(parts: &[String], text: &'a str, capture: &mut dyn FnMut(&
     }
     capture(text);
     Some(())
+}
+
+/// No name holds a zero byte, so only a wildcard of `wide` can match the one that stands for each of `narrow`'s.
+fn literals_cover(wide: &[String], narrow: &[String]) -> bool {
+    match_literals(wide, &narrow.join("\0"), &mut |_| ()).is_some()
+}
+
+fn are_apart(a: &[String], b: &[String]) -> bool {
+    match (a, b) {
+        ([literal], parts) | (parts, [literal]) => match_literals(parts, literal, &mut |_| ()).is_none(),
+        ([a_start, .., a_end], [b_start, .., b_end]) => {
+            !(a_start.starts_with(b_start) || b_start.starts_with(a_start))
+                || !(a_end.ends_with(b_end) || b_end.ends_with(a_end))
+        }
+        _ => false,
+    }
+}
+
+/// The names that all of `selections` include: for each region, those that all its patterns match.
+fn regions<'a>(selections: &[&'a Selection]) -> Vec<Vec<&'a Pattern>> {
+    static ALL: LazyLock<Pattern> =
+        LazyLock::new(|| Pattern { text: "*.*".into(), database: literals("*"), collection: literals("*") });
+    let mut regions = vec![vec![&*ALL]];
+    for selection in selections.iter().filter(|selection| selection.has_includes()) {
+        let narrowed = |region: Vec<&'a Pattern>| {
+            selection.include.iter().filter_map(move |pattern| narrow(&region, pattern, selections))
+        };
+        regions = regions.into_iter().flat_map(narrowed).collect();
+    }
+    regions.retain(|region| !is_excluded(region, selections));
+    regions
+}
+
+/// The part of `region` that `pattern` matches, unless `selections` are sure to leave nothing of it.
+fn narrow<'a>(
+    region: &[&'a Pattern],
+    pattern: &'a Pattern,
+    selections: &[&Selection],
+) -> Option<Vec<&'a Pattern>> {
+    if region.iter().any(|other| other.is_apart_from(pattern)) {
+        return None;
+    }
+    Some([region, &[pattern]].concat()).filter(|region| !is_excluded(region, selections))
+}
+
+fn is_excluded(region: &[&Pattern], selections: &[&Selection]) -> bool {
+    selections.iter().flat_map(|selection| &selection.exclude).any(|excluded| excluded.covers(region))
 }
 
 impl From<Pattern> for String {
@@ -161,18 +204,26 @@ impl Selection {
         !self.include.is_empty()
     }
 
-    /// Whether all of `needed` is sure to be selected. It can say no where that is so but not plain.
+    /// Whether all of `needed` is sure to be selected.
     #[doc(hidden)]
     pub fn covers(&self, needed: &Self) -> bool {
-        let is_included = |wanted: &Pattern| self.include.iter().any(|own| own.covers(wanted));
-        let is_apart = |excluded: &Pattern| {
-            needed.exclude.iter().any(|unwanted| unwanted.covers(excluded))
-                || (needed.has_includes()
-                    && needed.include.iter().all(|wanted| wanted.is_apart_from(excluded)))
+        self.covers_shared(&[needed])
+    }
+
+    /// Whether every name that is in all of `needed` is sure to be selected.
+    #[doc(hidden)]
+    pub fn covers_shared(&self, needed: &[&Self]) -> bool {
+        let holds = |region: &Vec<&Pattern>| {
+            (!self.has_includes() || self.include.iter().any(|own| own.covers(region)))
+                && self.exclude.iter().all(|excluded| narrow(region, excluded, needed).is_none())
         };
-        let includes_all = !self.has_includes() || self.include.iter().any(|own| own.text == "*.*");
-        (includes_all || (needed.has_includes() && needed.include.iter().all(is_included)))
-            && self.exclude.iter().all(is_apart)
+        self.is_everything() || needed.contains(&self) || regions(needed).iter().all(holds)
+    }
+
+    /// Whether a name may be in this selection and in all of `others`.
+    #[doc(hidden)]
+    pub fn overlaps(&self, others: &[&Self]) -> bool {
+        !regions(&[others, &[self]].concat()).is_empty()
     }
 
     /// The part of the selection that lies in `databases`, of which there must be at least one.

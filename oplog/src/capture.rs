@@ -1,7 +1,9 @@
 //! Decides which tailed entries are stored, and how far what is stored can be restored.
 
 use tidemark_model::raw::{self, kind};
-use tidemark_model::{Batch, Break, Namespace, OpTime, OplogSpan, Purpose, Result, Selection};
+use tidemark_model::{
+    Batch, Break, EntryDigest, Error, Namespace, OpTime, OplogSpan, Point, Purpose, Result, Selection,
+};
 
 use crate::{Action, Command, Entry, Operation, Step, Transactions, catalog};
 
@@ -20,29 +22,111 @@ pub struct Capture {
     after: OpTime,
     selection: Selection,
     transactions: Transactions<()>,
+    /// The second of the last entry that was stored with its digest.
+    digested: Option<u32>,
+    kept: u64,
+    renames: Vec<Rename>,
+}
+
+/// A collection that got another name.
+pub struct Rename {
+    at: Point,
+    from: Namespace,
+    to: Namespace,
+}
+
+impl Rename {
+    /// A collection that enters a selection brings documents that no backup of that selection has.
+    pub fn break_for(&self, selection: &Selection) -> Option<Break> {
+        let Self { at, from, to } = self;
+        let saved = |name: &Namespace| is_saved(selection, name.database(), name.collection());
+        (saved(to) && !saved(from)).then(|| Break {
+            at: *at,
+            reason: format!("{from}, which is not backed up, was renamed to {to}"),
+        })
+    }
+}
+
+/// What one entry means beside its stored bytes.
+#[derive(Default)]
+struct Findings {
+    break_reasons: Vec<String>,
+    renames: Vec<(Namespace, Namespace)>,
 }
 
 impl Capture {
     pub fn new(after: OpTime, selection: &Selection) -> Self {
-        Self { after, selection: selection.clone(), transactions: Transactions::new(after) }
+        let (selection, transactions) = (selection.clone(), Transactions::new(after));
+        Self { after, selection, transactions, digested: None, kept: 0, renames: Vec::new() }
     }
 
     /// Appends the entries worth storing to `out`, back to back, and skips those already seen.
     /// Returns the moments that no earlier copy can be carried across.
+    ///
+    /// After an error, the span takes in entries that `out` lacks, and must not be stored.
     pub fn accept(&mut self, entries: &Batch, out: &mut Vec<u8>) -> Result<Vec<Break>> {
-        let (mut breaks, mut reasons) = (Vec::new(), Vec::new());
+        let mut breaks = Vec::new();
+        self.renames.clear();
         for bytes in entries.documents() {
-            let entry = Entry::parse(bytes)?;
-            let Some(step) = self.transactions.step(&entry)? else { continue };
-            // A part of a transaction stays even when it is emptied: it links the others.
-            let is_link = !matches!(step, Step::Apply);
-            let start = out.len();
-            if !self.copy(&entry.operation, out, &mut reasons)? && !is_link {
+            let (start, before, mut found) = (out.len(), self.transactions.last(), Findings::default());
+            if !self.take(bytes, out, &mut found)? {
                 out.truncate(start);
             }
-            breaks.extend(reasons.drain(..).map(|reason| Break { at: entry.time.point, reason }));
+            let time = self.transactions.last();
+            if time == before {
+                continue;
+            }
+            self.kept += u64::from(out.len() > start);
+            if self.digested.replace(time.point.seconds()) != Some(time.point.seconds()) {
+                let stored = if out.len() > start { out.split_off(start) } else { no_op(time) };
+                EntryDigest::of(bytes)?.store(&stored, out);
+            }
+            let at = time.point;
+            breaks.extend(found.break_reasons.into_iter().map(|reason| Break { at, reason }));
+            self.renames.extend(found.renames.into_iter().map(|(from, to)| Rename { at, from, to }));
         }
+        breaks.extend(self.renames.iter().filter_map(|rename| rename.break_for(&self.selection)));
         Ok(breaks)
+    }
+
+    /// Returns whether what it appended is worth storing. An entry that cannot be read is a break.
+    fn take(&mut self, bytes: &[u8], out: &mut Vec<u8>, found: &mut Findings) -> Result<bool> {
+        let unreadable = |error: Error| format!("the oplog holds an entry that cannot be read: {error}");
+        let entry = match Entry::parse(bytes) {
+            Ok(entry) => entry,
+            Err(error) => {
+                self.transactions.pass(OpTime::of(bytes)?);
+                found.break_reasons.push(unreadable(error));
+                return Ok(false);
+            }
+        };
+        let Some(step) = self.transactions.step(&entry)? else { return Ok(false) };
+        // A part of a transaction stays even when it is emptied: it links the others.
+        let (is_link, is_held) = (!matches!(step, Step::Apply), matches!(step, Step::Hold(_)));
+        match self.copy(&entry.operation, out, found) {
+            Ok(is_wanted) => Ok(is_wanted || is_link),
+            // It counts from a later commit, which a break here would not end.
+            Err(error) if is_held => Err(error),
+            Err(error) => {
+                found.break_reasons.push(unreadable(error));
+                Ok(false)
+            }
+        }
+    }
+
+    /// Stores the next entry with its digest, so that each segment has one.
+    pub fn begin_segment(&mut self) {
+        self.digested = None;
+    }
+
+    /// The renames in the last batch. Backups of a narrower selection have breaks among them.
+    pub fn renames(&self) -> &[Rename] {
+        &self.renames
+    }
+
+    /// How many entries were worth storing, apart from their digests.
+    pub fn kept(&self) -> u64 {
+        self.kept
     }
 
     pub fn span(&self) -> OplogSpan {
@@ -52,9 +136,9 @@ impl Capture {
     }
 
     /// Appends `operation` less its unwanted members, and says whether anything in it is wanted.
-    fn copy(&self, operation: &Operation<'_>, out: &mut Vec<u8>, reasons: &mut Vec<String>) -> Result<bool> {
+    fn copy(&self, operation: &Operation<'_>, out: &mut Vec<u8>, found: &mut Findings) -> Result<bool> {
         let Action::Group(items) = operation.action else {
-            let is_wanted = self.wants(operation, reasons)?;
+            let is_wanted = self.wants(operation, found)?;
             if is_wanted {
                 out.extend_from_slice(operation.bytes);
             }
@@ -67,7 +151,7 @@ impl Capture {
                 for item in raw::elements(items) {
                     let (item, start) = (item?, out.len());
                     raw::push_element(out, kind::DOCUMENT, item.name, &[]);
-                    if self.copy(&operation.member(item)?, out, reasons)? {
+                    if self.copy(&operation.member(item)?, out, found)? {
                         any = true;
                     } else {
                         out.truncate(start);
@@ -80,7 +164,8 @@ impl Capture {
         Ok(any)
     }
 
-    fn wants(&self, operation: &Operation<'_>, reasons: &mut Vec<String>) -> Result<bool> {
+    fn wants(&self, operation: &Operation<'_>, found: &mut Findings) -> Result<bool> {
+        let reasons = &mut found.break_reasons;
         let saved = |database, collection| is_saved(&self.selection, database, collection);
         let Operation { database, collection, .. } = *operation;
         Ok(match operation.action {
@@ -104,13 +189,8 @@ impl Capture {
             Action::Insert | Action::Update | Action::Delete => saved(database, collection),
             Action::Command(Command::DropDatabase) => self.selection.touches_database(database),
             Action::Command(Command::Rename(to_database, to)) => {
-                let (was_saved, is_saved) = (saved(database, collection), saved(to_database, to));
-                if is_saved && !was_saved {
-                    reasons.push(format!(
-                        "{database}.{collection}, which is not backed up, was renamed to {to_database}.{to}"
-                    ));
-                }
-                was_saved || is_saved
+                found.renames.push((Namespace::new(database, collection), Namespace::new(to_database, to)));
+                saved(database, collection) || saved(to_database, to)
             }
             Action::Command(command) => {
                 let is_saved = saved(database, collection);
@@ -121,6 +201,12 @@ impl Capture {
             }
         })
     }
+}
+
+/// Stands for an entry of which only the digest is stored.
+fn no_op(time: OpTime) -> Vec<u8> {
+    bson::rawdoc! { "op": "n", "ns": "", "ts": bson::Timestamp::from(time.point), "t": time.term }
+        .into_bytes()
 }
 
 /// Copies `document`, but lets `write` supply the value, of type `kind`, of the field `name`.

@@ -57,6 +57,11 @@ impl<T: Default> Transactions<T> {
         self.last
     }
 
+    /// Counts an entry as seen that cannot be read.
+    pub fn pass(&mut self, time: OpTime) {
+        self.last = self.last.max(time);
+    }
+
     /// `None` for an entry that is not newer than the last, since stored stretches can overlap.
     #[inline]
     pub fn step(&mut self, entry: &Entry<'_>) -> Result<Option<Step<'_, T>>> {

@@ -59,6 +59,9 @@ pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context
         server_version: base.server_version.clone(),
         started,
         finished: jiff::Timestamp::now(),
+        taken: None,
+        order: None,
+        note: None,
         sets: written?,
         omissions: base.omissions.clone(),
     };

@@ -8,6 +8,7 @@ pub mod compact;
 pub mod compare;
 pub mod dump;
 pub mod follow;
+pub mod identity;
 pub mod log;
 mod naming;
 pub mod query;

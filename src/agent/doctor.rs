@@ -271,8 +271,8 @@ async fn agents(deployment: &Deployment, repository: Option<&Repository>) -> Fou
 async fn storage(repository: &Repository) -> Found {
     let (storage, name) = (&repository.storage, unique_name("doctor"));
     let timeline = storage.timeline().await?;
-    if let Some(damage) = timeline.unreadable().next() {
-        return Err(damage.clone());
+    if let Some(damage) = timeline.damage().pop() {
+        return Err(damage);
     }
     storage.save_restore_record(&name, &name).await?;
     if storage.restore_record::<String>(&name).await?.as_ref() != Some(&name) {

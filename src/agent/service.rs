@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidemark_coord::{Presence, Pulse, Registration, serve, unique_name};
+use tidemark_pipeline::identity::recognise;
+use tidemark_storage::Recognition;
 
 use super::coverage::BackupList;
 use super::sets::Sets;
@@ -127,11 +129,12 @@ impl Agent {
                 return Ok(());
             }
         }
-        let (as_of, deployment) = (hub.now().await?, self.deployment.source.deployment_id().await?);
-        hub.copy_backups(
-            as_of,
-            &BackupList::of(&self.repository.storage.timeline().await?, deployment, as_of),
-        )
-        .await
+        let (as_of, storage) = (hub.now().await?, &self.repository.storage);
+        let timeline = storage.timeline().await?;
+        let deployment = match recognise(storage, &timeline, &self.deployment.source).await? {
+            Recognition::Known(deployment) => Some(deployment),
+            Recognition::Forked(_) | Recognition::New => None,
+        };
+        hub.copy_backups(as_of, &BackupList::of(&timeline, deployment, as_of)).await
     }
 }

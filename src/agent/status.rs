@@ -7,8 +7,10 @@ use humantime::format_duration;
 use jiff::Timestamp;
 use serde::Serialize;
 use tidemark_coord::{Hub, Lock, View, timestamp};
+use tidemark_pipeline::identity::recognise;
+use tidemark_storage::Recognition;
 
-use super::coverage::BackupList;
+use super::coverage::{BackupList, Health};
 use crate::{Coverage, Deployment, ErrorKind, JobInfo, Repository, Result, ScheduleInfo, Selection};
 
 const ENDED_JOBS_SHOWN: i32 = 20;
@@ -17,6 +19,8 @@ const ENDED_JOBS_SHOWN: i32 = 20;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct StatusOptions {
+    /// The name of the deployment to judge. The default is the connected one, or else all that are not retired.
+    pub deployment: Option<String>,
     /// What a backup must hold in order to count.
     pub selection: Selection,
     /// For the age of the last good backup.
@@ -51,10 +55,15 @@ pub struct Status {
     pub backup_age_seconds: Option<u64>,
     /// Likewise, the time since the last moment that can be restored.
     pub oplog_lag_seconds: Option<u64>,
+    /// What stands in the way of a restore, however fresh the backups are.
+    pub alarms: Vec<String>,
     /// What may need action.
     pub warnings: Vec<String>,
-    /// The limits that are passed.
+    /// The limits that are passed, and with any limit the alarms.
     pub problems: Vec<String>,
+    /// They end among the warnings.
+    #[serde(skip)]
+    doubts: Vec<String>,
 }
 
 /// A live agent.
@@ -107,27 +116,37 @@ impl Status {
         options: &StatusOptions,
     ) -> Result<Self> {
         let mut status = Self { time: Timestamp::now(), ..Self::default() };
-        let mut deployment_id = None;
+        let mut agents_id = None;
         if let Some(deployment) = deployment {
-            let hub = deployment.hub();
-            match status.add_agents(&hub).await {
+            match status.add_agents(&deployment.hub()).await {
                 Err(error) if error.kind() == ErrorKind::Denied && repository.is_some() => {
                     status.warnings.push(format!("the agents are not shown: {error}"));
                 }
-                id => deployment_id = id?,
-            }
-            if deployment_id.is_none() && repository.is_some() {
-                deployment_id = Some(hub.patiently(|| deployment.source.deployment_id()).await?);
+                id => agents_id = id?,
             }
         }
         if let Some(repository) = repository {
-            let timeline = repository.storage.timeline().await?;
+            let (storage, timeline) = (&repository.storage, repository.storage.timeline().await?);
+            let judged = match (&options.deployment, deployment) {
+                (Some(name), _) => vec![timeline.deployment_named(name)?],
+                (None, None) => timeline.deployments().iter().filter(|known| !known.retired).collect(),
+                (None, Some(live)) => {
+                    match live.hub().patiently(|| recognise(storage, &timeline, &live.source)).await? {
+                        Recognition::Known(known) => vec![known],
+                        Recognition::Forked(_) => Vec::new(),
+                        Recognition::New => {
+                            agents_id.and_then(|id| timeline.deployment(&id)).into_iter().collect()
+                        }
+                    }
+                }
+            };
             status
                 .warnings
-                .extend(timeline.unreadable().map(|damage| format!("{damage}; run `tidemark verify`")));
+                .extend(timeline.damage().iter().map(|damage| format!("{damage}; run `tidemark verify`")));
             status.repository = Some(repository.location().into());
-            status.coverage = Coverage::of(&timeline, deployment_id.as_deref());
-            status.coverage_time = Some(status.time);
+            status.set_health(Health::of(&timeline, judged), status.time);
+        } else if let Some(name) = &options.deployment {
+            status.coverage.retain(|coverage| coverage.deployment == *name);
         }
         status.judge(options);
         Ok(status)
@@ -168,8 +187,13 @@ impl Status {
             self.warnings.extend(failure.map(|failure| format!("oplog capture failed: {}", failure.message)));
         }
         let Some(list) = list else { return Ok(None) };
-        (self.coverage, self.coverage_time) = (list.coverage, Some(timestamp(list.as_of)));
+        self.set_health(list.health, timestamp(list.as_of));
         Ok(Some(list.deployment))
+    }
+
+    fn set_health(&mut self, Health { coverage, alarms, doubts }: Health, as_of: Timestamp) {
+        (self.coverage, self.alarms, self.doubts, self.coverage_time) =
+            (coverage, alarms, doubts, Some(as_of));
     }
 
     fn judge(&mut self, options: &StatusOptions) {
@@ -187,7 +211,7 @@ impl Status {
                 "; to judge partial backups, give their --include and --exclude"
             }
             0 | 1 => "",
-            _ => "; that is the worst of several deployments, and --uri picks one",
+            _ => "; that is the worst of several deployments, and --deployment picks one",
         };
         let limits = [
             (age, options.max_age, "the last good backup", "good backup"),
@@ -206,6 +230,9 @@ impl Status {
                 _ => {}
             }
         }
+        self.warnings.append(&mut self.doubts);
+        let has_limit = options.max_age.or(options.max_oplog_lag).is_some();
+        if has_limit { &mut self.problems } else { &mut self.warnings }.extend_from_slice(&self.alarms);
         (self.backup_age_seconds, self.oplog_lag_seconds) = (age, lag);
     }
 }

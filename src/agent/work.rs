@@ -97,7 +97,7 @@ impl Work {
     pub async fn fix_point(&mut self, repository: &Repository, context: &Context) -> Result<()> {
         let (true, Self::Restore(options)) = (self.restores_latest(), self) else { return Ok(()) };
         options.validate()?;
-        let state = State::open(&repository.storage, Wanted::Latest, &options.selection, context).await?;
+        let state = State::open(&repository.storage, Wanted::default(), &options.selection, context).await?;
         match (state.point(), &mut options.deleted_between) {
             (Some(point), Some((_, to))) => *to = Moment::At(point),
             (Some(point), None) => options.to = Some(Moment::At(point)),

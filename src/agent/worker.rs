@@ -5,15 +5,13 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tidemark_coord::{Assignment, Done, Fitness, Plan, Proposal, Spec, Task};
-use tidemark_pipeline::backup::{BackupPlan, BackupSettings, Resources, SetBackup, next_epoch, publish};
-use tidemark_pipeline::follow::{FollowSettings, follow_set};
+use tidemark_pipeline::backup::{BackupPlan, Resources, SetBackup, next_epoch, publish};
+use tidemark_pipeline::follow::follow_set;
 use tokio::sync::Notify;
 
 use super::sets::Sets;
 use super::work::{Work, decode, encode, finding};
-use crate::{
-    BackupId, BackupReport, Context, Deployment, Error, ErrorKind, FollowOptions, Point, Repository, Result,
-};
+use crate::{BackupId, Context, Deployment, Error, ErrorKind, FollowOptions, Point, Repository, Result};
 
 /// What every holder of a backup's sets is told.
 #[derive(Serialize, Deserialize)]
@@ -86,9 +84,9 @@ impl Worker {
             return Err(Error::usage(format!("a {} has no replica sets to share out", spec.kind)));
         };
         let storage = &self.repository.storage;
-        let settings = BackupSettings { selection: options.selection, consistency: options.consistency };
-        let (mut plan, mut epoch_base) =
-            (BackupPlan::make(&self.deployment.source, &settings, context).await?, 0);
+        let (mut plan, _) =
+            BackupPlan::make(storage, &self.deployment.source, &options.settings()?, context).await?;
+        let mut epoch_base = 0;
         if options.resume {
             plan = plan.unfinished_like(storage).await?;
             epoch_base = next_epoch(storage, &plan.id).await?;
@@ -148,7 +146,7 @@ impl Worker {
     async fn publish(&self, briefing: &Briefing, point: Point, receipts: &[String]) -> Result<Done> {
         match publish(&self.repository.storage, &briefing.plan, point, receipts).await {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => self.published(&briefing.plan.id).await,
-            manifest => finding(&BackupReport::of(&manifest?)).map(Done::Found),
+            manifest => finding(&self.repository.report_of(&manifest?).await?).map(Done::Found),
         }
     }
 
@@ -163,11 +161,12 @@ impl Worker {
     }
 
     async fn published(&self, id: &BackupId) -> Result<Done> {
-        finding(&BackupReport::of(&self.repository.storage.manifest(id).await?)).map(Done::Found)
+        let manifest = self.repository.storage.manifest(id).await?;
+        finding(&self.repository.report_of(&manifest).await?).map(Done::Found)
     }
 
     async fn follow(&self, set: &str, options: FollowOptions, context: &Context) -> Result<Done> {
-        let settings = FollowSettings { selection: options.selection, interval: options.interval };
+        let settings = options.settings();
         context.phase("saving the oplog", 0);
         follow_set(&self.repository.storage, &self.deployment.source, set, &settings, context).await?;
         Ok(Done::Nothing)

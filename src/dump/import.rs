@@ -1,7 +1,8 @@
 use serde::{Deserialize, Serialize};
 use tidemark_pipeline::dump::{ImportSettings, import};
 
-use crate::{BackupReport, Context, ImportSource, Repository, Result, Selection};
+use crate::backup::checked_label;
+use crate::{BackupReport, Context, Error, ImportSource, Repository, Result, Selection};
 
 /// What [`Repository::import`] takes from a dump.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -12,6 +13,10 @@ pub struct ImportOptions {
     pub selection: Selection,
     /// Leave out the oplog of a dump that was made with `--oplog`. The backup then has no point.
     pub ignore_oplog: bool,
+    /// When the dump was made. The default is the end of its oplog, or else the time of the import.
+    pub taken: Option<jiff::Timestamp>,
+    /// A note that listings show. A prune counts the imports of each label apart.
+    pub label: Option<String>,
 }
 
 impl Repository {
@@ -25,8 +30,17 @@ impl Repository {
         options: &ImportOptions,
         context: &Context,
     ) -> Result<BackupReport> {
-        let settings =
-            ImportSettings { selection: options.selection.clone(), ignore_oplog: options.ignore_oplog };
-        Ok(BackupReport::of(&import(&self.storage, source, &settings, context).await?))
+        if let Some(taken) = options.taken.filter(|&taken| taken > jiff::Timestamp::now()) {
+            return Err(Error::usage(format!(
+                "a dump cannot have been taken at {taken}, which is in the future"
+            )));
+        }
+        let settings = ImportSettings {
+            selection: options.selection.clone(),
+            ignore_oplog: options.ignore_oplog,
+            taken: options.taken,
+            note: checked_label(options.label.as_deref())?,
+        };
+        self.report_of(&import(&self.storage, source, &settings, context).await?).await
     }
 }

@@ -9,6 +9,9 @@ use crate::{BackupId, BackupReport, Context, Moment, Repository, Result};
 #[serde(default)]
 #[non_exhaustive]
 pub struct CompactOptions {
+    /// The name of the deployment, where the repository holds several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
     /// The backup to start from. The default is the newest that reaches the point.
     pub backup: Option<BackupId>,
     /// The new backup's point. The default is the latest that can be restored.
@@ -22,6 +25,6 @@ impl Repository {
     /// If the backup that it would start from is at that point already, it reports that one.
     pub async fn compact(&self, options: &CompactOptions, context: &Context) -> Result<BackupReport> {
         let wanted = Wanted::new(options.backup.clone(), Some(options.to.unwrap_or(Moment::Latest)));
-        Ok(BackupReport::of(&compact(&self.storage, &wanted, context).await?))
+        self.report_of(&compact(&self.storage, &wanted.of(options.deployment.clone()), context).await?).await
     }
 }

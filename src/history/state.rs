@@ -13,12 +13,21 @@ use crate::{BackupId, Context, Error, ErrorKind, Moment, Namespace, Point, Repos
 #[serde(default)]
 #[non_exhaustive]
 pub struct StateOptions {
+    /// The name of the deployment, where the repository holds several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
     /// The backup to start from; without `to`, at its own point.
     pub backup: Option<BackupId>,
     /// The point.
     pub to: Option<Moment>,
     /// The collections that will be read. The oplog of other databases then costs less.
     pub selection: Selection,
+}
+
+impl StateOptions {
+    pub(crate) fn wanted(&self) -> Wanted {
+        Wanted::new(self.backup.clone(), self.to).of(self.deployment.clone())
+    }
 }
 
 /// The collections as they were at one point. While it or one of its streams lives, a prune leaves
@@ -49,8 +58,7 @@ impl Repository {
     /// # }
     /// ```
     pub async fn state(&self, options: &StateOptions, context: &Context) -> Result<State> {
-        let StateOptions { backup, to, selection } = options.clone();
-        let wanted = Wanted::new(backup, to);
+        let (wanted, selection) = (options.wanted(), options.selection.clone());
         let folded =
             tidemark_pipeline::state::State::open(&self.storage, wanted, &selection, context).await?;
         Ok(State { folded, selection, context: context.clone() })
@@ -58,6 +66,16 @@ impl Repository {
 }
 
 impl State {
+    /// The name of the deployment that it is a state of.
+    pub fn deployment(&self) -> &str {
+        self.folded.deployment()
+    }
+
+    /// The backup that it starts from.
+    pub fn backup(&self) -> &BackupId {
+        &self.folded.manifest().id
+    }
+
     /// `None` for a backup that is not of one moment.
     pub fn point(&self) -> Option<Point> {
         self.folded.point()

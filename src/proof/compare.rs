@@ -11,6 +11,8 @@ use crate::{BackupId, Context, Deployment, Difference, Point, Repository, Result
 pub struct Comparison {
     /// Whether it does not.
     pub ok: bool,
+    /// The name of the deployment that the state is of.
+    pub deployment: String,
     /// The backup that the state starts from.
     pub backup: BackupId,
     /// The state's moment; `None` if that backup has no point.
@@ -35,8 +37,9 @@ impl Repository {
         options: &VerifyOptions,
         context: &Context,
     ) -> Result<Comparison> {
-        let VerifyOptions { backup, to, selection, ignore_expiry, at_point } = options;
-        let state = State::open(&self.storage, Wanted::new(backup.clone(), *to), selection, context).await?;
+        let VerifyOptions { deployment: name, backup, to, selection, ignore_expiry, at_point } = options;
+        let wanted = Wanted::new(backup.clone(), *to).of(name.clone());
+        let state = State::open(&self.storage, wanted, selection, context).await?;
         let connection = &deployment.connection;
         let comparer =
             Comparer { state: &state, connection, selection, ignore_expiry: *ignore_expiry, context };
@@ -47,6 +50,7 @@ impl Repository {
             context.interruptible(compare).await?;
         Ok(Comparison {
             ok: differences.is_empty(),
+            deployment: state.deployment().into(),
             backup: state.manifest().id.clone(),
             point: state.point(),
             collections,

@@ -21,9 +21,17 @@ impl Repository {
         context.interruptible(self.storage.prune(options, context)).await
     }
 
-    /// Deletes a backup for good, unless it is pinned. A later prune frees its space.
+    /// Deletes a backup for good. A later prune frees its space.
+    ///
+    /// It is refused if the backup is pinned, or if no other takes its place. That one is read back first.
     pub async fn delete(&self, id: &BackupId, context: &Context) -> Result<DeleteReport> {
-        let lost = context.interruptible(self.storage.delete(id)).await?;
+        let lost = context.interruptible(self.storage.delete(id, false, context)).await?;
+        Ok(DeleteReport { removed: vec![id.clone()], lost })
+    }
+
+    /// As [`delete`](Self::delete), even if it is the last good backup or an unfinished restore needs it.
+    pub async fn delete_even_if_last(&self, id: &BackupId, context: &Context) -> Result<DeleteReport> {
+        let lost = context.interruptible(self.storage.delete(id, true, context)).await?;
         Ok(DeleteReport { removed: vec![id.clone()], lost })
     }
 

@@ -14,6 +14,9 @@ use crate::{
 #[serde(default)]
 #[non_exhaustive]
 pub struct VerifyOptions {
+    /// The name of the deployment to compare, where the repository holds several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
     /// Only this backup, without the saved oplog.
     pub backup: Option<BackupId>,
     /// The point to compare. The default is the backup's, or else the latest.

@@ -3,32 +3,39 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
-use tidemark_model::{Break, Error, ErrorKind, Point, Result};
+use tidemark_model::{Break, Error, ErrorKind, OpTime, Point, Result};
 
 use crate::format::keys::{self, Key};
 use crate::format::object;
 use crate::outcome::Outcome;
 use crate::repository::{Listed, damage, each};
-use crate::{BackupId, BackupSummary, Check, CheckKind, LastCheck, Repository};
+use crate::segments::Track;
+use crate::{BackupId, BackupSummary, Check, CheckKind, DeploymentRecord, Group, LastCheck, Repository};
 
 /// A new index is written once this many records are not in the last one.
 const UNINDEXED_MAX: usize = 8;
+/// An index by an older release lacks the fields that that release does not know, and is not used.
+const INDEX_VERSION: u32 = 2;
 
 /// A copy of the catalog's records. Only what a listing confirms is taken from it.
 #[derive(Default, Serialize, Deserialize)]
 struct Index {
+    #[serde(default)]
+    version: u32,
     records: Vec<Record>,
     last_checks: Vec<Checked>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Record {
     key: String,
     /// The object's length, which shows the one replacement there is: see `copy`.
     bytes: u64,
-    /// Neither is set for a check or an abandoned backup.
+    /// None of these is set for a check or an abandoned backup.
     backup: Option<BackupSummary>,
     oplog_break: Option<Break>,
+    deployment: Option<DeploymentRecord>,
+    group: Option<Group>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -44,6 +51,10 @@ pub(crate) struct Checked {
 pub(crate) struct Catalog {
     /// Deleted ones too, until their data is gone.
     pub published: BTreeMap<BackupId, BackupSummary>,
+    /// When each of those was written, by the store's clock.
+    pub stored: BTreeMap<BackupId, jiff::Timestamp>,
+    /// Published and not deleted, with an outcome that is damaged or missing; and what each was, if known.
+    pub lost: BTreeMap<BackupId, Option<BackupSummary>>,
     pub abandoned: BTreeSet<BackupId>,
     /// When each tombstone was written, by the store's clock.
     pub deleted: BTreeMap<BackupId, jiff::Timestamp>,
@@ -52,6 +63,12 @@ pub(crate) struct Catalog {
     /// By group.
     pub breaks: HashMap<String, Vec<Break>>,
     pub trims: HashMap<String, Point>,
+    /// By token, the newest record of each and its serial.
+    pub deployments: BTreeMap<String, (u64, DeploymentRecord)>,
+    /// By token.
+    pub groups: BTreeMap<String, Group>,
+    /// The entries through which oplog was once saved, and is not trimmed.
+    pub seen: BTreeMap<Track, BTreeSet<OpTime>>,
     pub last_checks: BTreeMap<(BackupId, CheckKind), Checked>,
     pub unreadable: Vec<(Key, Error)>,
 }
@@ -61,13 +78,17 @@ impl Catalog {
     pub fn is_trimmed(&self, group: &str, point: Point) -> bool {
         self.trims.get(group).is_some_and(|&through| point <= through)
     }
+
+    /// Takes in the result of a check, whether or not it could be recorded.
+    pub fn set_verified(&mut self, backup: &BackupId, ok: bool) {
+        let (kind, last) = (CheckKind::Verify, LastCheck { at: jiff::Timestamp::now(), ok, seconds: 0.0 });
+        let key =
+            self.last_checks.get(&(backup.clone(), kind)).map(|old| old.key.clone()).unwrap_or_default();
+        self.last_checks.insert((backup.clone(), kind), Checked { backup: backup.clone(), kind, key, last });
+    }
 }
 
 impl Repository {
-    pub(crate) async fn catalog(&self) -> Result<Catalog> {
-        self.catalog_of(&self.list(keys::CATALOG).await?).await
-    }
-
     /// The catalog that a listing shows. Other objects in it are ignored.
     pub(crate) async fn catalog_of(&self, listed: &[Listed]) -> Result<Catalog> {
         let mut catalog = Catalog { pins: pins(listed), ..Catalog::default() };
@@ -78,6 +99,7 @@ impl Repository {
             match (key, records.remove(&info.key)) {
                 (Key::Outcome(id), Some(Record { backup: Some(summary), .. })) => {
                     catalog.published.insert(id.clone(), summary);
+                    catalog.stored.insert(id.clone(), info.modified);
                 }
                 (Key::Outcome(id), Some(_)) => drop(catalog.abandoned.insert(id.clone())),
                 (Key::Tombstone(id), _) => drop(catalog.deleted.insert(id.clone(), info.modified)),
@@ -91,12 +113,50 @@ impl Repository {
                     let newest = catalog.trims.entry(group.clone()).or_default();
                     *newest = (*through).max(*newest);
                 }
+                (Key::Deployment { token, serial }, Some(Record { deployment: Some(record), .. }))
+                    if catalog.deployments.get(token).is_none_or(|(newest, _)| newest < serial) =>
+                {
+                    catalog.deployments.insert(token.clone(), (*serial, record));
+                }
+                (Key::Group(token), Some(Record { group: Some(group), .. })) => {
+                    catalog.groups.insert(token.clone(), group);
+                }
                 _ => (),
             }
         }
+        self.add_seen(listed, &mut catalog).await?;
         let by_backup = |checked: Checked| ((checked.backup.clone(), checked.kind), checked);
         catalog.last_checks = index.last_checks.into_iter().map(by_backup).collect();
         Ok(catalog)
+    }
+
+    /// Adds what was once stored, and so finds the backups whose outcome is lost.
+    async fn add_seen(&self, listed: &[Listed], catalog: &mut Catalog) -> Result<()> {
+        for (key, _) in &catalog.unreadable {
+            if let Key::Outcome(id) = key {
+                catalog.lost.insert(id.clone(), None);
+            }
+        }
+        for Listed { key, .. } in listed {
+            match key {
+                Key::SeenOplog { group, set, through } if !catalog.is_trimmed(group, through.point) => {
+                    let track = Track { group: group.clone(), set: set.clone() };
+                    catalog.seen.entry(track).or_default().insert(*through);
+                }
+                Key::SeenBackup(id)
+                    if !catalog.published.contains_key(id) && !catalog.deleted.contains_key(id) =>
+                {
+                    let summary = match self.read(key).await {
+                        Err(error) if error.kind() == ErrorKind::Damaged => None,
+                        read => read?,
+                    };
+                    catalog.lost.insert(id.clone(), summary);
+                }
+                _ => (),
+            }
+        }
+        catalog.lost.retain(|id, _| !catalog.deleted.contains_key(id));
+        Ok(())
     }
 
     /// Writes a new index if the last has fallen behind. Nothing depends on its success.
@@ -132,7 +192,9 @@ impl Repository {
         if let Some(newest) = listed.iter().rfind(|object| matches!(object.key, Key::Index(_))) {
             match self.read(&newest.key).await {
                 Err(error) if error.kind() == ErrorKind::Damaged => (),
-                read => old = read?.unwrap_or_default(),
+                read => {
+                    old = read?.filter(|index: &Index| index.version == INDEX_VERSION).unwrap_or_default()
+                }
             }
         }
         let mut known: HashMap<_, _> =
@@ -164,12 +226,12 @@ impl Repository {
         checks.sort_by(|a, b| (&a.backup, a.kind, b.last.at).cmp(&(&b.backup, b.kind, a.last.at)));
         checks.dedup_by(|a, b| (&a.backup, a.kind) == (&b.backup, b.kind));
         let unindexed = records.len() - indexed;
-        Ok((Index { records, last_checks: checks }, unindexed))
+        Ok((Index { version: INDEX_VERSION, records, last_checks: checks }, unindexed))
     }
 
     async fn read_record(&self, Listed { key, info }: &Listed) -> Result<Option<(Record, Vec<Checked>)>> {
         let Some(document) = self.read_document(key).await? else { return Ok(None) };
-        let mut record = Record { key: info.key.clone(), bytes: info.bytes, backup: None, oplog_break: None };
+        let mut record = Record { key: info.key.clone(), bytes: info.bytes, ..Record::default() };
         let (mut checks, named) = (Vec::new(), |error| damage(key, error));
         match key {
             Key::Outcome(_) => {
@@ -177,6 +239,8 @@ impl Repository {
                 record.backup = outcome.published.map(|published| published.summary);
             }
             Key::Break { .. } => record.oplog_break = Some(object::from_bson(&document).map_err(named)?),
+            Key::Deployment { .. } => record.deployment = Some(object::from_bson(&document).map_err(named)?),
+            Key::Group(_) => record.group = Some(object::from_bson(&document).map_err(named)?),
             _ => {
                 let Check { kind, at, seconds, passed, failed, .. } =
                     object::from_bson(&document).map_err(named)?;
@@ -206,5 +270,8 @@ pub(crate) fn pins(listed: &[Listed]) -> BTreeMap<BackupId, (u64, bool)> {
 
 /// Whether the object says more than its key does.
 fn is_indexed(key: &Key) -> bool {
-    matches!(key, Key::Outcome(_) | Key::Break { .. } | Key::Check(_))
+    matches!(
+        key,
+        Key::Outcome(_) | Key::Break { .. } | Key::Check(_) | Key::Deployment { .. } | Key::Group(_)
+    )
 }

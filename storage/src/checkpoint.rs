@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Serialize};
-use tidemark_model::Result;
+use tidemark_model::{ErrorKind, Result};
 
 use crate::format::keys::{self, Key};
 use crate::format::object;
@@ -84,6 +84,24 @@ impl Repository {
 
     pub async fn restore_record<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         Ok(self.load(self.slot(None, name)).await?.map(|checkpoint| checkpoint.value))
+    }
+
+    /// The backups that unfinished restores would go on from.
+    pub(crate) async fn resumable_backups(&self) -> Result<BTreeSet<BackupId>> {
+        #[derive(Deserialize)]
+        struct Restoring {
+            backup: BackupId,
+        }
+        let listed = self.list(keys::RESTORES).await?;
+        let slots: BTreeSet<_> =
+            listed.into_iter().filter_map(|object| Some(Slot::of(object.key)?.0)).collect();
+        let read = each(slots.into_iter().collect(), |slot| async move {
+            match self.load::<Restoring>(slot).await {
+                Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
+                read => read,
+            }
+        });
+        Ok(read.await?.into_iter().flatten().map(|record| record.value.backup).collect())
     }
 
     pub async fn remove_restore_record(&self, name: &str) -> Result<()> {

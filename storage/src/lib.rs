@@ -10,6 +10,8 @@ mod buffers;
 mod catalog;
 mod checkpoint;
 mod checks;
+mod deployments;
+mod descent;
 pub mod format;
 mod frames;
 mod id;
@@ -18,6 +20,7 @@ mod open;
 mod outcome;
 mod passwords;
 mod repository;
+mod seen;
 mod segments;
 mod store;
 mod summary;
@@ -28,6 +31,8 @@ mod workers;
 pub use activity::Activity;
 pub use background::settle;
 pub use checks::{Check, CheckKind, LastCheck};
+pub use deployments::{DeploymentRecord, check_deployment_name};
+pub use descent::{Enrolled, Oplogs, Recognition, Server};
 pub use format::cipher::SpillKey;
 pub use frames::{FrameRef, FrameWriter, PendingFrame};
 pub use id::BackupId;
@@ -43,8 +48,8 @@ pub use store::CloudStore;
 #[cfg(feature = "s3")]
 pub use store::S3Store;
 pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, open_store};
-pub use summary::{BackupSummary, SetSummary};
-pub use timeline::{Plan, Range, Timeline, Wanted};
+pub use summary::{BackupSummary, SetSummary, point_at};
+pub use timeline::{Plan, Protection, Range, Timeline, Unsaved, Wanted};
 pub use upkeep::{
     CopyReport, Inspection, Inspector, LockedObject, Period, Problem, PruneOptions, PruneReport,
     RepairReport, Verdict, Verified,

@@ -45,20 +45,23 @@ pub enum Origin {
     Import,
 }
 
-/// Backups and oplog belong together only within one group.
+/// One selection of one deployment: what a backup or a stretch of oplog was taken of.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Group {
-    /// An id that the deployment keeps for life, in hex.
+    /// The id of a line of history, in hex.
     pub deployment: String,
     pub selection: Selection,
 }
 
 impl Group {
-    /// The same group, with one spelling for "everything".
+    /// With one spelling for "everything".
+    pub fn of(deployment: &str, selection: &Selection) -> Self {
+        let selection = if selection.is_everything() { Selection::default() } else { selection.clone() };
+        Self { deployment: deployment.into(), selection }
+    }
+
     pub(crate) fn canonical(&self) -> Self {
-        let selection =
-            if self.selection.is_everything() { Selection::default() } else { self.selection.clone() };
-        Self { deployment: self.deployment.clone(), selection }
+        Self::of(&self.deployment, &self.selection)
     }
 
     /// What stands for the group in keys.
@@ -81,6 +84,12 @@ pub struct Manifest {
     pub server_version: String,
     pub started: jiff::Timestamp,
     pub finished: jiff::Timestamp,
+    /// When the data was read, by the server's clock, where no point says it; or an import's date.
+    pub taken: Option<jiff::Timestamp>,
+    /// For a backup with no point, where it stands among the states of its deployment.
+    pub order: Option<Point>,
+    /// What the user gave as `--label`.
+    pub note: Option<String>,
     /// One for each replica set that was read directly; one in all for a read through mongos.
     pub sets: Vec<SetCopy>,
     /// What could not be saved, in words for the user.

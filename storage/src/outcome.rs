@@ -54,7 +54,8 @@ impl Repository {
             |object: &Listed| matches!(object.key, Key::Pack { .. }) && !named.contains(&*object.info.key);
         let spare = data.into_iter().flatten().filter(is_spare);
         let useless = checkpoints.into_iter().flatten().chain(spare).map(|object| object.key).collect();
-        self.tidy(useless).await;
+        let summary = manifest.summary();
+        tokio::join!(self.tidy(useless), self.note_backup(&summary));
         Ok(())
     }
 

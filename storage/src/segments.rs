@@ -53,14 +53,19 @@ impl Track {
         format!("{}{}/{}/", keys::OPLOG, self.group, self.set)
     }
 
+    pub fn seen(&self, through: OpTime) -> Key {
+        Key::SeenOplog { group: self.group.clone(), set: self.set.clone(), through }
+    }
+
     pub fn segment(&self, span: OplogSpan) -> Key {
         Key::Segment { group: self.group.clone(), set: self.set.clone(), span }
     }
 }
 
 /// Whether oplog that ends at `last` goes on, with no gap, in a stretch that begins after `after`.
+/// Terms only rise within one history.
 pub(crate) fn joins(last: OpTime, after: OpTime) -> bool {
-    after.point < last.point || after == last
+    (after.point < last.point && after.term <= last.term) || after == last
 }
 
 /// A frame of a segment, still encoded.
@@ -89,7 +94,7 @@ impl Repository {
         }
         let track = Track::new(&self.secrets, group, set);
         let folder = track.folder();
-        let follows_ours = self.written().segments.get(&folder).is_some_and(|&last| joins(last, span.after));
+        let follows_ours = self.written().segments.get(&folder) == Some(&span.after);
         if !follows_ours {
             // A gap that is marked when it comes about is never taken for a lost segment.
             let leads_here = |earlier: SegmentRef| {

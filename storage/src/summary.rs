@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{OplogSpan, Point, Purpose};
 
-use crate::{BackupId, Consistency, Group, Layout, Manifest, Origin};
+use crate::{BackupId, Consistency, Group, Layout, Manifest, Origin, SetRole};
 
 /// The head of a [`Manifest`], and its totals.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,12 @@ pub struct BackupSummary {
     pub server_version: String,
     pub started: jiff::Timestamp,
     pub finished: jiff::Timestamp,
+    pub taken: Option<jiff::Timestamp>,
+    pub order: Option<Point>,
+    pub note: Option<String>,
+    /// Whether it holds a user or a role of the deployment's.
+    #[serde(default)]
+    pub has_users: bool,
     /// Users' collections and views.
     pub collections: u64,
     /// Users' documents as they were copied, before the oplog and ownership are applied.
@@ -58,6 +64,12 @@ impl Manifest {
             server_version: self.server_version.clone(),
             started: self.started,
             finished: self.finished,
+            taken: self.taken,
+            order: self.order,
+            note: self.note.clone(),
+            has_users: (self.sets.iter().filter(|set| set.role != SetRole::Shard))
+                .flat_map(|set| &set.collections)
+                .any(|copy| copy.spec.purpose() == Purpose::Auth && !copy.frames.is_empty()),
             collections: data.map(|copy| &copy.spec.namespace).collect::<BTreeSet<_>>().len() as u64,
             documents: frames.clone().map(|frame| frame.documents).sum(),
             bytes: frames.map(|frame| frame.bytes).sum(),
@@ -70,7 +82,17 @@ impl Manifest {
 impl BackupSummary {
     /// When the data was as the backup has it, to the second if it has a point.
     pub fn time(&self) -> jiff::Timestamp {
-        self.point.map_or(self.started, time_of)
+        self.taken.or(self.point.map(time_of)).unwrap_or(self.started)
+    }
+
+    /// Where it stands among the states of its deployment.
+    pub fn position(&self) -> Point {
+        self.point.or(self.order).unwrap_or_else(|| point_at(self.time()))
+    }
+
+    /// Sorts backups, oldest first. The client's clock only breaks ties.
+    pub(crate) fn rank(&self) -> (Point, jiff::Timestamp, &BackupId) {
+        (self.position(), self.started, &self.id)
     }
 
     /// The point through which its own oplog is settled on every replica set.
@@ -86,4 +108,9 @@ impl BackupSummary {
 
 pub(crate) fn time_of(point: Point) -> jiff::Timestamp {
     jiff::Timestamp::UNIX_EPOCH + jiff::SignedDuration::from_secs(point.seconds().into())
+}
+
+/// The start of the second of `time`.
+pub fn point_at(time: jiff::Timestamp) -> Point {
+    Point::new(time.as_second().clamp(0, u32::MAX.into()) as u32, 0)
 }

@@ -72,7 +72,7 @@ async fn spilled(cli: &Cli, password: Option<&str>) -> Vec<u8> {
     let folder = cli.folder().canonicalize().unwrap().join("scratch");
     std::fs::create_dir(&folder).unwrap();
     let context = Context::default().with_memory(1 << 20).with_temp_dir(&folder);
-    let _state = State::open(&repository, Wanted::Latest, &Selection::default(), &context).await.unwrap();
+    let _state = State::open(&repository, Wanted::default(), &Selection::default(), &context).await.unwrap();
     // The files have no names, so they are found among this process's own descriptors.
     let descriptors = Path::new("/proc/self/fd").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let ours = descriptors.filter(|path| path.read_link().is_ok_and(|file| file.starts_with(&folder)));

@@ -30,7 +30,7 @@ async fn rights_are_checked_first_and_their_fix_is_named() {
         run.stdout,
         run.stderr
     );
-    assert_eq!(Contents::saved(&fallback, Wanted::Latest, &["shop"]).await.unwrap(), served);
+    assert_eq!(Contents::saved(&fallback, Wanted::default(), &["shop"]).await.unwrap(), served);
 
     let direct = cli().env("TIDEMARK_SHARD_PASSWORD", "two");
     let roles = ["backup", "directShardOperations"];
@@ -54,7 +54,7 @@ async fn rights_are_checked_first_and_their_fix_is_named() {
     cluster.insert("shop.orders", (300..320).map(|n| bson::rawdoc! { "_id": n })).await;
     direct.json(&["follow", "--uri", &uri, "--shard-user", "local", "--once"]).await;
     let later = Contents::served(&cluster, None, &["shop"]).await;
-    let mut saved = Contents::saved(&direct, Wanted::Latest, &[]).await.unwrap();
+    let mut saved = Contents::saved(&direct, Wanted::default(), &[]).await.unwrap();
     // The cluster's users, and none of the shards' own.
     assert_eq!(saved.0.remove("admin.system.users").unwrap().len(), 2);
     saved.0.remove("admin.system.roles");
@@ -81,5 +81,5 @@ async fn rights_are_checked_first_and_their_fix_is_named() {
     let cut_off = cli().env("TIDEMARK_SHARD_PASSWORD", "two");
     let backup = cut_off.json(&["backup", "--uri", &uri, "--shard-user", "local", "--include", "shop"]).await;
     assert_eq!(backup["consistency"], "snapshot");
-    assert_eq!(Contents::saved(&cut_off, Wanted::Latest, &["shop"]).await.unwrap(), later);
+    assert_eq!(Contents::saved(&cut_off, Wanted::default(), &["shop"]).await.unwrap(), later);
 }

@@ -61,7 +61,7 @@ async fn no_point_gives_a_fragment() {
         }
     }
     assert_eq!(
-        Contents::saved(&cli, Wanted::Latest, &[]).await.unwrap(),
+        Contents::saved(&cli, Wanted::default(), &[]).await.unwrap(),
         Contents::served(&cluster, None, &[]).await
     );
     a_stuck_drop_is_waited_out(&cluster, &cli).await;
@@ -230,7 +230,7 @@ async fn a_stuck_drop_is_waited_out(cluster: &Deployment, cli: &Cli) {
     let meanwhile = async {
         wait_until("the drop to begin", || async { routing_entry(cluster, "stuck.a").await.is_none() }).await;
         cli.json(&["follow", "--uri", cluster.uri(), "--once"]).await;
-        assert_eq!(Contents::saved(cli, Wanted::Latest, &["stuck"]).await.unwrap(), whole);
+        assert_eq!(Contents::saved(cli, Wanted::default(), &["stuck"]).await.unwrap(), whole);
 
         let (own, began) = (self::cli(), cluster.now().await);
         let mut backup = own.spawn(&["backup", "--uri", cluster.uri(), "--include", "stuck", "--json"]);

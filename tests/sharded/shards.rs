@@ -94,7 +94,7 @@ async fn config_servers_hold_data(cluster: &Deployment) {
         .await;
     cli.json(&["follow", "--uri", cluster.uri(), "--once"]).await;
     let served = Contents::served(cluster, None, &[]).await;
-    assert_eq!(Contents::saved(&cli, Wanted::Latest, &[]).await.unwrap(), served);
+    assert_eq!(Contents::saved(&cli, Wanted::default(), &[]).await.unwrap(), served);
 
     cli.json(&["restore", "--uri", cluster.uri(), "--drop", "--yes"]).await;
     assert_eq!(Contents::served(cluster, None, &[]).await, served);

@@ -45,7 +45,7 @@ impl Contents {
     }
 
     pub async fn saved_at(cli: &Cli, at: Timestamp, include: &[&str]) -> Result<Self> {
-        Self::saved(cli, Wanted::Point(at.into()), include).await
+        Self::saved(cli, Wanted::at(at.into()), include).await
     }
 
     /// What the router gives for `include`, now or `at` a point.

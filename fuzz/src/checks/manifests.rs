@@ -44,6 +44,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         server_version: "8.0.0".into(),
         started: Default::default(),
         finished: Default::default(),
+        taken: None,
+        order: None,
+        note: None,
         sets: vec![SetCopy {
             name: "a".into(),
             role: SetRole::Shard,

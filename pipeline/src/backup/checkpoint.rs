@@ -116,6 +116,9 @@ pub async fn publish(
         server_version: plan.server_version.clone(),
         started: plan.started,
         finished: jiff::Timestamp::now(),
+        taken: plan.taken,
+        order: plan.order,
+        note: plan.note.clone(),
         sets: Vec::new(),
         omissions: Vec::new(),
     };

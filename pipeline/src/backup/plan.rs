@@ -2,8 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::{Source, SourceSet, Topology, catalog};
-use tidemark_model::{Context, Error, ErrorKind, Result, Selection, is_server_database};
-use tidemark_storage::{BackupId, Consistency, Group, Layout, Repository};
+use tidemark_model::{Context, Error, ErrorKind, Point, Result, Selection, is_server_database};
+use tidemark_storage::{BackupId, Consistency, Enrolled, Group, Layout, Repository, Timeline};
+
+use crate::identity::{Asked, enrol, warn_of_name};
 
 use super::listing;
 
@@ -11,6 +13,9 @@ const CHECKPOINT_NAME: &str = "plan";
 
 #[derive(Clone, Debug, Default)]
 pub struct BackupSettings {
+    /// The name for a deployment that the repository does not know yet.
+    pub deployment: Option<String>,
+    pub note: Option<String>,
     pub selection: Selection,
     /// `None` takes the strongest that the deployment and the user's rights allow.
     pub consistency: Option<Consistency>,
@@ -26,20 +31,42 @@ pub struct BackupPlan {
     pub consistency: Consistency,
     pub server_version: String,
     pub started: jiff::Timestamp,
+    /// As in the manifest.
+    pub taken: Option<jiff::Timestamp>,
+    pub order: Option<Point>,
+    pub note: Option<String>,
     /// The config servers come first. Without the oplog there is one set, even through mongos.
     pub sets: Vec<String>,
 }
 
 impl BackupPlan {
-    pub async fn make(source: &Source, settings: &BackupSettings, context: &Context) -> Result<Self> {
+    /// Also returns what the repository held before.
+    pub async fn make(
+        repository: &Repository,
+        source: &Source,
+        settings: &BackupSettings,
+        context: &Context,
+    ) -> Result<(Self, Timeline)> {
         let (connection, started) = (source.connection(), jiff::Timestamp::now());
         let backoff = connection.backoff();
         let selection = settings.selection.clone();
         backoff.retry(|| require_readable(source, &selection)).await?;
         let (consistency, sets) = choose_consistency(source, settings.consistency, context).await?;
-        Ok(Self {
+        let asked = match consistency {
+            Consistency::Oplog => Asked::for_oplog(&sets),
+            _ => Asked::if_possible(source),
+        };
+        let name = settings.deployment.as_deref();
+        let (enrolled, identity) = backoff.retry(|| enrol(repository, source, &asked, name, context)).await?;
+        warn_of_name(&enrolled, name, context);
+        let (mut taken, mut order) = (None, None);
+        if consistency == Consistency::None {
+            let time = jiff::Timestamp::from_millisecond(identity.time.timestamp_millis()).unwrap_or(started);
+            (taken, order) = (Some(time), Some(backoff.retry(|| position(source, time, &enrolled)).await?));
+        }
+        let plan = Self {
             id: BackupId::generate(),
-            group: Group { deployment: backoff.retry(|| source.deployment_id()).await?, selection },
+            group: Group { deployment: enrolled.deployment.id, selection },
             label: connection.label().to_owned(),
             layout: match connection.layout() {
                 Topology::Standalone => Layout::Standalone,
@@ -49,8 +76,12 @@ impl BackupPlan {
             consistency,
             server_version: connection.version().to_string(),
             started,
+            taken,
+            order,
+            note: settings.note.clone(),
             sets: sets.into_iter().map(|set| set.name).collect(),
-        })
+        };
+        Ok((plan, enrolled.timeline))
     }
 
     /// The newest unfinished backup that was planned as this one is, to be continued in its place.
@@ -120,6 +151,14 @@ async fn require_readable(source: &Source, selection: &Selection) -> Result<()> 
         selection.require_matches(specs.iter().map(|spec| &spec.namespace))?;
     }
     Ok(())
+}
+
+/// Where a backup with no point stands. A standalone has only its clock, which can be set back.
+async fn position(source: &Source, time: jiff::Timestamp, enrolled: &Enrolled) -> Result<Point> {
+    if source.connection().layout() != Topology::Standalone {
+        return source.whole().members.now().await;
+    }
+    Ok(enrolled.timeline.position_after(&enrolled.deployment.id, time))
 }
 
 async fn choose_consistency(

@@ -32,6 +32,8 @@ pub enum Source {
 pub struct ImportSettings {
     pub selection: Selection,
     pub ignore_oplog: bool,
+    pub taken: Option<jiff::Timestamp>,
+    pub note: Option<String>,
 }
 
 impl Source {
@@ -139,6 +141,9 @@ async fn store(
         server_version: server_version.unwrap_or_else(|| "unknown".into()),
         started,
         finished: jiff::Timestamp::now(),
+        taken: settings.taken,
+        order: None,
+        note: settings.note.clone(),
         sets: vec![SetCopy { name: "dump".into(), role: SetRole::Whole, collections, oplog }],
         omissions,
     })

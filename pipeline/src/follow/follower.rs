@@ -1,67 +1,62 @@
-//! Saves one replica set's oplog in segments, across outages and gaps.
+//! Saves one replica set's oplog in segments, across outages, holes, gaps and forks.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tidemark_cluster::{Backoff, SetKind, Source, SourceSet, Tailed, Tailer};
-use tidemark_model::{Batch, Break, Context, Error, ErrorKind, OpTime, OplogSpan, Point, Result};
-use tidemark_oplog::Capture;
-use tidemark_storage::{Group, Repository};
+use tidemark_cluster::{Backoff, SetKind, Source, SourceSet, Tailed};
+use tidemark_model::{Context, Error, ErrorKind, OpTime, Point, Result, Selection};
+use tidemark_storage::{Group, Repository, Unsaved};
 use tokio::time::Instant;
 
-use super::{Followed, OPLOG_FRAME_BYTES};
+use super::stretch::Stretch;
+use super::{FollowSettings, Followed};
+use crate::identity::{Asked, enrol};
 
 /// An idle primary logs a no-op this often by itself.
 const SERVER_NO_OP_INTERVAL: Duration = Duration::from_secs(10);
+/// After this many intervals, the follower looks at the repository again for holes and forks.
+const REVIEW_INTERVALS: u32 = 30;
+const REVIEW_AFTER: (Duration, Duration) = (Duration::from_secs(10), Duration::from_secs(300));
 
 pub(super) struct Follower {
-    repository: Repository,
-    source: Source,
-    set: SourceSet,
-    group: Group,
-    until: Option<Point>,
-    context: Context,
-    followed: Followed,
+    pub repository: Repository,
+    pub source: Source,
+    pub set: SourceSet,
+    pub settings: FollowSettings,
+    pub until: Option<Point>,
+    pub segment_bytes: usize,
+    pub context: Context,
+    pub followed: Followed,
 }
 
-/// A stretch of oplog with no gap, and the part of it that is not saved yet.
-struct Stretch {
-    tailer: Tailer,
-    capture: Capture,
-    saved: OpTime,
-    frames: Vec<Batch>,
-    entries: Vec<u8>,
-    breaks: Vec<Break>,
+/// Why the saving of a stretch ended.
+enum Ended {
+    CaughtUp,
+    Filled,
+    ReviewIsDue,
+    /// The server lacks the stretch's last entry, and goes on from this one.
+    Gap(OpTime),
 }
 
-impl Stretch {
-    fn held_bytes(&self) -> usize {
-        self.entries.len() + self.frames.iter().map(Batch::document_bytes).sum::<usize>()
-    }
+/// What is known of the server's oplog in one deployment.
+#[derive(Default)]
+struct Tried {
+    /// The last entry that it lacked, and the one that it goes on from.
+    gap: Option<(OpTime, OpTime)>,
+    holes: BTreeSet<OpTime>,
+}
 
-    fn end_frame(&mut self) -> Result<()> {
-        if !self.entries.is_empty() {
-            self.frames.push(Batch::from_stream(std::mem::take(&mut self.entries))?);
-        }
-        Ok(())
+impl Tried {
+    fn is_left(&self, Unsaved { after, until }: &Unsaved) -> bool {
+        let is_there =
+            |(lacked, resumes): (OpTime, OpTime)| after.point > lacked.point && after.point >= resumes.point;
+        self.gap.is_none_or(is_there) && !(until.is_some() && self.holes.contains(after))
     }
 }
 
 impl Follower {
-    pub fn new(
-        repository: &Repository,
-        source: &Source,
-        set: SourceSet,
-        group: &Group,
-        until: Option<Point>,
-        context: &Context,
-    ) -> Self {
-        let (repository, source, group, context) =
-            (repository.clone(), source.clone(), group.clone(), context.clone());
-        Self { repository, source, set, group, until, context, followed: Followed::default() }
-    }
-
-    pub async fn run(mut self, interval: Duration, segment_bytes: usize) -> Result<Followed> {
-        match self.follow(interval, segment_bytes).await {
+    pub async fn run(mut self) -> Result<Followed> {
+        match self.follow().await {
             // Being stopped is how following ends, but catching up is not done until it has caught up.
             Err(error) if error.kind() == ErrorKind::Interrupted && self.until.is_none() => Ok(self.followed),
             outcome => outcome
@@ -70,32 +65,89 @@ impl Follower {
         }
     }
 
-    async fn follow(&mut self, interval: Duration, segment_bytes: usize) -> Result<()> {
+    async fn follow(&mut self) -> Result<()> {
         let context = self.context.clone();
-        let mut stretch = match context.interruptible(self.start_after(None)).await? {
-            Some(start) => self.stretch(start),
-            None => {
-                let now = async || self.set.members.pick_member().await?.capture_start().await;
-                self.stretch(context.interruptible(self.patience().retry(now)).await?)
-            }
-        };
-        let (mut due, mut backoff) = (Instant::now() + interval, self.patience());
+        let (mut tried, mut running, mut last_group) = (Tried::default(), None::<Stretch>, None);
         loop {
-            let tailed = context.interruptible(self.read(&mut stretch)).await;
-            let is_caught_up = self.until.is_some_and(|until| stretch.capture.span().settled.point >= until);
+            let (group, unsaved, served) =
+                context.interruptible(self.patience().retry(|| self.review())).await?;
+            if last_group.replace(group.clone()).is_some_and(|last| last != group) {
+                (tried, running) = (Tried::default(), None);
+            }
+            let next = unsaved.into_iter().find(|next| tried.is_left(next));
+            let goes_on = |running: &Stretch| next.is_none_or(|next| next.after >= running.span().settled);
+            let (mut stretch, end) = match (running.take().filter(goes_on), next) {
+                (Some(running), _) => (running, None),
+                (None, Some(next)) => (Stretch::new(&self.set, group, next.after), next.until),
+                (None, None) => {
+                    let after = context.interruptible(self.start_anew(&tried)).await?;
+                    (Stretch::new(&self.set, group, after), None)
+                }
+            };
+            stretch.served = served;
+            let ended = self.save_until(&mut stretch, end).await;
+            stretch.note(&self.repository, &self.set.name).await;
+            match ended? {
+                Ended::CaughtUp => return Ok(()),
+                Ended::Filled => drop(tried.holes.insert(stretch.span().after)),
+                Ended::ReviewIsDue => (running, tried.holes) = (Some(stretch), BTreeSet::new()),
+                Ended::Gap(resumes) => tried.gap = Some((stretch.span().last, resumes)),
+            }
+        }
+    }
+
+    /// The group that the server belongs to now, what it lacks, and the selections of its backups.
+    async fn review(&self) -> Result<(Group, Vec<Unsaved>, BTreeSet<Selection>)> {
+        let (asked, name) =
+            (Asked::for_oplog(std::slice::from_ref(&self.set)), self.settings.deployment.as_deref());
+        let (enrolled, _) = enrol(&self.repository, &self.source, &asked, name, &self.context).await?;
+        let (group, timeline) =
+            (Group::of(&enrolled.deployment.id, &self.settings.selection), enrolled.timeline);
+        self.repository.record_group(&group, &timeline).await?;
+        Ok((group.clone(), timeline.unsaved(&group, &self.set.name), timeline.continued_selections(&group)))
+    }
+
+    /// Where to start when nothing in the repository can be continued.
+    async fn start_anew(&self, tried: &Tried) -> Result<OpTime> {
+        let Some((lacked, resumes)) = tried.gap else {
+            let now = async || self.set.members.pick_member().await?.capture_start().await;
+            return self.patience().retry(now).await;
+        };
+        self.context.warn(format!(
+            "the oplog of {} has a gap from {} to {}: take a new backup, since no restore can cross it",
+            self.set.name, lacked.point, resumes.point
+        ));
+        Ok(resumes)
+    }
+
+    /// Saves the stretch as it grows; with an `end`, only that far.
+    async fn save_until(&mut self, stretch: &mut Stretch, end: Option<Point>) -> Result<Ended> {
+        let (context, interval) = (self.context.clone(), self.settings.interval);
+        let review_after = interval.saturating_mul(REVIEW_INTERVALS).clamp(REVIEW_AFTER.0, REVIEW_AFTER.1);
+        let (started, mut backoff) = (Instant::now(), self.patience());
+        let mut due = started + interval;
+        loop {
+            let tailed = context.interruptible(self.read(stretch)).await;
+            let has_reached =
+                |point: Option<Point>| point.is_some_and(|point| stretch.span().settled.point >= point);
             let is_due = Instant::now() >= due;
-            if !matches!(tailed, Ok(None)) || is_caught_up || is_due || stretch.held_bytes() >= segment_bytes
-            {
-                self.save(&mut stretch).await?;
+            let ended = match &tailed {
+                _ if has_reached(self.until) => Some(Ended::CaughtUp),
+                _ if has_reached(end) => Some(Ended::Filled),
+                Ok(Some(resumes)) => Some(Ended::Gap(*resumes)),
+                Ok(None) if is_due && end.is_none() && started.elapsed() >= review_after => {
+                    Some(Ended::ReviewIsDue)
+                }
+                _ => None,
+            };
+            if ended.is_some() || tailed.is_err() || is_due || stretch.held_bytes() >= self.segment_bytes {
+                self.save(stretch).await?;
                 due = Instant::now() + interval;
             }
-            match tailed {
-                _ if is_caught_up => return Ok(()),
-                Ok(None) => backoff.reset(),
-                Ok(Some(resumes)) => {
-                    stretch = context.interruptible(self.after_gap(stretch.saved, resumes)).await?
-                }
-                Err(error) => self.wait_out(&mut backoff, error).await?,
+            match (ended, tailed) {
+                (Some(ended), _) => return Ok(ended),
+                (None, Ok(_)) => backoff.reset(),
+                (None, Err(error)) => self.wait_out(&mut backoff, error).await?,
             }
             // A cluster can be restored only as far as its idlest set.
             if is_due && interval < SERVER_NO_OP_INTERVAL && self.set.kind != SetKind::Whole {
@@ -116,13 +168,7 @@ impl Follower {
             Tailed::Entries(batch) => batch,
             Tailed::Gap { resumes } => return Ok(Some(resumes)),
         };
-        // Entries are kept apart until all are accepted, so that nothing is saved of a batch that failed.
-        let mut entries = Vec::new();
-        stretch.breaks.extend(stretch.capture.accept(&batch, &mut entries)?);
-        stretch.entries.append(&mut entries);
-        if stretch.entries.len() >= OPLOG_FRAME_BYTES {
-            stretch.end_frame()?;
-        }
+        stretch.accept(&batch)?;
         if let Some(until) = self.until.filter(|_| batch.is_empty()) {
             self.source.push_past(&self.set, until).await?;
         }
@@ -130,71 +176,23 @@ impl Follower {
     }
 
     async fn save(&mut self, stretch: &mut Stretch) -> Result<()> {
-        stretch.end_frame()?;
-        let (span, mut backoff) =
-            (OplogSpan { after: stretch.saved, ..stretch.capture.span() }, self.patience());
-        while span.last != span.after
-            && let Err(error) = self.store(stretch, span).await
-        {
-            // Stopped during an outage, it cannot save what it holds, and must say so.
-            self.wait_out(&mut backoff, error.clone()).await.map_err(|_| error)?;
-        }
-        for found in stretch.breaks.drain(..) {
+        let mut backoff = self.patience();
+        let saved = loop {
+            match stretch.save(&self.repository, &self.set.name).await {
+                Ok(saved) => break saved,
+                // Stopped during an outage, it cannot save what it holds, and must say so.
+                Err(error) => self.wait_out(&mut backoff, error.clone()).await.map_err(|_| error)?,
+            }
+        };
+        for found in saved.breaks {
             self.context.warn(format!("restores need a new backup to pass {}: {}", found.at, found.reason));
         }
-        for frame in stretch.frames.drain(..) {
-            self.followed.entries += frame.len() as u64;
-            self.followed.bytes += frame.document_bytes() as u64;
-            self.context.progress(frame.len() as u64, frame.document_bytes() as u64);
-        }
-        (stretch.saved, self.followed.through) = (span.last, Some(span.settled.point));
+        self.context.progress(saved.entries, saved.bytes);
+        self.followed.entries += saved.entries;
+        self.followed.bytes += saved.bytes;
+        self.followed.through = Some(stretch.span().settled.point);
+        self.followed.group = Some(stretch.group.clone());
         Ok(())
-    }
-
-    async fn store(&self, stretch: &Stretch, span: OplogSpan) -> Result<()> {
-        // Before the segment, so that no crash leaves a range that runs past a break.
-        for found in &stretch.breaks {
-            self.repository.record_break(&self.group, found.clone()).await?;
-        }
-        self.repository
-            .append_segment(&self.group, &self.set.name, span, stretch.frames.clone())
-            .await
-            .map(drop)
-    }
-
-    /// Goes on from the next backup or segment, which the server may still continue, or else from `resumes`.
-    async fn after_gap(&self, last: OpTime, resumes: OpTime) -> Result<Stretch> {
-        if self.patience().retry(|| self.source.deployment_id()).await? != self.group.deployment {
-            return Err(Error::refused("another deployment now answers at this address")
-                .with_hint("take a backup of it, and start follow again"));
-        }
-        let start = self.start_after(Some(last)).await?.unwrap_or(resumes);
-        if start == resumes {
-            self.context.warn(format!(
-                "the oplog of {} has a gap from {} to {}: take a new backup, since no restore can cross it",
-                self.set.name, last.point, resumes.point
-            ));
-        }
-        Ok(self.stretch(start))
-    }
-
-    /// The earliest place to go on from, so that the time between two backups is filled too.
-    async fn start_after(&self, last: Option<OpTime>) -> Result<Option<OpTime>> {
-        let timeline = self.patience().retry(|| self.repository.timeline()).await?;
-        let ends = timeline.backup_ends(&self.group, &self.set.name);
-        let saved = timeline.resume_after(&self.group, &self.set.name).filter(|saved| !ends.contains(saved));
-        Ok(saved.into_iter().chain(ends).find(|&start| Some(start) > last))
-    }
-
-    fn stretch(&self, after: OpTime) -> Stretch {
-        Stretch {
-            tailer: Tailer::new(self.set.members.clone(), after),
-            capture: Capture::new(after, &self.group.selection),
-            saved: after,
-            frames: Vec::new(),
-            entries: Vec::new(),
-            breaks: Vec::new(),
-        }
     }
 
     /// A follower waits out any outage; one that only catches up gives up as other commands do.

@@ -1,16 +1,18 @@
 //! Saving the oplog as it grows.
 
 mod follower;
+mod stretch;
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
-use tidemark_cluster::{SetKind, Source};
+use tidemark_cluster::{SetKind, Source, SourceSet};
 use tidemark_model::{Context, Error, ErrorKind, Point, Result, Selection};
-use tidemark_storage::{Consistency, Group, Repository};
+use tidemark_storage::{Group, Repository};
 
 use self::follower::Follower;
+use crate::identity::{Asked, enrol, warn_of_name};
 
 pub(crate) const OPLOG_FRAME_BYTES: usize = 2 << 20;
 const SEGMENT_BYTES_MAX: usize = 32 << 20;
@@ -18,36 +20,72 @@ const LIST_SHARDS_AGAIN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug)]
 pub struct FollowSettings {
+    /// The name for a deployment that the repository does not know yet.
+    pub deployment: Option<String>,
     pub selection: Selection,
     /// The longest that an entry is held before it is saved.
     pub interval: Duration,
 }
 
 /// What was saved of one or several sets.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Followed {
     pub entries: u64,
     pub bytes: u64,
     /// Every set is saved through this point.
     pub through: Option<Point>,
+    /// The last that it was saved under.
+    pub group: Option<Group>,
 }
 
-/// Follows every set until `context` is cancelled or, with `once`, up to the present.
+/// Follows every set until `context` is cancelled or, with `once`, up to the present. Returns the
+/// deployment's name too.
+///
+/// With `once`, it fails if what it saved continues no backup.
 pub async fn follow(
     repository: &Repository,
     source: &Source,
     settings: &FollowSettings,
     once: bool,
     context: &Context,
-) -> Result<Followed> {
+) -> Result<(String, Followed)> {
     let backoff = source.connection().backoff();
-    let mut sets = context.interruptible(backoff.retry(|| source.readable_sets())).await?;
-    let group = context.interruptible(group_of(source, settings)).await?;
-    context.interruptible(warn_without_base(repository, &group, context)).await?;
+    let sets = context.interruptible(backoff.retry(|| source.readable_sets())).await?;
+    // All sets are asked first, so that each follower finds a fork that only one of them shows.
+    let (asked, name) = (Asked::for_oplog(&sets), settings.deployment.as_deref());
+    let (enrolled, _) =
+        context.interruptible(backoff.retry(|| enrol(repository, source, &asked, name, context))).await?;
+    warn_of_name(&enrolled, name, context);
+    let group = Group::of(&enrolled.deployment.id, &settings.selection);
+    if !once && enrolled.timeline.continued_selections(&group).is_empty() {
+        context.warn(
+            "no backup of these collections holds its oplog yet; restores reach back to the first that does",
+        );
+    }
     let whole = source.whole().members;
     let until = if once { Some(backoff.retry(|| whole.now()).await?) } else { None };
     context.phase("saving the oplog", 0);
+    let followed = follow_all(repository, source, sets, settings, until, context).await?;
 
+    let group = followed.group.as_ref().unwrap_or(&group);
+    if until.is_none() && group.deployment == enrolled.deployment.id {
+        return Ok((enrolled.deployment.name, followed));
+    }
+    let timeline = repository.timeline().await?;
+    if let Some(until) = until {
+        timeline.check_reaches(group, until).map_err(|error| error.with_kind(ErrorKind::Failed))?;
+    }
+    Ok((timeline.name_of(&group.deployment).into(), followed))
+}
+
+async fn follow_all(
+    repository: &Repository,
+    source: &Source,
+    mut sets: Vec<SourceSet>,
+    settings: &FollowSettings,
+    until: Option<Point>,
+    context: &Context,
+) -> Result<Followed> {
     let (mut running, mut stops, mut total) = (FuturesUnordered::new(), HashMap::new(), Followed::default());
     let (segment_bytes, is_sharded) = (segment_bytes(context, sets.len()), sets[0].kind != SetKind::Whole);
     loop {
@@ -60,8 +98,7 @@ pub async fn follow(
         });
         for set in sets.iter().filter(|set| !stops.contains_key(&set.name)).cloned().collect::<Vec<_>>() {
             let stop = stops.entry(set.name.clone()).or_insert_with(|| context.child());
-            let follower = Follower::new(repository, source, set, &group, until, stop);
-            let run = follower.run(settings.interval, segment_bytes);
+            let run = follower(repository, source, set, settings, until, segment_bytes, stop).run();
             running.push(tokio_util::task::AbortOnDropHandle::new(tokio::spawn(run)));
         }
         let list_again = async {
@@ -74,8 +111,9 @@ pub async fn follow(
                 total.entries += followed.entries;
                 total.bytes += followed.bytes;
                 total.through = total.through.into_iter().chain(followed.through).min();
+                total.group = followed.group.or(total.group);
             }
-            listed = list_again, if is_sharded && !once && !context.is_cancelled() => sets = listed.unwrap_or(sets),
+            listed = list_again, if is_sharded && until.is_none() && !context.is_cancelled() => sets = listed.unwrap_or(sets),
         }
     }
 }
@@ -92,37 +130,31 @@ pub async fn follow_set(
     let set = sets.iter().find(|set| set.name == name).cloned();
     let set =
         set.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("the cluster has no shard {name}")))?;
-    let group = context.interruptible(group_of(source, settings)).await?;
-    Follower::new(repository, source, set, &group, None, context)
-        .run(settings.interval, segment_bytes(context, sets.len()))
-        .await
+    follower(repository, source, set, settings, None, segment_bytes(context, sets.len()), context).run().await
 }
 
-async fn group_of(source: &Source, settings: &FollowSettings) -> Result<Group> {
-    let deployment = source.connection().backoff().retry(|| source.deployment_id()).await?;
-    Ok(Group { deployment, selection: settings.selection.clone() })
+fn follower(
+    repository: &Repository,
+    source: &Source,
+    set: SourceSet,
+    settings: &FollowSettings,
+    until: Option<Point>,
+    segment_bytes: usize,
+    context: &Context,
+) -> Follower {
+    Follower {
+        repository: repository.clone(),
+        source: source.clone(),
+        set,
+        settings: settings.clone(),
+        until,
+        segment_bytes,
+        context: context.clone(),
+        followed: Followed::default(),
+    }
 }
 
 /// A segment is held twice, plain and compressed, beside the reply that comes next.
 fn segment_bytes(context: &Context, sets: usize) -> usize {
     context.budget().part(1, 4 * sets).bytes().min(SEGMENT_BYTES_MAX)
-}
-
-async fn warn_without_base(repository: &Repository, group: &Group, context: &Context) -> Result<()> {
-    let timeline = repository.timeline().await?;
-    let bases: Vec<&Group> = (timeline.backups().iter())
-        .filter(|backup| {
-            backup.consistency == Consistency::Oplog && backup.group.deployment == group.deployment
-        })
-        .map(|backup| &backup.group)
-        .collect();
-    match bases.last() {
-        _ if bases.iter().any(|base| base.selection.covers(&group.selection) && group.selection.covers(&base.selection)) => {}
-        Some(other) => context.warn(format!(
-            "this oplog of {} does not continue the backups of {}: give follow the same --include and --exclude",
-            group.selection, other.selection
-        )),
-        None => context.warn("no backup of this deployment holds its oplog yet; restores reach back to the first that does"),
-    }
-    Ok(())
 }

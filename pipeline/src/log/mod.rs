@@ -8,7 +8,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Batch, Context, Error, Moment, Point, Result, Selection};
 use tidemark_oplog::{Cursor, Sorter};
-use tidemark_storage::{BackupId, BackupSummary, Layout, Origin, Plan, Repository, Timeline, Wanted};
+use tidemark_storage::{BackupId, Layout, Plan, Repository, Timeline, Wanted};
 
 use crate::routing::DdlSpans;
 use crate::state::entries::{self, blocking};
@@ -38,7 +38,9 @@ pub struct LogOptions {
     pub since: Option<Moment>,
     /// The last point that counts.
     pub until: Option<Moment>,
-    /// A backup of the deployment and selection whose oplog is meant, where there are several.
+    /// The name of the deployment, where the repository holds several.
+    pub deployment: Option<String>,
+    /// Search only the deployment and the collections of this backup.
     pub backup: Option<BackupId>,
 }
 
@@ -135,51 +137,31 @@ async fn scan<S: Sink>(
 
 /// Plans that cover each restorable point of the wanted time once, each with the point after which it counts.
 fn stretches(timeline: &Timeline, filter: &LogOptions, context: &Context) -> Result<Vec<(Point, Plan)>> {
-    let bases = timeline.backups().iter().filter(|backup| backup.is_base());
-    let mut bases: Vec<_> = bases.filter_map(|backup| Some((backup, timeline.range_of(backup)?))).collect();
-    let fitness = |backup: &BackupSummary| {
-        let saved = &backup.group.selection;
-        (backup.origin != Origin::Import, saved.is_everything() || *saved == filter.selection)
-    };
-    let chosen = match &filter.backup {
-        Some(id) => Some(timeline.backup(id)?),
-        None => {
-            bases.iter().max_by_key(|(backup, range)| (fitness(backup), range.to)).map(|(backup, _)| *backup)
-        }
-    };
-    bases.retain(|(backup, _)| chosen.is_some_and(|chosen| chosen.group == backup.group));
-    let Some(end) = bases.iter().map(|(_, range)| range.to).max() else {
-        return Err(Error::refused("the repository holds no oplog to search")
-            .with_hint("back up a replica set or a sharded cluster, then run `tidemark follow`"));
-    };
-    let resolve = |moment| if let Moment::At(point) = moment { point } else { end };
-    let (since, until) = (filter.since.map_or(Point::MIN, resolve), filter.until.map_or(Point::MAX, resolve));
-    if since > until {
+    let since = filter.since.unwrap_or(Moment::At(Point::MIN));
+    if let (Moment::At(since), Some(Moment::At(until))) = (since, filter.until)
+        && since > until
+    {
         return Err(Error::usage(format!("--since {since} is after --until {until}")));
     }
-    if until > end {
-        context.notice(format!(
-            "The saved oplog ends at {end} ({}); `tidemark follow --once` saves what the server has since",
-            end.utc()
-        ));
-    }
-
-    let (mut covered, mut stretches) = (since.previous(), Vec::new());
-    loop {
-        let ahead = bases.iter().filter(|(_, range)| range.to.min(until) > range.from.max(covered));
-        // The newest base that is old enough needs the least oplog; past a gap, the next one begins anew.
-        let next = ahead.min_by_key(|(_, range)| (range.from.max(covered), std::cmp::Reverse(range.from)));
-        let Some((backup, range)) = next else { return Ok(stretches) };
-        if range.from > covered && (filter.since.is_some() || !stretches.is_empty()) {
-            context.notice(format!(
-                "No oplog can be searched from {} to {}",
-                covered.utc(),
-                range.from.utc()
-            ));
+    let wanted = Wanted::new(filter.backup.clone(), filter.until).of(filter.deployment.clone());
+    let stretches = timeline.stretches(&wanted, &filter.selection, since)?;
+    let mut covered = if let Some(Moment::At(since)) = filter.since { Some(since) } else { None };
+    for (after, plan) in &stretches {
+        if let Some(covered) = covered.filter(|covered| covered < after) {
+            context.notice(format!("No oplog can be searched from {} to {}", covered.utc(), after.utc()));
         }
-        let through = range.to.min(until);
-        let plan = timeline.plan(&Wanted::From(backup.id.clone(), Moment::At(through)), &filter.selection)?;
-        stretches.push((range.from.max(covered), plan));
-        covered = through;
+        covered = plan.point;
     }
+    let end = stretches.last().and_then(|(_, plan)| Some((&plan.deployment, plan.point?)));
+    match end.filter(|&(_, end)| filter.until != Some(Moment::At(end))) {
+        Some((deployment, end)) => context.notice(format!(
+            "The saved oplog of {deployment} ends at {end} ({}); `tidemark follow --once` saves what the server has since",
+            end.utc()
+        )),
+        None if stretches.is_empty() => {
+            context.notice("No oplog of that time is saved; `tidemark follow --once` saves what the server has")
+        }
+        None => {}
+    }
+    Ok(stretches)
 }

@@ -169,12 +169,12 @@ async fn open_state(
     };
     let to = match to {
         Moment::At(point) => Some(point),
-        _ => repository.timeline().await?.plan(&Wanted::Latest, selection)?.point,
+        _ => repository.timeline().await?.plan(&Wanted::default(), selection)?.point,
     };
     match (from, to) {
         (_, None) => Err(Error::refused("the latest backup has no oplog, so its deletes are unknown")),
         (Moment::At(from), Some(to)) if from < to => {
-            State::open_deleted(repository, from, to, selection, context).await
+            State::open_deleted(repository, None, from, to, selection, context).await
         }
         _ => Err(Error::usage("the first moment of --deleted-between is not before the second")
             .with_hint("`tidemark log --op delete` shows the point before each delete")),

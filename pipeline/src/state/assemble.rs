@@ -36,7 +36,7 @@ pub async fn collections(
         if is_sharded { routed(sets, selection, omissions, context).await? } else { whole(sets, selection) };
     // The oplog of a filtered backup does not follow a collection that is renamed out of its selection.
     let saved = &sets.manifest.group.selection;
-    all.retain(|found| saved.contains(&found.spec.namespace));
+    all.retain(|found| sets.holds(&found.spec.namespace));
     all.sort_by(|a, b| a.spec.namespace.cmp(&b.spec.namespace));
     if !saved.is_everything() && saved != selection {
         context.notice(format!("Backup {} holds only {saved}", sets.manifest.id));
@@ -102,6 +102,8 @@ async fn routed(
                         .try_for_each(|document| routing.add(spec.namespace.collection(), document))?;
                 }
             }
+            // A wider oplog shows collections that the copy lacks.
+            Purpose::Data if !sets.holds(&spec.namespace) && sets.copy(place).is_none() => {}
             Purpose::Data | Purpose::Auth | Purpose::Temporary => {
                 let (documents, bytes) = sets.estimate(place);
                 held.push(Held { set: &set.name, spec, documents, bytes });

@@ -1,9 +1,14 @@
 //! Reading one replica set's stored oplog.
 
+use std::collections::VecDeque;
+
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
-use tidemark_model::{Batch, Budget, Context, Result};
+use tidemark_model::{Batch, Budget, Context, EntryDigest, Error, Result};
 use tidemark_oplog::{Cipher, Scratch};
 use tidemark_storage::{Repository, SegmentRef, SetCopy, SpillKey};
+
+/// There is one for each second with an entry.
+const DIGESTS_KEPT: usize = 4096;
 
 /// The backup's own oplog of `set`, and then `segments`. Entries can repeat.
 pub fn read(
@@ -14,7 +19,32 @@ pub fn read(
 ) -> BoxStream<'static, Result<Batch>> {
     let frames = set.oplog.iter().flat_map(|oplog| oplog.frames.clone()).collect();
     let own = repository.read_frames(frames, budget.clone());
-    own.chain(repository.read_segments(segments.to_vec(), budget.clone())).boxed()
+    let mut digests = Digests::default();
+    let all = own.chain(repository.read_segments(segments.to_vec(), budget.clone()));
+    all.map(move |batch| batch.and_then(|batch| digests.check(&batch).map(|()| batch))).boxed()
+}
+
+/// The newest digests that were read. Where two stretches overlap, they must agree on them.
+#[derive(Default)]
+struct Digests(VecDeque<EntryDigest>);
+
+impl Digests {
+    fn check(&mut self, batch: &Batch) -> Result<()> {
+        for digest in batch.documents().filter_map(EntryDigest::stored_in) {
+            match self.0.binary_search_by_key(&digest.point, |known| known.point) {
+                Ok(at) if self.0[at] != digest => {
+                    return Err(Error::refused(format!("the saved oplog holds two histories at {}", digest.point))
+                        .with_hint("two copies of one server wrote to this repository; restore an earlier point, and take a new backup"));
+                }
+                Err(at) if at == self.0.len() => self.0.push_back(digest),
+                _ => {}
+            }
+            if self.0.len() > DIGESTS_KEPT {
+                self.0.pop_front();
+            }
+        }
+        Ok(())
+    }
 }
 
 /// Hands each batch to `take` on a thread that may block, until it says that it has seen enough.

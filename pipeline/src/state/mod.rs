@@ -10,9 +10,7 @@ mod stream;
 use std::sync::Arc;
 
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
-use tidemark_model::{
-    Batch, Budget, CollectionSpec, Context, Error, Moment, Point, Result, Selection, Sharding,
-};
+use tidemark_model::{Batch, Budget, CollectionSpec, Context, Error, Point, Result, Selection, Sharding};
 use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Wanted};
 
 use assemble::Share;
@@ -26,6 +24,7 @@ use sets::Sets;
 pub struct State(Arc<Inner>);
 
 struct Inner {
+    deployment: String,
     sets: Sets,
     collections: Vec<StateCollection>,
     /// For each collection.
@@ -57,9 +56,9 @@ impl State {
         context
             .interruptible(async {
                 let timeline = repository.timeline().await?;
-                let (sets, _, activity) =
+                let (sets, plan, activity) =
                     Sets::open(repository, &timeline, &wanted, None, selection, context).await?;
-                Self::assemble(sets, selection, Some(activity), context).await
+                Self::assemble(plan.deployment, sets, selection, Some(activity), context).await
             })
             .await
     }
@@ -68,6 +67,7 @@ impl State {
     /// it last was. Collections that are capped, or gone at `to`, are left out.
     pub async fn open_deleted(
         repository: &Repository,
+        deployment: Option<String>,
         from: Point,
         to: Point,
         selection: &Selection,
@@ -80,11 +80,10 @@ impl State {
         context
             .interruptible(async {
                 let timeline = repository.timeline().await?;
-                let base = timeline.plan(&Wanted::Point(from), selection)?.base;
-                let wanted = Wanted::From(base.id, Moment::At(to));
-                let (sets, _, activity) =
+                let wanted = timeline.plan(&Wanted::at(from).of(deployment), selection)?.wanted_at(to);
+                let (sets, plan, activity) =
                     Sets::open(repository, &timeline, &wanted, Some(from), selection, context).await?;
-                Self::assemble(sets, selection, Some(activity), context).await
+                Self::assemble(plan.deployment, sets, selection, Some(activity), context).await
             })
             .await
     }
@@ -95,12 +94,13 @@ impl State {
             .interruptible(async {
                 let (selection, manifest) = (Selection::default(), Arc::new(manifest));
                 let sets = Sets::fold(repository, manifest, None, None, &selection, context).await?;
-                Self::assemble(sets, &selection, None, context).await
+                Self::assemble(String::new(), sets, &selection, None, context).await
             })
             .await
     }
 
     async fn assemble(
+        deployment: String,
         sets: Sets,
         selection: &Selection,
         activity: Option<Activity>,
@@ -110,12 +110,25 @@ impl State {
         let (collections, shares) =
             assemble::collections(&sets, selection, &mut omissions, context).await?.into_iter().unzip();
         let context = context.clone();
-        Ok(Self(Arc::new(Inner { sets, collections, shares, omissions, context, _activity: activity })))
+        Ok(Self(Arc::new(Inner {
+            deployment,
+            sets,
+            collections,
+            shares,
+            omissions,
+            context,
+            _activity: activity,
+        })))
     }
 
     /// `None` for a backup that is not of one moment.
     pub fn point(&self) -> Option<Point> {
         self.0.sets.point
+    }
+
+    /// The name of the deployment that it is a state of. Empty for a backup that is not published.
+    pub fn deployment(&self) -> &str {
+        &self.0.deployment
     }
 
     /// The backup that the state starts from.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use tidemark_model::{Batch, Budget, Context, Error, Moment, Point, Purpose, Result, Selection};
+use tidemark_model::{Batch, Budget, Context, Error, Namespace, Point, Purpose, Result, Selection};
 use tidemark_oplog::{Bounds, Folded, FoldedCollection, Window, Yield};
 use tidemark_storage::{
     Activity, CollectionCopy, Consistency, FrameRef, Layout, Manifest, Origin, Plan, Repository, SetCopy,
@@ -20,6 +20,8 @@ pub struct Sets {
     pub repository: Repository,
     pub manifest: Arc<Manifest>,
     pub point: Option<Point>,
+    /// Those of the saved oplog that was folded in.
+    followed: Vec<Selection>,
     /// Set if only the documents deleted after it are wanted.
     pub deleted_after: Option<Point>,
     /// In the manifest's order.
@@ -49,7 +51,7 @@ impl Sets {
         let id = plan.base.id.clone();
         let activity = repository.begin_activity("read", vec![id.clone()]).await;
         let manifest = Arc::new(repository.manifest(&id).await?);
-        let mut may_move = matches!(wanted, Wanted::Latest | Wanted::From(_, Moment::Latest));
+        let mut may_move = wanted.is_latest();
         loop {
             let manifest = Arc::clone(&manifest);
             let sets =
@@ -59,7 +61,8 @@ impl Sets {
                 return Ok((sets, plan, activity));
             };
             if !std::mem::take(&mut may_move) || plan.base.point.is_some_and(|base| span.before < base) {
-                let whole = timeline.plan(&Wanted::From(id, Moment::Latest), selection)?;
+                let whole = timeline
+                    .plan(&plan.wanted_at(plan.range.as_ref().map_or(point, |range| range.to)), selection)?;
                 let markers = sets.markers_of(&whole, context).await?;
                 return Err(sets
                     .span_around(point, &markers, selection, context)
@@ -71,7 +74,7 @@ impl Sets {
                 "The saved oplog ends inside a cluster-wide change of {}; using {}, just before it",
                 span.namespace, span.before
             ));
-            plan = timeline.plan(&Wanted::From(id.clone(), Moment::At(span.before)), selection)?;
+            plan = timeline.plan(&plan.wanted_at(span.before), selection)?;
         }
     }
 
@@ -110,7 +113,8 @@ impl Sets {
             })
             .collect();
         let (folded, markers) = stream::iter(folds).buffered(SETS_AT_ONCE).try_collect().await?;
-        Ok(Self { repository: repository.clone(), manifest, point, deleted_after, folded, markers })
+        let followed = plan.map(|plan| plan.selections.clone()).unwrap_or_default();
+        Ok(Self { repository: repository.clone(), manifest, point, followed, deleted_after, folded, markers })
     }
 
     async fn span_around(
@@ -132,6 +136,11 @@ impl Sets {
             all.push(entries::feed(stored, Markers::new(set), take, context).await?);
         }
         Ok(all)
+    }
+
+    /// Whether both the copy and all of the oplog were taken of this collection.
+    pub fn holds(&self, name: &Namespace) -> bool {
+        self.followed.iter().chain([&self.manifest.group.selection]).all(|saved| saved.contains(name))
     }
 
     pub fn places(&self) -> Vec<Place> {

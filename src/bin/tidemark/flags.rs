@@ -79,8 +79,25 @@ pub enum LogFormat {
 }
 
 #[derive(Clone, clap::Args)]
+pub struct DeploymentFlag {
+    /// Which deployment, where the repository holds several; `tidemark deployment list` shows them
+    #[arg(long, value_name = "NAME")]
+    pub deployment: Option<String>,
+}
+
+#[derive(Clone, clap::Args)]
+pub struct NewDeploymentFlag {
+    /// The name for a deployment that the repository does not know yet [default: its replica set's]
+    #[arg(long, value_name = "NAME", value_parser = deployment_name)]
+    pub deployment: Option<String>,
+}
+
+#[derive(Clone, clap::Args)]
 pub struct StateFlags {
-    /// This backup, at its own point [default: the latest state, saved oplog included]
+    /// Which deployment, where the repository holds several; `tidemark deployment list` shows them
+    #[arg(long, value_name = "NAME")]
+    pub deployment: Option<String>,
+    /// Start from this backup; without --to, at its own point [default: the latest state, saved oplog included]
     #[arg(long, value_name = "ID", value_parser = parsed::<BackupId>)]
     pub backup: Option<BackupId>,
     /// This moment: SECONDS,INCREMENT, a time with its zone, "15m ago" or latest
@@ -113,6 +130,20 @@ fn with_hint(error: tidemark::Error) -> String {
     match error.hint() {
         Some(hint) => format!("{error}\nhint: {hint}"),
         None => error.to_string(),
+    }
+}
+
+fn deployment_name(text: &str) -> Result<String, String> {
+    tidemark::DeploymentInfo::check_name(text).map(|()| text.into()).map_err(with_hint)
+}
+
+/// A time, to the second.
+pub fn time(text: &str) -> Result<jiff::Timestamp, String> {
+    match moment(text)? {
+        Moment::At(point) => {
+            jiff::Timestamp::from_second(point.seconds().into()).map_err(|error| error.to_string())
+        }
+        _ => Err("write a time with its zone, such as 2026-01-31T02:00:00Z".into()),
     }
 }
 

@@ -12,6 +12,7 @@ pub const BACKUPS: &str = "backups/";
 pub const CATALOG: &str = "catalog/";
 pub const PINS: &str = "catalog/pins/";
 pub const OPLOG: &str = "oplog/";
+pub const SEEN: &str = "seen/";
 pub const CHECKPOINTS: &str = "checkpoints/";
 pub const RESTORES: &str = "restores/";
 pub const RUNNING: &str = "running/";
@@ -55,6 +56,21 @@ pub enum Key {
     Trim {
         group: String,
         through: Point,
+    },
+    /// The highest serial counts.
+    Deployment {
+        token: String,
+        serial: u64,
+    },
+    /// Says what a group's token stands for.
+    Group(String),
+    /// The backup was published.
+    SeenBackup(BackupId),
+    /// The set's oplog was saved through this entry.
+    SeenOplog {
+        group: String,
+        set: String,
+        through: OpTime,
     },
     Check(String),
     Index(String),
@@ -104,6 +120,12 @@ impl Display for Key {
             }
             Self::Break { group, at } => write!(f, "{CATALOG}breaks/{group}-{}", point(at)),
             Self::Trim { group, through } => write!(f, "{CATALOG}trims/{group}-{}", point(through)),
+            Self::Deployment { token, serial } => write!(f, "{CATALOG}deployments/{token}-{serial:x}"),
+            Self::Group(token) => write!(f, "{CATALOG}groups/{token}"),
+            Self::SeenBackup(backup) => write!(f, "{SEEN}backups/{backup}"),
+            Self::SeenOplog { group, set, through } => {
+                write!(f, "{SEEN}oplog/{group}-{set}-{}", time(through))
+            }
             Self::Check(name) => write!(f, "{CATALOG}checks/{name}"),
             Self::Index(name) => write!(f, "{CATALOG}index/{name}"),
             Self::Segment { group, set, span: OplogSpan { after, last, settled } } => {
@@ -139,6 +161,14 @@ impl Key {
             }
             (["catalog", "breaks"], [group, at]) => Self::Break { group: token(group)?, at: point(at)? },
             (["catalog", "trims"], [group, at]) => Self::Trim { group: token(group)?, through: point(at)? },
+            (["catalog", "deployments"], [name, serial]) => {
+                Self::Deployment { token: token(name)?, serial: number(serial)? }
+            }
+            (["catalog", "groups"], [name]) => Self::Group(token(name)?),
+            (["seen", "backups"], _) => Self::SeenBackup(file.parse().ok()?),
+            (["seen", "oplog"], [group, set, through]) => {
+                Self::SeenOplog { group: token(group)?, set: token(set)?, through: time(through)? }
+            }
             (["catalog", "checks"], [name]) => Self::Check(token(name)?),
             (["catalog", "index"], [name]) => Self::Index(token(name)?),
             (["oplog", group, set], [after, last, settled]) => Self::Segment {

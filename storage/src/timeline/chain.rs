@@ -27,18 +27,8 @@ impl Chain {
         Self { segments, stretches }
     }
 
-    /// The last point that `own`, a backup's oplog, can be carried to.
-    pub fn reach(&self, mut own: OplogSpan) -> Point {
-        for stretch in &self.stretches {
-            if continues(&own, stretch) {
-                extend(&mut own, stretch);
-            }
-        }
-        own.settled.point
-    }
-
-    /// The fewest segments that carry `own` until `point` is settled, or as far as they can.
-    pub fn path(&self, mut own: OplogSpan, point: Point) -> Vec<SegmentRef> {
+    /// The fewest segments that carry `own` until `point` is settled, if any do.
+    pub fn path(&self, mut own: OplogSpan, point: Point) -> Option<Vec<SegmentRef>> {
         let (mut path, mut rest) = (Vec::new(), &self.segments[..]);
         while own.settled.point < point {
             let (begun, later) =
@@ -55,11 +45,11 @@ impl Chain {
                 }
             }
             if path.len() == steps {
-                break;
+                return None;
             }
             rest = later;
         }
-        path
+        Some(path)
     }
 
     /// The segments that no other covers.
@@ -83,9 +73,25 @@ impl Chain {
         })
     }
 
+    /// The stretch that `time` is in.
+    pub fn stretch_at(&self, time: OpTime) -> Option<&OplogSpan> {
+        self.stretches.iter().find(|stretch| (stretch.after..=stretch.last).contains(&time))
+    }
+
     pub fn settled(&self) -> Option<OpTime> {
         self.stretches.iter().map(|stretch| stretch.settled).max()
     }
+}
+
+/// The last point that `stretches` carry `own`, a backup's oplog, to.
+pub(crate) fn reach(mut own: OplogSpan, mut stretches: Vec<&OplogSpan>) -> Point {
+    stretches.sort_by_key(|stretch| stretch.after);
+    for stretch in stretches {
+        if continues(&own, stretch) {
+            extend(&mut own, stretch);
+        }
+    }
+    own.settled.point
 }
 
 /// Whether `wide` holds every entry of `narrow`, and knows as much of them.
@@ -95,6 +101,7 @@ pub(crate) fn covers(wide: &OplogSpan, narrow: &OplogSpan) -> bool {
 
 fn continues(own: &OplogSpan, next: &OplogSpan) -> bool {
     joins(own.last, next.after)
+        && (next.last.point <= own.last.point || next.last.term >= own.last.term)
         && (next.last.point > own.last.point || next.settled.point > own.settled.point)
 }
 

@@ -1,73 +1,118 @@
-//! What a repository can restore: its backups, and how far saved oplog carries each.
+//! What a repository can restore, and which state counts. Once it is read, nothing here does I/O.
+//!
+//! [`Timeline::plan`] answers every request for a state. Retention, `status`, `log` and `follow` are
+//! built on its parts: how far oplog carries a backup, and which backup can stand in for which.
 
 pub(crate) mod chain;
+mod choice;
+mod following;
 mod plan;
+mod protection;
+mod ranges;
+mod refusals;
+mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::{self, Display};
 use std::sync::Arc;
 
-use tidemark_model::{Error, OpTime, Point, Result};
+use jiff::SignedDuration;
+use tidemark_model::{Error, Point, Result, Selection};
 
 use self::chain::Chain;
+pub use self::following::Unsaved;
 pub use self::plan::{Plan, Wanted};
+pub use self::protection::Protection;
+pub use self::ranges::Range;
+pub(crate) use self::standing::is_shrunk;
 use crate::catalog::Catalog;
+use crate::deployments::{self, IMPORT};
 use crate::format::cipher::Secrets;
 use crate::format::keys::{self, Key};
 use crate::outcome::no_backup;
 use crate::repository::Listed;
 use crate::segments::Track;
-use crate::{BackupId, BackupSummary, CheckKind, Group, LastCheck, Repository, SegmentRef};
+use crate::{
+    BackupId, BackupSummary, CheckKind, DeploymentRecord, Group, LastCheck, Origin, Repository, SegmentRef,
+};
+
+/// Clocks that differ by more than this are not both right.
+const CLOCK_SKEW_MAX: SignedDuration = SignedDuration::from_hours(1);
 
 /// A repository's backups and saved oplog, as they were when it was read.
 pub struct Timeline {
     backups: Vec<BackupSummary>,
+    deployments: Vec<DeploymentRecord>,
+    /// By their tokens.
+    pub(crate) groups: BTreeMap<String, Group>,
+    tokens: BTreeMap<Group, String>,
     pub(crate) catalog: Catalog,
     pub(crate) chains: BTreeMap<Track, Chain>,
     secrets: Arc<Secrets>,
 }
 
-/// Every point from `from` through `to` can be restored.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Range {
-    pub group: Group,
-    pub label: String,
-    pub from: Point,
-    pub to: Point,
-    /// Why no oplog can ever carry it further, if a break ends it.
-    pub ended_by: Option<String>,
-}
-
-impl Display for Range {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.from, self.from.utc())?;
-        if self.to != self.from {
-            write!(f, " to {} ({})", self.to, self.to.utc())?;
-        }
-        self.ended_by.as_ref().map_or(Ok(()), |reason| write!(f, ", ended because {reason}"))
-    }
-}
-
 impl Repository {
     pub async fn timeline(&self) -> Result<Timeline> {
-        // A break is stored before its segment, so it is looked for after it.
-        let oplog = self.list(keys::OPLOG).await?;
-        Ok(self.timeline_of(self.catalog().await?, &oplog))
+        // Each is stored before the one that is listed ahead of it, so none that is named can seem lost.
+        let mut listed = Vec::new();
+        for prefix in [keys::SEEN, keys::OPLOG, keys::CATALOG] {
+            listed.extend(self.list(prefix).await?);
+        }
+        Ok(self.timeline_of(self.catalog_of(&listed).await?, &listed))
+    }
+
+    /// In one round trip, for a writer. It does not show what is lost.
+    pub(crate) async fn quick_timeline(&self) -> Result<Timeline> {
+        let (oplog, catalog) = tokio::try_join!(self.list(keys::OPLOG), self.list(keys::CATALOG))?;
+        Ok(self.timeline_of(self.catalog_of(&catalog).await?, &oplog))
     }
 
     pub(crate) fn timeline_of(&self, catalog: Catalog, listed: &[Listed]) -> Timeline {
-        let live = catalog.published.values().filter(|backup| !catalog.deleted.contains_key(&backup.id));
-        let mut backups: Vec<BackupSummary> = live.cloned().collect();
-        backups.sort_by_cached_key(|backup| (backup.time().as_second(), backup.point, backup.id.clone()));
+        let backups = in_order(&catalog);
+        let deployments = deployments::all(&catalog, &backups);
         let mut tracks = BTreeMap::<Track, Vec<SegmentRef>>::new();
         for segment in listed.iter().filter_map(SegmentRef::of) {
             if !catalog.is_trimmed(&segment.track.group, segment.span.last.point) {
                 tracks.entry(segment.track.clone()).or_default().push(segment);
             }
         }
-        let chains = tracks.into_iter().map(|(track, segments)| (track, Chain::new(segments))).collect();
-        Timeline { backups, catalog, chains, secrets: Arc::clone(&self.secrets) }
+        // Format 1 did not record groups: those of its backups and of everything can be worked out.
+        let everything = deployments.iter().map(|known| Group::of(&known.id, &Selection::default()));
+        let of_backups = catalog.published.values().chain(catalog.lost.values().flatten());
+        let known = of_backups.map(|backup| &backup.group).chain(catalog.groups.values());
+        let known: BTreeSet<_> = known.cloned().chain(everything).collect();
+        let tokens: BTreeMap<_, _> =
+            known.into_iter().map(|group| (group.clone(), group.token(&self.secrets))).collect();
+        Timeline {
+            backups,
+            deployments,
+            groups: tokens.iter().map(|(group, token)| (token.clone(), group.clone())).collect(),
+            tokens,
+            catalog,
+            chains: tracks.into_iter().map(|(track, segments)| (track, Chain::new(segments))).collect(),
+            secrets: Arc::clone(&self.secrets),
+        }
     }
+}
+
+/// The live backups, oldest first. One whose date cannot be right gets the time at which it was stored.
+fn in_order(catalog: &Catalog) -> Vec<BackupSummary> {
+    let live = catalog.published.values().filter(|backup| !catalog.deleted.contains_key(&backup.id));
+    let mut backups: Vec<BackupSummary> = live.cloned().collect();
+    let stored = |backup: &BackupSummary| catalog.stored.get(&backup.id).copied();
+    for backup in &mut backups {
+        let is_ahead = |stored: &jiff::Timestamp| backup.time().duration_since(*stored) > CLOCK_SKEW_MAX;
+        backup.taken = stored(backup).filter(is_ahead).or(backup.taken);
+    }
+    backups.sort_by(|a, b| a.rank().cmp(&b.rank()));
+    let mut previous = BTreeMap::new();
+    for backup in backups.iter_mut().filter(|backup| backup.order.is_some()) {
+        let before = previous.insert(backup.group.deployment.clone(), backup.time());
+        if before.is_some_and(|before| before.duration_since(backup.time()) > CLOCK_SKEW_MAX) {
+            backup.taken = stored(backup).or(backup.taken);
+            previous.insert(backup.group.deployment.clone(), backup.time());
+        }
+    }
+    backups
 }
 
 impl Timeline {
@@ -76,13 +121,73 @@ impl Timeline {
         &self.backups
     }
 
+    pub fn backups_of<'a>(
+        &'a self,
+        deployment: &str,
+    ) -> impl DoubleEndedIterator<Item = &'a BackupSummary> + Clone {
+        self.backups.iter().filter(move |backup| backup.group.deployment == deployment)
+    }
+
     /// One of [`backups`](Self::backups), or an error that says why it is not among them.
     pub fn backup(&self, id: &BackupId) -> Result<&BackupSummary> {
-        let deleted = self.catalog.deleted.contains_key(id);
-        self.catalog.published.get(id).filter(|_| !deleted).ok_or_else(|| {
-            let damaged = self.catalog.unreadable.iter().find(|(key, _)| *key == Key::Outcome(id.clone()));
-            damaged.filter(|_| !deleted).map_or_else(|| no_backup(id, deleted), |(_, error)| error.clone())
+        self.backups.iter().find(|backup| backup.id == *id).ok_or_else(|| {
+            self.outcome_damage(id).unwrap_or_else(|| no_backup(id, self.catalog.deleted.contains_key(id)))
         })
+    }
+
+    /// What hides a backup that was published, if anything does.
+    fn outcome_damage(&self, id: &BackupId) -> Option<Error> {
+        let outcome = Key::Outcome(id.clone());
+        let damaged = self.catalog.unreadable.iter().find(|(key, _)| *key == outcome);
+        let damage =
+            || damaged.map_or_else(|| crate::repository::missing(&outcome), |(_, error)| error.clone());
+        self.catalog.lost.contains_key(id).then(damage)
+    }
+
+    /// Oldest first.
+    pub fn deployments(&self) -> &[DeploymentRecord] {
+        &self.deployments
+    }
+
+    pub fn deployment(&self, id: &str) -> Option<&DeploymentRecord> {
+        self.deployments.iter().find(|known| known.id == id)
+    }
+
+    pub fn deployment_named(&self, name: &str) -> Result<&DeploymentRecord> {
+        let found = self.deployments.iter().find(|known| known.name == name);
+        found.ok_or_else(|| refusals::unknown_deployment(name, &self.deployments))
+    }
+
+    /// The name of the deployment with this id. An import belongs to none.
+    pub fn name_of(&self, id: &str) -> &str {
+        self.deployment(id).map_or(IMPORT, |known| &known.name)
+    }
+
+    pub(crate) fn add_deployment(&mut self, deployment: DeploymentRecord) {
+        self.deployments.retain(|known| known.id != deployment.id);
+        self.deployments.push(deployment);
+    }
+
+    /// Whether a backup is of a deployment that still counts.
+    pub(crate) fn is_current(&self, backup: &BackupSummary) -> bool {
+        backup.origin != Origin::Import
+            && self.deployment(&backup.group.deployment).is_some_and(|known| !known.retired)
+    }
+
+    /// The first and the last moment of which the repository has anything from a deployment.
+    pub fn extent(&self, deployment: &str) -> Option<(Point, Point)> {
+        let tokens: Vec<_> = self.groups_of(deployment).map(|group| self.token(group)).collect();
+        let chains = self.chains.iter().filter(|(track, _)| tokens.contains(&track.group));
+        let stretches = chains.flat_map(|(_, chain)| &chain.stretches);
+        let ends = stretches.flat_map(|stretch| [stretch.after.point, stretch.settled.point]);
+        let points = ends.chain(self.backups_of(deployment).map(BackupSummary::position));
+        points.clone().min().zip(points.max())
+    }
+
+    /// Where a standalone's backup stands that is taken at `time`: after all others, whatever its clock did.
+    pub fn position_after(&self, deployment: &str, time: jiff::Timestamp) -> Point {
+        let newest = self.extent(deployment).map_or(Point::MIN, |(_, last)| last.next());
+        crate::point_at(time).max(newest)
     }
 
     pub fn is_pinned(&self, id: &BackupId) -> bool {
@@ -93,83 +198,27 @@ impl Timeline {
         self.catalog.last_checks.get(&(id.clone(), kind)).map(|checked| &checked.last)
     }
 
-    pub(crate) fn has_failed_no_check(&self, id: &BackupId) -> bool {
-        [CheckKind::Verify, CheckKind::Drill]
-            .into_iter()
-            .filter_map(|kind| self.last_check(id, kind))
-            .all(|check| check.ok)
-    }
-
     /// Damage that was met in the catalog. It may hide backups.
-    pub fn unreadable(&self) -> impl Iterator<Item = &Error> {
-        self.catalog.unreadable.iter().map(|(_, error)| error)
+    pub fn damage(&self) -> Vec<Error> {
+        let is_other =
+            |(key, _): &&(Key, Error)| !matches!(key, Key::Outcome(id) if self.catalog.lost.contains_key(id));
+        let others = self.catalog.unreadable.iter().filter(is_other).map(|(_, error)| error.clone());
+        self.catalog.lost.keys().filter_map(|id| self.outcome_damage(id)).chain(others).collect()
     }
 
-    /// What can be restored, by the start. A backup that no oplog follows is a range of one point.
-    pub fn ranges(&self) -> Vec<Range> {
-        merged(self.backups.iter().filter_map(|backup| self.range_of(backup)).collect())
+    pub(crate) fn groups_of<'a>(&'a self, deployment: &str) -> impl Iterator<Item = &'a Group> + Clone {
+        self.tokens.keys().filter(move |group| group.deployment == deployment)
     }
 
-    /// The points that can be restored from `backup`. `None` if it has no point.
-    pub fn range_of(&self, backup: &BackupSummary) -> Option<Range> {
-        let from = backup.point?;
-        let reaches = backup.sets.iter().map(|set| match (set.span, self.chain(&backup.group, &set.name)) {
-            (Some(own), Some(chain)) => chain.reach(own),
-            (Some(own), None) => own.settled.point,
-            (None, _) => from,
-        });
-        let reach = reaches.clone().min().unwrap_or(from).max(from);
-        // The oplog of a removed shard can stop short of the break that its removal is.
-        let furthest = reaches.max().unwrap_or(from).max(from);
-        let breaks = self.catalog.breaks.get(&backup.group.token(&self.secrets));
-        let met = breaks.into_iter().flatten().filter(|met| from < met.at && met.at <= furthest.next());
-        let first = met.min_by_key(|met| met.at);
-        Some(Range {
-            group: backup.group.clone(),
-            label: backup.label.clone(),
-            from,
-            to: first.map_or(reach, |met| met.at.previous().min(reach)),
-            ended_by: first.map(|met| met.reason.clone()),
-        })
+    pub(crate) fn token(&self, group: &Group) -> String {
+        self.tokens.get(group).cloned().unwrap_or_else(|| group.token(&self.secrets))
     }
 
-    /// Where capture of a set goes on: after its saved oplog, else after the newest backup's.
-    pub fn resume_after(&self, group: &Group, set: &str) -> Option<OpTime> {
-        let saved = self.chain(group, set).and_then(Chain::settled);
-        saved.or_else(|| self.backup_ends(group, set).pop())
+    pub(crate) fn track(&self, group: &Group, set: &str) -> Track {
+        Track { group: self.token(group), set: self.secrets.token(set.as_bytes()) }
     }
 
-    /// Where each backup's own oplog of a set is settled, oldest first: places to go on after a gap.
-    pub fn backup_ends(&self, group: &Group, set: &str) -> Vec<OpTime> {
-        let group = group.canonical();
-        let sets = self.backups.iter().filter(|backup| backup.group == group).flat_map(|backup| &backup.sets);
-        let ends: BTreeSet<_> =
-            sets.filter(|own| own.name == set).filter_map(|own| Some(own.span?.settled)).collect();
-        ends.into_iter().collect()
+    pub(crate) fn chain(&self, group: &Group, set: &str) -> Option<&Chain> {
+        self.chains.get(&self.track(group, set))
     }
-
-    /// The last place before `time` where a backup's own oplog of the track is settled.
-    pub(crate) fn backup_end_before(&self, track: &Track, time: OpTime) -> Option<OpTime> {
-        let sets = self.backups.iter().flat_map(|backup| backup.sets.iter().map(move |set| (backup, set)));
-        let own = sets.filter(|(backup, set)| Track::new(&self.secrets, &backup.group, &set.name) == *track);
-        own.filter_map(|(_, set)| Some(set.span?.settled)).filter(|&end| end < time).max()
-    }
-
-    fn chain(&self, group: &Group, set: &str) -> Option<&Chain> {
-        self.chains.get(&Track::new(&self.secrets, group, set))
-    }
-}
-
-/// Joins the ranges of a group that overlap.
-pub(crate) fn merged(mut ranges: Vec<Range>) -> Vec<Range> {
-    ranges.sort_by(|a, b| (&a.group, a.from).cmp(&(&b.group, b.from)));
-    ranges.dedup_by(|later, earlier| {
-        let joined = later.group == earlier.group && later.from <= earlier.to;
-        if joined && later.to > earlier.to {
-            (earlier.to, earlier.ended_by) = (later.to, later.ended_by.take());
-        }
-        joined
-    });
-    ranges.sort_by_key(|range| (range.from, range.to));
-    ranges
 }

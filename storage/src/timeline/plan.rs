@@ -1,53 +1,59 @@
-//! Choosing the backup and the segments that give a wanted moment.
+//! What to read for a wanted state, or for a stretch of time.
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, Moment, Point, Result, Selection};
 
-use super::{Range, Timeline};
-use crate::format::keys::Key;
-use crate::summary::time_of;
-use crate::{BackupId, BackupSummary, Origin, SegmentRef};
+use super::chain::Chain;
+use super::choice::{Request, point_of};
+use super::{Range, Timeline, refusals};
+use crate::{BackupId, BackupSummary, SegmentRef};
 
-/// A refusal names at most this many ranges, the nearest ones.
-const RANGES_SHOWN: usize = 6;
-
-/// Which state of the data is asked for.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Wanted {
-    /// The newest that can be restored.
-    #[default]
-    Latest,
-    /// A backup at its own point.
-    Backup(BackupId),
-    /// A point, from the best base for it.
-    Point(Point),
-    /// A moment, from this base and no other.
-    From(BackupId, Moment),
+/// Which state of the data is asked for. The default is the latest, of the only deployment.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wanted {
+    /// The name of a deployment.
+    pub deployment: Option<String>,
+    /// The base; without `to`, at its own point.
+    pub backup: Option<BackupId>,
+    pub to: Option<Moment>,
 }
 
 impl Wanted {
     /// What `--backup` and `--to` ask for.
     pub fn new(backup: Option<BackupId>, to: Option<Moment>) -> Self {
-        match (backup, to) {
-            (Some(backup), Some(to)) => Self::From(backup, to),
-            (Some(backup), None) => Self::Backup(backup),
-            (None, Some(Moment::At(point))) => Self::Point(point),
-            (None, _) => Self::Latest,
-        }
+        Self { deployment: None, backup, to }
+    }
+
+    /// What `--deployment` adds.
+    #[must_use]
+    pub fn of(self, deployment: Option<String>) -> Self {
+        Self { deployment, ..self }
+    }
+
+    /// Exactly this point, from the best base for it.
+    pub fn at(point: Point) -> Self {
+        Self::new(None, Some(Moment::At(point)))
+    }
+
+    /// Whether it leaves the point to the repository.
+    pub fn is_latest(&self) -> bool {
+        self.to.map_or(self.backup.is_none(), |to| to == Moment::Latest)
     }
 }
 
 /// What to read for one state.
 #[derive(Clone, Debug)]
 pub struct Plan {
+    /// The name of the base's deployment.
+    pub deployment: String,
     pub base: BackupSummary,
     /// `None` if the base has no point.
     pub point: Option<Point>,
     /// Every point that this base can give.
     pub range: Option<Range>,
+    /// Those of the oplog that is read. What one of them lacks is not of the point.
+    pub selections: Vec<Selection>,
     segments: BTreeMap<String, Vec<SegmentRef>>,
 }
 
@@ -56,129 +62,125 @@ impl Plan {
     pub fn segments(&self, set: &str) -> &[SegmentRef] {
         self.segments.get(set).map_or(&[], Vec::as_slice)
     }
-}
 
-/// A backup, and the points that it can give.
-type Candidate<'a> = (&'a BackupSummary, Option<Range>);
+    /// Another point from the same base.
+    pub fn wanted_at(&self, point: Point) -> Wanted {
+        Wanted::new(Some(self.base.id.clone()), Some(Moment::At(point)))
+    }
+}
 
 impl Timeline {
-    /// Plans the state of the collections in `needed`. A point that is not covered is refused.
-    ///
-    /// A backup that may lack some of them is chosen only if every backup does.
+    /// Plans the wanted state of the collections in `needed`, or refuses.
     pub fn plan(&self, wanted: &Wanted, needed: &Selection) -> Result<Plan> {
-        let (base, point) = match wanted {
-            Wanted::Backup(id) => (self.backup(id)?, None),
-            Wanted::From(id, Moment::At(point)) => {
-                (at(&[self.candidate(self.backup(id)?)], *point)?, Some(*point))
-            }
-            Wanted::From(id, _) => (self.backup(id)?, Some(Point::MAX)),
-            Wanted::Point(point) => (at(&self.candidates(needed)?, *point)?, Some(*point)),
-            Wanted::Latest => (self.latest(&self.candidates(needed)?)?, Some(Point::MAX)),
-        };
-        let range = self.range_of(base);
-        let point = range.as_ref().map(|range| point.unwrap_or(range.from).min(range.to));
-        let path = |set: &crate::SetSummary| {
-            Some((set.name.clone(), self.chain(&base.group, &set.name)?.path(set.span?, point?)))
-        };
-        Ok(Plan { base: base.clone(), point, range, segments: base.sets.iter().filter_map(path).collect() })
+        let (base, point) = self.choose(wanted, needed)?;
+        self.plan_from(base, point, &[needed])
     }
 
-    fn candidate<'a>(&self, backup: &'a BackupSummary) -> Candidate<'a> {
-        (backup, self.range_of(backup))
-    }
-
-    fn candidates(&self, needed: &Selection) -> Result<Vec<Candidate<'_>>> {
-        let covers = |backup: &&BackupSummary| {
-            backup.group.selection.is_everything() || backup.group.selection == *needed
+    fn plan_from(&self, base: &BackupSummary, point: Option<Point>, need: &[&Selection]) -> Result<Plan> {
+        let mut plan = Plan {
+            deployment: self.name_of(&base.group.deployment).into(),
+            base: base.clone(),
+            point,
+            range: self.range_for(base, need),
+            selections: Vec::new(),
+            segments: BTreeMap::new(),
         };
-        let mut backups: Vec<_> = self.backups.iter().filter(covers).collect();
-        if backups.is_empty() {
-            backups.extend(&self.backups);
-        }
-        if backups.is_empty() {
-            let none = || {
-                Error::refused("the repository holds no backup")
-                    .with_hint("check --repo, or take one with `tidemark backup`")
+        let Some(point) = point else { return Ok(plan) };
+        let reaches =
+            |groups: &Vec<_>| self.range_with(base, groups).is_some_and(|range| range.contains(point));
+        let groups = self.carriers(base, need).into_iter().find(reaches).unwrap_or_default();
+        plan.selections = groups.iter().map(|group| group.selection.clone()).collect();
+        for (set, own) in base.sets.iter().filter_map(|set| Some((&set.name, set.span?))) {
+            let chains: Vec<_> = groups.iter().filter_map(|group| self.chain(group, set)).collect();
+            let path = match chains[..] {
+                [only] => only.path(own, point),
+                _ => Chain::new(chains.iter().flat_map(|chain| chain.segments.clone()).collect())
+                    .path(own, point),
             };
-            return Err(self.unreadable().next().cloned().unwrap_or_else(none));
+            let mixed = || {
+                Error::refused(format!("the saved oplog of {set} mixes two histories before {point}"))
+                    .with_hint("restore an earlier point, and take a new backup")
+            };
+            plan.segments.insert(set.clone(), path.ok_or_else(mixed)?);
         }
-        Ok(backups.into_iter().map(|backup| self.candidate(backup)).collect())
+        Ok(plan)
     }
 
-    fn latest<'a>(&self, candidates: &[Candidate<'a>]) -> Result<&'a BackupSummary> {
-        let with_point = candidates.iter().filter(|(_, range)| range.is_some());
-        let exact = with_point
-            .max_by_key(|(backup, range)| (range.as_ref().map(|range| range.to), backup.point, &backup.id));
-        let loose = candidates
-            .iter()
-            .filter(|(_, range)| range.is_none())
-            .max_by_key(|(backup, _)| (backup.started, &backup.id));
-        let newest = exact.into_iter().chain(loose).max_by_key(|candidate| last_seen(candidate));
-        let (newest, _) = newest.ok_or_else(|| Error::refused("the repository holds no backup"))?;
-        // An older state must not pass for the latest.
-        let hides_newer = |(key, _): &&(Key, Error)| matches!(key, Key::Outcome(id) if *id > newest.id && !self.catalog.deleted.contains_key(id));
-        if let Some((_, damage)) = self.catalog.unreadable.iter().find(hides_newer) {
-            return Err(damage
-                .clone()
-                .context("the newest backup cannot be read (--backup takes an older one)"));
+    /// Plans that cover each restorable point from `since` through `wanted.to` once, each with the
+    /// point after which it counts. A backup in `wanted` chooses its deployment and its selection.
+    pub fn stretches(
+        &self,
+        wanted: &Wanted,
+        needed: &Selection,
+        since: Moment,
+    ) -> Result<Vec<(Point, Plan)>> {
+        let until = wanted.to.and_then(point_of);
+        let mut request = self.request(wanted, needed, until)?;
+        request.bases =
+            request.known_backups().filter(|base| base.is_base() && self.backup(&base.id).is_ok()).collect();
+        let Some(end) = request.bases.iter().map(|base| request.end_of(base)).max() else {
+            return Err(Error::refused(format!(
+                "the repository holds no oplog of {} to search",
+                request.name()
+            ))
+            .with_hint("back up a replica set or a sharded cluster, then run `tidemark follow`"));
+        };
+        if until.is_none() {
+            self.check_continued(request.deployment, &request.need).map_err(|error| {
+                error.with_hint(format!("--until {end} searches the time before that; take a new backup"))
+            })?;
         }
-        // A deployment that took over from another is no doubt; two that live side by side are.
-        let (ours, others): (Vec<_>, Vec<_>) = candidates
-            .iter()
-            .filter(|(backup, _)| backup.origin != Origin::Import)
-            .partition(|(backup, _)| backup.group.deployment == newest.group.deployment);
-        let began = ours.iter().map(|(backup, _)| backup.started).min();
-        match others.into_iter().rfind(|other| began.is_some_and(|began| last_seen(other) > began)) {
-            Some((other, _)) => Err(ambiguous(newest, other)),
-            None => Ok(newest),
+        let (since, until) = (point_of(since).unwrap_or(end), until.unwrap_or(end));
+        request.stretches(since.previous(), until)
+    }
+}
+
+impl Request<'_> {
+    fn stretches(&self, mut covered: Point, until: Point) -> Result<Vec<(Point, Plan)>> {
+        let timeline = self.timeline;
+        let (mut whole, mut stretches) = (Vec::new(), Vec::new());
+        for &base in &self.bases {
+            let Some(range) = timeline.range_for(base, &self.need) else { continue };
+            let (from, to) = (range.from.max(covered), range.to.min(until));
+            if to > from && self.complete_at(range.from).iter().any(|other| other.id == base.id) {
+                whole.push((base, range.from, to));
+            }
+        }
+        self.check_no_part(&whole, covered, until)?;
+        loop {
+            let ahead = whole.iter().filter(|&&(_, from, to)| to > from.max(covered));
+            // The newest base that is old enough needs the least oplog; past a gap, the next one begins anew.
+            let next = ahead.min_by_key(|&&(base, from, _)| {
+                (from.max(covered), !timeline.is_good(base), std::cmp::Reverse(from))
+            });
+            let Some(&(base, from, to)) = next else { return Ok(stretches) };
+            stretches.push((from.max(covered), timeline.plan_from(base, Some(to), &self.need)?));
+            covered = to;
         }
     }
-}
 
-/// The last time at which the source is known to have been in a state that the candidate gives.
-fn last_seen((backup, range): &Candidate<'_>) -> jiff::Timestamp {
-    let read = (backup.origin == Origin::Server || range.is_none()).then_some(backup.started);
-    read.max(range.as_ref().map(|range| time_of(range.to))).unwrap_or(backup.started)
-}
-
-/// The newest base that reaches `point`, since it needs the least oplog.
-fn at<'a>(candidates: &[Candidate<'a>], point: Point) -> Result<&'a BackupSummary> {
-    let reaching = candidates
-        .iter()
-        .filter(|(_, range)| range.as_ref().is_some_and(|range| (range.from..=range.to).contains(&point)))
-        .map(|(backup, _)| *backup);
-    let best =
-        reaching.clone().max_by_key(|backup| (backup.origin != Origin::Import, backup.point, &backup.id));
-    let best = best.ok_or_else(|| not_covered(candidates, point))?;
-    let mut rivals = reaching.filter(|other| other.origin != Origin::Import);
-    match rivals.find(|other| other.group.deployment != best.group.deployment) {
-        Some(other) => Err(ambiguous(best, other)),
-        None => Ok(best),
+    /// Refuses time that was followed for only some of the collections.
+    fn check_no_part(
+        &self,
+        whole: &[(&BackupSummary, Point, Point)],
+        after: Point,
+        until: Point,
+    ) -> Result<()> {
+        for group in self.timeline.groups_of(self.deployment) {
+            let need = [&self.need[..], &[&group.selection]].concat();
+            for base in self.bases.iter().filter(|base| base.group.selection.overlaps(&need)) {
+                let end = self.timeline.followed_to(base, &need).map(|end| end.min(until));
+                let is_left_out = |end: &Point| {
+                    *end > after.max(base.position())
+                        && !whole.iter().any(|(_, from, to)| (from..=to).contains(&end))
+                };
+                if let Some(refusal) =
+                    end.filter(is_left_out).and_then(|end| refusals::only_a_part(self, end, false))
+                {
+                    return Err(refusal.with_hint("name the collections with --include and --exclude"));
+                }
+            }
+        }
+        Ok(())
     }
-}
-
-fn ambiguous(one: &BackupSummary, other: &BackupSummary) -> Error {
-    Error::refused(format!(
-        "the repository holds two deployments for that time: {:?} (backup {}) and {:?} (backup {})",
-        one.label, one.id, other.label, other.id
-    ))
-    .with_hint("choose one with --backup ID, and give each deployment a repository of its own")
-}
-
-fn not_covered(candidates: &[Candidate<'_>], point: Point) -> Error {
-    let mut ranges = super::merged(candidates.iter().filter_map(|(_, range)| range.clone()).collect());
-    let is_later = ranges.iter().all(|range| range.to < point);
-    let first = ranges.partition_point(|range| range.from <= point).saturating_sub(RANGES_SHOWN / 2);
-    ranges.drain(..first);
-    let shown: Vec<String> = ranges.iter().take(RANGES_SHOWN).map(Range::to_string).collect();
-    let refusal = format!("the point {point} ({}) is not covered", point.utc());
-    if shown.is_empty() {
-        return Error::refused(format!("{refusal}: no backup here has a point"))
-            .with_hint("restore a backup as it is with --backup ID; points need backups of a replica set or a sharded cluster");
-    }
-    Error::refused(format!("{refusal}; what can be restored: {}", shown.join("; "))).with_hint(if is_later {
-        "`tidemark follow --once` saves the oplog that the server still has; `--to latest` takes the newest point"
-    } else {
-        "choose a point in one of these ranges; `tidemark list` shows them all"
-    })
 }

@@ -7,12 +7,14 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tidemark_model::{Budget, Context, Error, ErrorKind, Result};
 
+use super::deletions::Deletions;
 use super::examine::flaw_in;
 use super::prune::PruneOptions;
 use super::survey::{PRUNE, Survey};
 use crate::format::keys::{self, Key};
 use crate::open::Marker;
 use crate::repository::{Listed, REQUESTS_AT_ONCE, each, missing};
+use crate::segments::Track;
 use crate::timeline::chain::Chain;
 use crate::{BackupId, Repository, Store};
 
@@ -143,7 +145,10 @@ impl Copier<'_> {
                     && mirror.timeline.catalog.pins.get(backup) < Some(&(*serial, *pinned))
             }
             Key::Start { group, after, .. } => !self.is_trimmed(group, after.point),
-            key => matches!(key, Key::Break { .. }),
+            Key::Deployment { token, serial } => {
+                mirror.timeline.catalog.deployments.get(token).is_none_or(|(newest, _)| newest < serial)
+            }
+            key => matches!(key, Key::Break { .. } | Key::Group(_)),
         })
         .await?;
         let budget = self.context.budget().part(3, 4);
@@ -155,8 +160,19 @@ impl Copier<'_> {
 
         // The mirror may hold the only sound backups now, so it loses none.
         self.fail_on_damage()?;
-        let deleted = self.send_deletions().await?;
+        // Not sooner, or the mirror would miss what is still on its way.
+        self.send_missing(|key| match key {
+            Key::SeenBackup(id) => !source.is_deleted(id) && !mirror.is_deleted(id),
+            Key::SeenOplog { group, set, through } => {
+                let track = Track { group: group.clone(), set: set.clone() };
+                !self.is_trimmed(group, through.point)
+                    && [source, mirror].iter().all(|survey| !survey.is_seen_later(&track, *through))
+            }
+            _ => false,
+        })
+        .await?;
         writing.end().await;
+        let deleted = self.send_deletions().await?;
         Ok(CopyReport {
             mirror: self.to.location().into(),
             copied: copied.into_iter().flatten().collect(),
@@ -245,16 +261,8 @@ impl Copier<'_> {
 
     async fn send_deletions(&self) -> Result<Vec<BackupId>> {
         let (source, mirror) = (&self.source.timeline, &self.mirror.timeline);
-        let pins = crate::catalog::pins(&self.to.list(keys::PINS).await?);
-        let unpinned_here = |id: &BackupId| source.catalog.pins.get(id) > pins.get(id);
-        let is_pinned = |id: &BackupId| pins.get(id).is_some_and(|&(_, pinned)| pinned) && !unpinned_here(id);
-        let doomed =
-            mirror.backups().iter().map(|backup| backup.id.clone()).filter(|id| self.source.is_deleted(id));
-        let (spared, deleted): (Vec<_>, Vec<_>) = doomed.partition(is_pinned);
-        for id in &spared {
-            self.context
-                .warn(format!("backup {id} is deleted here, and stays in the mirror, where it is pinned"));
-        }
+        let Deletions { deleted, spared, held_back } =
+            self.to.deletions_from(self.source, self.context).await?;
         let is_left = |object: &Listed| matches!(&object.key, Key::Password(name) if !self.either_has(&Key::RemovedPassword(name.clone())));
         let a_password_is_left =
             self.source.under(keys::PASSWORDS).iter().chain(self.mirror.under(keys::PASSWORDS)).any(is_left);
@@ -262,6 +270,7 @@ impl Copier<'_> {
             Key::Tombstone(id) => !spared.contains(id),
             Key::Trim { group, through } => {
                 source.catalog.trims.get(group) == Some(through)
+                    && !held_back.contains(group)
                     && mirror.catalog.trims.get(group) < Some(through)
             }
             Key::RemovedPassword(_) => a_password_is_left,

@@ -4,14 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_model::{Budget, Context, Error, ErrorKind, OplogSpan, Result};
+use tidemark_model::{Budget, Context, Error, ErrorKind, Result};
 
 use super::sound::Pack;
 use super::survey::Survey;
 use super::{Inspection, Inspector};
 use crate::format::keys::{self, Key};
 use crate::repository::{Listed, damage, each, missing};
-use crate::segments::Track;
 use crate::{BackupId, FrameRef, Repository};
 
 const BACKUPS_AT_ONCE: usize = 4;
@@ -57,47 +56,6 @@ impl Survey {
         let own =
             |id: &BackupId| self.under(&keys::data_of(id)).iter().chain(self.find(&Key::Outcome(id.clone())));
         scope.backups.iter().flat_map(own).chain(&scope.others)
-    }
-
-    /// The stretches of oplog that were saved, by what follows them, and are gone.
-    pub fn holes(&self) -> Vec<(Track, OplogSpan)> {
-        let mut holes = Vec::new();
-        for (track, chain) in &self.timeline.chains {
-            let starts = self.starts(track);
-            let mut previous = None;
-            for stretch in &chain.stretches {
-                let last = stretch.after;
-                if !starts.contains(&last) && !self.timeline.catalog.is_trimmed(&track.group, last.point) {
-                    let saved_from = previous.max(starts.range(..last).next_back().copied());
-                    let after = saved_from
-                        .or_else(|| self.timeline.backup_end_before(track, last))
-                        .unwrap_or_default();
-                    holes.push((track.clone(), OplogSpan { after, last, settled: last }));
-                }
-                previous = Some(stretch.last);
-            }
-        }
-        holes
-    }
-
-    pub fn starts(&self, track: &Track) -> BTreeSet<tidemark_model::OpTime> {
-        let start = |object: &Listed| match object.key {
-            Key::Start { after, .. } => Some(after),
-            _ => None,
-        };
-        self.under(&track.folder()).iter().filter_map(start).collect()
-    }
-
-    pub fn hole_flaws(&self) -> Vec<Flaw> {
-        let flaw = |(track, span): (Track, OplogSpan)| {
-            let (from, to) = (span.after.point, span.last.point);
-            Flaw::new(
-                &track.segment(span),
-                missing(format!("the oplog from {from} to {to} under {}", track.folder())),
-                None,
-            )
-        };
-        self.holes().into_iter().map(flaw).collect()
     }
 }
 

@@ -1,8 +1,11 @@
 //! Keeping a repository sound: checking it, thinning it out, mirroring it and healing it.
 
 mod copy;
+mod deletions;
 mod examine;
+mod holes;
 mod inspect;
+mod last_good;
 mod marks;
 mod merge;
 mod prune;

@@ -7,17 +7,18 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Context, Error, Point, Result};
 
-use super::examine::flaw_in;
-use super::retention::{self, Candidate};
+use super::last_good::ReadBack;
+use super::retention::{InUse, Retention};
 use super::survey::{PRUNE, SILENCE_MAX, Survey, earlier_by};
 use super::sweep::{LockedObject, Swept};
 use crate::format::keys::{self, Key};
 use crate::repository::each;
-use crate::{BackupId, BackupSummary, Origin, Repository};
+use crate::{BackupId, Repository};
 
 /// What a prune keeps. With no rule for backups, it keeps them all and only tidies up.
 ///
-/// Rules apply to each deployment and selection apart, and add up. Periods are in UTC.
+/// Rules add up, and periods are in UTC. A backup is counted along with those that can stand in for
+/// it: of its deployment, with all its collections, and as strong.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -131,34 +132,21 @@ impl Repository {
         let activity =
             if options.dry_run { None } else { Some(self.begin_activity(PRUNE, Vec::new()).await) };
         context.phase("pruning", 0);
-        let mut survey = self.survey().await?;
-        if options.dry_run {
-            survey.now = Timestamp::now();
-        }
-        let hidden = survey
-            .expected_backups()
-            .into_iter()
-            .find(|id| !survey.timeline.catalog.published.contains_key(id));
-        if let Some(id) = hidden {
-            // It may be the only base of some oplog, or the only good backup.
-            return Err(Error::damaged(format!(
-                "nothing was pruned, since {} is damaged or missing",
-                Key::Outcome(id.clone())
-            ))
-            .with_hint(format!(
-                "heal it with `tidemark repair`, or give the backup up with `tidemark delete {id}`"
-            )));
-        }
-        let (mut report, trims) = self.judge(&survey, &self.incomplete(&survey, context).await?, options);
+        let (mut survey, mut report, trims) = self.decide_prune(options, context).await?;
         if options.dry_run {
             self.suppose(&mut survey, &report, trims);
             report.merged_segments = survey.merges(context).iter().map(|run| run.len() as u64).sum();
             return Ok(report.with(self.sweep(&survey, options).await?));
         }
-        if self.condemn(&mut report, &trims).await.is_err() {
+        let timeline = &survey.timeline;
+        let condemn = async |report: &mut PruneReport| {
+            self.record_implied(timeline, None).await?;
+            self.condemn(report, &trims).await
+        };
+        if condemn(&mut report).await.is_err() {
             // The disk may be full, and what earlier prunes deleted may make room.
             report.freed_bytes = self.sweep(&survey, options).await?.freed_bytes;
-            self.condemn(&mut report, &trims).await?;
+            condemn(&mut report).await?;
         }
         let survey = self.survey().await?;
         report = report.with(self.sweep(&survey, options).await?);
@@ -178,88 +166,30 @@ impl Repository {
         Ok(report)
     }
 
-    /// The backups that would count as the last good ones, though they lack an object.
-    async fn incomplete(&self, survey: &Survey, context: &Context) -> Result<BTreeSet<BackupId>> {
-        let (mut incomplete, mut settled) = (BTreeSet::new(), BTreeSet::new());
-        for backup in survey.timeline.backups().iter().rev() {
-            let series = (&backup.group, retention::kind(backup));
-            if settled.contains(&series) || !survey.timeline.has_failed_no_check(&backup.id) {
-                continue;
-            }
-            let present = match self.packs_of(&backup.id).await.1 {
-                Ok(packs) => self.check_present(packs.iter().flat_map(|pack| &pack.frames)).await,
-                Err(error) => Err(error),
-            };
-            if let Some(damage) = flaw_in(present)? {
-                context.warn(format!("backup {} does not count as good: {damage}", backup.id));
-                incomplete.insert(backup.id.clone());
-            } else {
-                settled.insert(series);
-            }
-        }
-        Ok(incomplete)
-    }
-
-    /// The verdicts, and by group the point through which oplog goes.
-    fn judge(
+    /// The verdicts, and by group the point through which oplog goes. They rest on no unread backup.
+    async fn decide_prune(
         &self,
-        survey: &Survey,
-        incomplete: &BTreeSet<BackupId>,
         options: &PruneOptions,
-    ) -> (PruneReport, BTreeMap<String, Point>) {
-        let (timeline, mut report) =
-            (&survey.timeline, PruneReport { dry_run: options.dry_run, ..PruneReport::default() });
-        let in_use: BTreeSet<_> =
-            survey.live_work(options.silence()).flat_map(|running| &running.backups).collect();
-        let mut groups: BTreeMap<_, Vec<_>> =
-            timeline.chains.keys().map(|track| (track.group.clone(), Vec::new())).collect();
-        for backup in timeline.backups() {
-            groups.entry(backup.group.token(&self.secrets)).or_default().push(Candidate {
-                backup,
-                is_pinned: timeline.is_pinned(&backup.id),
-                is_in_use: in_use.contains(&backup.id),
-                is_good: timeline.has_failed_no_check(&backup.id) && !incomplete.contains(&backup.id),
-                reach: timeline
-                    .range_of(backup)
-                    .map(|range| range.to)
-                    .filter(|&to| Some(to) > unfollowed_end(backup)),
-                reasons: Vec::new(),
-            });
-        }
-        let (mut trims, mut reasons) = (BTreeMap::new(), BTreeMap::new());
-        for (group, mut candidates) in groups {
-            let through = retention::decide(&mut candidates, options, Timestamp::now());
-            reasons.extend(candidates.into_iter().map(|candidate| (&candidate.backup.id, candidate.reasons)));
-            let segments = timeline
-                .chains
-                .iter()
-                .filter(|(track, _)| track.group == group)
-                .flat_map(|(_, chain)| &chain.segments);
-            let ends: Vec<_> =
-                segments.map(|segment| segment.span.last.point).filter(|&end| Some(end) <= through).collect();
-            report.expired_segments += ends.len() as u64;
-            trims.extend(ends.into_iter().max().map(|end| (group, end)));
-        }
-        for backup in timeline.backups() {
-            let verdict =
-                |reasons| Verdict { id: backup.id.clone(), time: format!("{:.0}", backup.time()), reasons };
-            match reasons.remove(&backup.id).filter(|reasons| !reasons.is_empty()) {
-                Some(reasons) => report.kept.push(verdict(reasons)),
-                None => report.removed.push(verdict(vec!["no rule keeps it".into()])),
+        context: &Context,
+    ) -> Result<(Survey, PruneReport, BTreeMap<String, Point>)> {
+        let mut read_back = ReadBack { is_dry_run: options.dry_run, ..ReadBack::default() };
+        loop {
+            let mut survey = read_back.survey(self).await?;
+            if options.dry_run {
+                survey.now = Timestamp::now();
+            }
+            survey.refuse_hidden_backups()?;
+            let running = survey.live_work(options.silence()).flat_map(|running| running.backups.clone());
+            let in_use = InUse { running: running.collect(), resumable: self.resumable_backups().await? };
+            // Of two clocks, the one that lets less expire.
+            let retention =
+                Retention::decide(&survey.timeline, options, &in_use, survey.now.min(Timestamp::now()));
+            let (report, trims) = survey.verdicts(&retention, options);
+            let relied_on = survey.relied_on(&retention, &trims);
+            if !read_back.read(self, &survey, relied_on, context).await? {
+                return Ok((survey, report, trims));
             }
         }
-        for (id, data) in survey.unfinished() {
-            let beats =
-                survey.work.iter().filter(|work| work.running.backups.contains(&id)).map(|work| &work.record);
-            if data
-                .iter()
-                .chain(beats)
-                .all(|object| survey.is_older(object.info.modified, options.abandon_after))
-            {
-                report.abandoned.push(id);
-            }
-        }
-        (report, trims)
     }
 
     /// Makes the verdicts final. No data is touched.
@@ -296,9 +226,81 @@ impl Repository {
     }
 }
 
-/// How far a backup reaches that holds none of the oplog that `follow` saved. A compaction holds some.
-fn unfollowed_end(backup: &BackupSummary) -> Option<Point> {
-    backup.own_oplog_end().filter(|_| backup.origin == Origin::Server).max(backup.point)
+impl Survey {
+    /// A hidden backup may be the only base of some oplog, or the only good one.
+    fn refuse_hidden_backups(&self) -> Result<()> {
+        let mut expected = self.expected_backups().into_iter();
+        let Some(id) = expected.find(|id| !self.timeline.catalog.published.contains_key(id)) else {
+            return Ok(());
+        };
+        let outcome = Key::Outcome(id.clone());
+        Err(Error::damaged(format!("nothing was pruned, since {outcome} is damaged or missing")).with_hint(
+            format!("heal it with `tidemark repair`, or give the backup up with `tidemark delete {id}`"),
+        ))
+    }
+
+    fn verdicts(
+        &self,
+        retention: &Retention<'_>,
+        options: &PruneOptions,
+    ) -> (PruneReport, BTreeMap<String, Point>) {
+        let (timeline, mut trims) = (&self.timeline, BTreeMap::<String, Point>::new());
+        let mut report = PruneReport { dry_run: options.dry_run, ..PruneReport::default() };
+        let segments = timeline.chains.values().flat_map(|chain| &chain.segments);
+        let saved = segments.map(|segment| (&segment.track, segment.span.last, 1));
+        // Oplog that is lost expires too, and is then missed no more.
+        let seen = timeline
+            .catalog
+            .seen
+            .iter()
+            .flat_map(|(track, seen)| seen.iter().map(move |&end| (track, end, 0)));
+        for (track, end, count) in saved.chain(seen) {
+            if Some(end.point) <= retention.unneeded.get(&track.group).copied().flatten() {
+                let through = trims.entry(track.group.clone()).or_default();
+                *through = end.point.max(*through);
+                report.expired_segments += count;
+            }
+        }
+        for backup in timeline.backups() {
+            let verdict =
+                |reasons| Verdict { id: backup.id.clone(), time: format!("{:.0}", backup.time()), reasons };
+            match retention.reasons.get(&backup.id) {
+                Some(reasons) => report.kept.push(verdict(reasons.clone())),
+                None => report.removed.push(verdict(vec!["no rule keeps it".into()])),
+            }
+        }
+        for (id, data) in self.unfinished() {
+            let beats =
+                self.work.iter().filter(|work| work.running.backups.contains(&id)).map(|work| &work.record);
+            if data
+                .iter()
+                .chain(beats)
+                .all(|object| self.is_older(object.info.modified, options.abandon_after))
+            {
+                report.abandoned.push(id);
+            }
+        }
+        (report, trims)
+    }
+
+    /// What takes the place of a removed backup is read now. For the bases of the oplog, where
+    /// anything of their deployment goes, an earlier reading will do.
+    fn relied_on(&self, retention: &Retention<'_>, trims: &BTreeMap<String, Point>) -> Vec<BackupId> {
+        let timeline = &self.timeline;
+        let removed = timeline.backups().iter().filter(|backup| !retention.is_kept(backup));
+        let trimmed = trims.keys().filter_map(|token| timeline.groups.get(token));
+        let thinned: BTreeSet<_> = removed
+            .clone()
+            .map(|backup| &backup.group)
+            .chain(trimmed)
+            .map(|group| &group.deployment)
+            .collect();
+        let bases = retention.bases.iter().copied();
+        let unread =
+            bases.filter(|base| thinned.contains(&base.group.deployment) && !timeline.was_read_back(base));
+        let replacements = removed.filter_map(|backup| retention.replacement(backup));
+        replacements.chain(unread).map(|backup| backup.id.clone()).collect()
+    }
 }
 
 impl PruneReport {

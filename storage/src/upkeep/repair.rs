@@ -187,6 +187,7 @@ impl Repository {
             | Key::Pin { .. }
             | Key::Trim { .. }
             | Key::Start { .. }
+            | Key::SeenOplog { .. }
             | Key::RemovedPassword(_) => object::to_bson(&Stamp::now())?,
             Key::Break { at, .. } => {
                 object::to_bson(&Break { at: *at, reason: "of a break whose record was lost".into() })?

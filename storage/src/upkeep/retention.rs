@@ -1,139 +1,268 @@
-//! Which of a group's backups stay and why, and how much of its oplog. Nothing here does I/O.
+//! Which backups stay and why, and how much oplog. Nothing here does I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use jiff::Timestamp;
-use tidemark_model::Point;
+use tidemark_model::{Point, Selection};
 
 use super::prune::PruneOptions;
 use super::survey::earlier_by;
-use crate::{BackupSummary, Consistency, Origin};
+use crate::timeline::is_shrunk;
+use crate::{BackupId, BackupSummary, Group, Origin, Timeline, point_at};
 
-pub(super) struct Candidate<'a> {
-    pub backup: &'a BackupSummary,
-    pub is_pinned: bool,
-    pub is_in_use: bool,
-    /// Nothing is known to be wrong with it.
-    pub is_good: bool,
-    /// The last point that it gives, if saved oplog carries it on.
-    pub reach: Option<Point>,
-    /// Why it stays; none if it goes.
-    pub reasons: Vec<String>,
+/// How long a backup stays after the next one came out with under half its documents.
+const SHRUNK_GRACE: Duration = Duration::from_secs(30 * 86_400);
+
+/// The backups that work needs.
+#[derive(Default)]
+pub(super) struct InUse {
+    pub running: BTreeSet<BackupId>,
+    /// Those that `restore --resume` would go on from.
+    pub resumable: BTreeSet<BackupId>,
 }
 
-impl Candidate<'_> {
-    fn keep(&mut self, reason: impl Into<String>) {
-        let reason = reason.into();
-        if !self.reasons.contains(&reason) {
-            self.reasons.push(reason);
+pub(super) struct Retention<'a> {
+    timeline: &'a Timeline,
+    options: &'a PruneOptions,
+    in_use: &'a InUse,
+    now: Timestamp,
+    /// Why each backup stays. One that is not here goes.
+    pub reasons: BTreeMap<&'a BackupId, Vec<String>>,
+    /// By the token of a group, the point through which its oplog is not needed. `None` keeps it all.
+    pub unneeded: BTreeMap<String, Option<Point>>,
+    /// The good backups that the kept oplog rests on.
+    pub bases: Vec<&'a BackupSummary>,
+}
+
+/// A backup as the base of some collections, and the last point that saved oplog carries it to.
+struct Base<'a> {
+    backup: &'a BackupSummary,
+    reach: Option<Point>,
+}
+
+impl<'a> Retention<'a> {
+    pub fn decide(
+        timeline: &'a Timeline,
+        options: &'a PruneOptions,
+        in_use: &'a InUse,
+        now: Timestamp,
+    ) -> Self {
+        let (reasons, unneeded, bases) = Default::default();
+        let mut retention = Self { timeline, options, in_use, now, reasons, unneeded, bases };
+        retention.keep_by_rules();
+        retention.keep_before_shrinking();
+        for backup in timeline.backups().iter().filter(|backup| !timeline.is_good(backup)) {
+            if retention.is_kept(backup) {
+                retention.keep(backup, "not counted as good");
+            }
+        }
+        retention.keep_oplog();
+        retention
+    }
+
+    pub fn is_kept(&self, backup: &BackupSummary) -> bool {
+        self.reasons.contains_key(&backup.id)
+    }
+
+    /// The newest good backup that stays in the place of one that goes.
+    pub fn replacement(&self, backup: &BackupSummary) -> Option<&'a BackupSummary> {
+        let timeline = self.timeline;
+        let mut kept =
+            timeline.backups().iter().filter(|other| self.is_kept(other) && timeline.is_good(other));
+        kept.rfind(|other| timeline.stands_in(other, backup))
+    }
+
+    fn keep(&mut self, backup: &'a BackupSummary, reason: impl Into<String>) {
+        let (reasons, reason) = (self.reasons.entry(&backup.id).or_default(), reason.into());
+        if !reasons.contains(&reason) {
+            reasons.push(reason);
         }
     }
 
-    fn is_kept_base(&self) -> bool {
-        !self.reasons.is_empty() && self.backup.is_base()
+    fn is_in_use(&self, backup: &BackupSummary) -> bool {
+        self.in_use.running.contains(&backup.id) || self.in_use.resumable.contains(&backup.id)
     }
-}
 
-/// Only backups of one kind can stand in for each other.
-pub(super) fn kind(backup: &BackupSummary) -> (bool, bool) {
-    (backup.origin == Origin::Import, backup.consistency == Consistency::None)
-}
-
-/// Gives reasons to those of a `group`, oldest first, that stay. Returns the point through which
-/// its oplog is not needed.
-pub(super) fn decide(group: &mut [Candidate<'_>], options: &PruneOptions, now: Timestamp) -> Option<Point> {
-    for candidate in &mut *group {
-        let within = options.keep_within.is_some_and(|age| candidate.backup.time() >= earlier_by(now, age));
-        let reasons = [
-            (!options.has_rules(), "no keep rule is given"),
-            (candidate.is_pinned, "pinned"),
-            (candidate.is_in_use, "in use"),
-            (within, "within --keep-within"),
-        ];
-        reasons.into_iter().filter(|(holds, _)| *holds).for_each(|(_, reason)| candidate.keep(reason));
-    }
-    // Each rule runs twice, so that a backup that failed a check never takes a good one's place.
-    for only_good in [false, true] {
-        for wanted in [(false, false), (false, true), (true, false), (true, true)] {
-            let series = group
-                .iter_mut()
-                .rev()
-                .filter(|other| kind(other.backup) == wanted && (other.is_good || !only_good));
-            apply_rules(
-                &mut series.collect::<Vec<_>>(),
-                options,
-                if only_good { "the last good one" } else { "the newest" },
-            );
+    fn keep_by_rules(&mut self) {
+        let (timeline, options) = (self.timeline, self.options);
+        let mut kinds = BTreeMap::<_, Vec<_>>::new();
+        for backup in timeline.backups() {
+            let within = options.keep_within.is_some_and(|age| backup.time() >= earlier_by(self.now, age));
+            let reasons = [
+                (!options.has_rules(), "no keep rule is given"),
+                (timeline.is_pinned(&backup.id), "pinned"),
+                (self.in_use.running.contains(&backup.id), "in use"),
+                (self.in_use.resumable.contains(&backup.id), "an unfinished restore needs it"),
+                (within, "within --keep-within"),
+            ];
+            reasons.into_iter().filter(|(holds, _)| *holds).for_each(|(_, reason)| self.keep(backup, reason));
+            let source = match backup.origin {
+                Origin::Import => (None, backup.note.as_ref()),
+                _ => (Some(&backup.group.deployment), None),
+            };
+            let kind = (source, &backup.group.selection, backup.consistency, backup.has_users);
+            kinds.entry(kind).or_default().push(backup);
         }
-    }
-    for candidate in group.iter_mut().filter(|candidate| !candidate.is_good && !candidate.reasons.is_empty())
-    {
-        candidate.keep("not counted as good");
-    }
-    let start = oplog_start(group, options, now)?;
-    let mut needed: Vec<usize> =
-        [false, true].into_iter().flat_map(|only_good| bases(group, start, only_good)).collect();
-    needed.iter().for_each(|&at| group[at].keep("the base of kept oplog"));
-    let goes_on = |candidate: &Candidate<'_>| {
-        candidate.is_kept_base() && (candidate.is_in_use || candidate.backup.point >= Some(start))
-    };
-    needed.extend((0..group.len()).filter(|&at| goes_on(&group[at])));
-    needed.into_iter().filter_map(|at| group[at].backup.own_oplog_end()).min().or(Some(start))
-}
-
-fn apply_rules(newest_first: &mut [&mut Candidate<'_>], options: &PruneOptions, last_resort: &str) {
-    let count = options.keep_last.unwrap_or(0);
-    newest_first
-        .iter_mut()
-        .take(count as usize)
-        .for_each(|candidate| candidate.keep(format!("among the last {count}")));
-    for (count, rule, period_format) in options.calendar_rules() {
-        let (mut left, mut previous) = (count.unwrap_or(0), String::new());
-        for candidate in &mut *newest_first {
-            let period = candidate.backup.time().strftime(period_format).to_string();
-            if left > 0 && period != previous {
-                candidate.keep(format!("{rule} for {period}"));
-                (left, previous) = (left - 1, period);
+        // Backups of one kind are counted along with all that can stand in for them, and no others.
+        for members in kinds.into_values() {
+            let ids: BTreeSet<_> = members.iter().map(|member| &member.id).collect();
+            let series =
+                timeline.backups().iter().rev().filter(|other| timeline.stands_in(other, members[0]));
+            let (all, good): (Vec<_>, Vec<_>) =
+                (series.clone().collect(), series.filter(|other| timeline.is_good(other)).collect());
+            // Twice, so that a backup that failed a check never takes a good one's place.
+            for (newest_first, last_resort) in [(all, "the newest"), (good, "the last good one")] {
+                for (backup, reason) in by_rules(&newest_first, options) {
+                    if ids.contains(&backup.id) {
+                        self.keep(backup, reason);
+                    }
+                }
+                if let Some(newest) =
+                    newest_first.first().filter(|newest| ids.contains(&newest.id) && !self.is_kept(newest))
+                {
+                    self.keep(newest, last_resort);
+                }
             }
         }
     }
-    if let Some(newest) = newest_first.first_mut().filter(|newest| newest.reasons.is_empty()) {
-        newest.keep(last_resort);
-    }
-}
 
-/// The point from which everything that can be restored now must remain so.
-fn oplog_start(group: &[Candidate<'_>], options: &PruneOptions, now: Timestamp) -> Option<Point> {
-    let wanted = match options.keep_oplog {
-        Some(age) => Some(Point::new(earlier_by(now, age).as_second().clamp(0, u32::MAX.into()) as u32, 0)),
-        None => group
+    /// The shrunk one stays as long, since its time is when the grace began.
+    fn keep_before_shrinking(&mut self) {
+        let (timeline, since) = (self.timeline, earlier_by(self.now, SHRUNK_GRACE));
+        for (at, backup) in timeline.backups().iter().enumerate() {
+            let follows = |next: &&BackupSummary| {
+                timeline.is_good(next)
+                    && timeline.stands_in(next, backup)
+                    && (backup.origin == Origin::Import) == (next.origin == Origin::Import)
+            };
+            let next = timeline.backups()[at + 1..].iter().find(follows);
+            if let Some(next) = next.filter(|next| is_shrunk(next, backup) && next.time() > since) {
+                self.keep(backup, format!("for 30 days, since {} has under half its documents", next.id));
+                self.keep(next, format!("it shrank from {}", backup.id));
+            }
+        }
+    }
+
+    fn keep_oplog(&mut self) {
+        let timeline = self.timeline;
+        for deployment in timeline.deployments() {
+            let followed: Vec<_> =
+                timeline.groups_of(&deployment.id).filter(|group| timeline.has_oplog(group)).collect();
+            let bases = timeline.backups_of(&deployment.id).filter(|backup| backup.is_base());
+            let held: BTreeSet<_> = bases.map(|base| &base.group.selection).collect();
+            for own in held {
+                let parts = followed.iter().map(|group| &group.selection).filter(|part| !part.covers(own));
+                for need in parts
+                    .map(|part| [own, part])
+                    .chain([[own, own]])
+                    .filter(|[own, part]| own.overlaps(&[part]))
+                {
+                    let through = self.keep_bases(&deployment.id, &need, deployment.retired);
+                    for group in timeline
+                        .groups_of(&deployment.id)
+                        .filter(|group| group.selection.covers_shared(&need))
+                    {
+                        let unneeded = self.unneeded.entry(timeline.token(group)).or_insert(through);
+                        *unneeded = through.min(*unneeded);
+                    }
+                }
+            }
+        }
+        // Oplog that continues no backup.
+        for track in timeline.chains.keys().chain(timeline.catalog.seen.keys()) {
+            let deployment = timeline
+                .groups
+                .get(&track.group)
+                .and_then(|group: &Group| timeline.deployment(&group.deployment));
+            let through =
+                self.window_start().or(self.given_up(deployment.is_some_and(|known| known.retired)));
+            self.unneeded.entry(track.group.clone()).or_insert(through);
+        }
+    }
+
+    fn window_start(&self) -> Option<Point> {
+        self.options.keep_oplog.map(|age| point_at(earlier_by(self.now, age)))
+    }
+
+    /// How much oplog goes that no kept backup leads to.
+    fn given_up(&self, is_retired: bool) -> Option<Point> {
+        (is_retired && self.options.has_rules()).then_some(Point::MAX)
+    }
+
+    /// Keeps the bases of the kept oplog of `need`. Returns the point through which it needs none.
+    fn keep_bases(&mut self, deployment: &str, need: &[&Selection], is_retired: bool) -> Option<Point> {
+        let timeline = self.timeline;
+        let holding = timeline
+            .backups_of(deployment)
+            .filter(|backup| backup.is_base() && backup.group.selection.covers_shared(need));
+        let bases: Vec<_> =
+            holding.map(|backup| Base { backup, reach: timeline.followed_to(backup, need) }).collect();
+        let backups = bases.iter().map(|base| base.backup);
+        let kept = backups.clone().filter(|backup| self.is_kept(backup));
+        let wanted = self.window_start().or_else(|| kept.clone().filter_map(|backup| backup.point).min());
+        // However old it is, the latest state stays: of a retired deployment, while its last backup does.
+        let newest = backups.max_by_key(|backup| (timeline.is_good(backup), backup.point));
+        let newest = newest.filter(|newest| !is_retired || self.is_kept(newest));
+        let Some(start) = wanted.into_iter().chain(newest.and_then(|newest| newest.point)).min() else {
+            return self.given_up(is_retired);
+        };
+        let mut needed = self.fewest_bases(&bases, start, false);
+        needed.extend(self.fewest_bases(&bases, start, true));
+        needed.iter().for_each(|backup| self.keep(backup, "the base of kept oplog"));
+        self.bases.extend(needed.iter().copied().chain(newest).filter(|backup| timeline.is_good(backup)));
+        let goes_on = |backup: &&BackupSummary| {
+            self.is_kept(backup) && (self.is_in_use(backup) || backup.point >= Some(start))
+        };
+        needed.extend(bases.iter().map(|base| base.backup).filter(goes_on));
+        needed.into_iter().filter_map(BackupSummary::own_oplog_end).min().or(Some(start))
+    }
+
+    /// The fewest backups that saved oplog carries over all that it reaches from `start` on.
+    fn fewest_bases(&self, all: &[Base<'a>], start: Point, only_good: bool) -> Vec<&'a BackupSummary> {
+        let is_good = |base: &Base<'_>| self.timeline.is_good(base.backup);
+        // Oplog that only leads up to a kept backup, as after a compaction, adds no point.
+        let is_given = all
             .iter()
-            .filter(|candidate| candidate.is_kept_base())
-            .filter_map(|candidate| candidate.backup.point)
-            .min(),
-    };
-    // However old it is, the newest state stays.
-    let exact = group.iter().filter(|candidate| kind(candidate.backup) == (false, false));
-    let newest = exact.filter_map(|candidate| Some((candidate.is_good, candidate.backup.point?))).max();
-    wanted.into_iter().chain(newest.map(|(_, point)| point)).min()
+            .any(|base| is_good(base) && self.is_kept(base.backup) && base.backup.point == Some(start));
+        let needed = Some(if is_given { start.next() } else { start });
+        let mut bases: Vec<_> =
+            all.iter().filter(|base| base.reach >= needed && (is_good(base) || !only_good)).collect();
+        let early = bases.iter().filter(|base| base.backup.point <= Some(start));
+        // An idle deployment gives several backups one point. One that stays anyway will do.
+        let first = early.max_by_key(|base| (base.reach, base.backup.point, self.is_kept(base.backup)));
+        if let Some(first) = first.map(|base| &base.backup.id) {
+            bases.retain(|base| base.backup.id == *first || base.backup.point > Some(start));
+        }
+        let mut covered = None;
+        bases.retain(|base| {
+            let adds = base.reach > covered;
+            covered = covered.max(base.reach);
+            adds
+        });
+        bases.into_iter().map(|base| base.backup).collect()
+    }
 }
 
-/// The fewest backups that saved oplog carries over all that it reaches from `start` on.
-fn bases(group: &[Candidate<'_>], start: Point, only_good: bool) -> Vec<usize> {
-    // Oplog that only leads up to a kept backup, as after a compaction, adds no point.
-    let is_given =
-        group.iter().any(|other| other.is_good && other.is_kept_base() && other.backup.point == Some(start));
-    let needed = Some(if is_given { start.next() } else { start });
-    let counts = |&at: &usize| group[at].reach >= needed && (group[at].is_good || !only_good);
-    let mut bases: Vec<usize> = (0..group.len()).filter(counts).collect();
-    let early = bases.iter().copied().filter(|&at| group[at].backup.point <= Some(start));
-    // An idle deployment gives several backups one point. One that stays anyway will do.
-    if let Some(first) = early.max_by_key(|&at| (group[at].backup.point, !group[at].reasons.is_empty())) {
-        bases.retain(|&at| at == first || group[at].backup.point > Some(start));
+/// Those that the rules by number and by calendar keep, each with its reason.
+fn by_rules<'a>(
+    newest_first: &[&'a BackupSummary],
+    options: &PruneOptions,
+) -> Vec<(&'a BackupSummary, String)> {
+    let count = options.keep_last.unwrap_or(0);
+    let last = newest_first.iter().take(count as usize);
+    let mut kept: Vec<_> = last.map(|&backup| (backup, format!("among the last {count}"))).collect();
+    for (count, rule, period_format) in options.calendar_rules() {
+        let mut periods = BTreeSet::new();
+        for &backup in newest_first {
+            if periods.len() >= count.unwrap_or(0) as usize {
+                break;
+            }
+            let period = backup.time().strftime(period_format).to_string();
+            if periods.insert(period.clone()) {
+                kept.push((backup, format!("{rule} for {period}")));
+            }
+        }
     }
-    let mut covered = None;
-    bases.retain(|&at| {
-        let adds = group[at].reach > covered;
-        covered = covered.max(group[at].reach);
-        adds
-    });
-    bases
+    kept
 }

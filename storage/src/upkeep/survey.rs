@@ -39,9 +39,15 @@ impl Repository {
         let mut work = self.work().await?;
         let mut objects = Vec::new();
         // Whatever an object names is written before it, and so is listed after it.
-        for prefix in
-            [keys::PASSWORDS, keys::RESTORES, keys::CHECKPOINTS, keys::OPLOG, keys::CATALOG, keys::BACKUPS]
-        {
+        for prefix in [
+            keys::PASSWORDS,
+            keys::SEEN,
+            keys::RESTORES,
+            keys::CHECKPOINTS,
+            keys::OPLOG,
+            keys::CATALOG,
+            keys::BACKUPS,
+        ] {
             objects.extend(self.list(prefix).await?);
         }
         work.extend(self.work().await?);
@@ -105,11 +111,8 @@ impl Survey {
 
     /// The backups that should restore: those that are listed, and those that damage hides.
     pub fn expected_backups(&self) -> BTreeSet<BackupId> {
-        let hidden = self.timeline.catalog.unreadable.iter().filter_map(|(key, _)| match key {
-            Key::Outcome(id) => Some(id),
-            _ => None,
-        });
-        let all = self.timeline.catalog.published.keys().chain(hidden).chain(&self.lost_outcomes);
+        let catalog = &self.timeline.catalog;
+        let all = catalog.published.keys().chain(catalog.lost.keys()).chain(&self.lost_outcomes);
         all.filter(|id| !self.is_deleted(id)).cloned().collect()
     }
 

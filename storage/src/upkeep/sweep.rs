@@ -12,6 +12,7 @@ use super::prune::PruneOptions;
 use super::survey::Survey;
 use crate::format::keys::{self, Key};
 use crate::repository::{Listed, each};
+use crate::segments::Track;
 use crate::{BackupId, Repository};
 
 /// How long a superseded check, and the record of a restore that nobody resumed, stay.
@@ -126,7 +127,9 @@ impl Repository {
         }
         Judge {
             all_in_use: survey.live_work(options.silence()).any(|running| running.backups.is_empty()),
-            read_groups: read.map(|backup| backup.group.token(&self.secrets)).collect(),
+            read_groups: (read.flat_map(|backup| survey.timeline.groups_of(&backup.group.deployment)))
+                .map(|group| survey.timeline.token(group))
+                .collect(),
             unfinished: survey.unfinished().into_keys().collect(),
             last_checks: catalog.last_checks.values().map(|checked| checked.key.as_str()).collect(),
             survey,
@@ -151,6 +154,11 @@ impl Judge<'_> {
                 .or_else(|| catalog.abandoned.contains(backup).then(|| !self.is_used(backup))),
             // The tombstone takes over as what keeps the backup from being published.
             Key::Outcome(backup) => self.deleted_may_go(backup),
+            Key::SeenBackup(backup) => goes_if(survey.is_deleted(backup)),
+            Key::SeenOplog { group, set, through } => {
+                let track = Track { group: group.clone(), set: set.clone() };
+                goes_if(catalog.is_trimmed(group, through.point) || survey.is_seen_later(&track, *through))
+            }
             Key::Pin { backup, serial, pinned } => {
                 goes_if(survey.is_deleted(backup) || catalog.pins.get(backup) > Some(&(*serial, *pinned)))
             }
@@ -172,9 +180,13 @@ impl Judge<'_> {
                         && !is_witness,
                 )
             }
-            Key::Marker | Key::RemovedPassword(_) | Key::Tombstone(_) | Key::Break { .. } | Key::Index(_) => {
-                None
-            }
+            Key::Deployment { .. }
+            | Key::Group(_)
+            | Key::Marker
+            | Key::RemovedPassword(_)
+            | Key::Tombstone(_)
+            | Key::Break { .. }
+            | Key::Index(_) => None,
         }
     }
 

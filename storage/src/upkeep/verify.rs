@@ -88,9 +88,28 @@ impl Repository {
         }
         let problems = self.problems(&survey, flaws);
         self.record_verified(&scope.backups, &problems, started, context).await;
+        if only.is_none() {
+            self.note_all(&survey).await;
+        }
         activity.end().await;
         let gaps = if only.is_none() { survey.gaps() } else { Vec::new() };
         Ok(Verified { problems, gaps, backups: scope.backups.len() as u64, objects, bytes })
+    }
+
+    /// Records what is there, so that the next verification misses whatever of it is lost.
+    async fn note_all(&self, survey: &Survey) {
+        for backup in survey.timeline.backups() {
+            if survey.find(&Key::SeenBackup(backup.id.clone())).is_none() {
+                self.note_backup(backup).await;
+            }
+        }
+        for (track, chain) in &survey.timeline.chains {
+            for stretch in
+                chain.stretches.iter().filter(|stretch| survey.find(&track.seen(stretch.settled)).is_none())
+            {
+                self.note_track(track, stretch.settled).await;
+            }
+        }
     }
 
     pub(super) async fn record_verified(
@@ -149,7 +168,8 @@ impl Repository {
             if let Some(range) = flaw.backup.as_ref().and_then(|id| whole.range_of(whole.backup(id).ok()?)) {
                 ranges = uncovered(&range, &left);
             } else if let Key::Segment { group, span, .. } = &flaw.key {
-                let of_group = expected.iter().filter(|range| range.group.token(&self.secrets) == *group);
+                let deployment = whole.groups.get(group).map(|group| &group.deployment);
+                let of_group = expected.iter().filter(|range| Some(&range.group.deployment) == deployment);
                 ranges.extend(of_group.flat_map(|range| uncovered(range, &left)));
                 ranges.retain(|lost| lost.to > span.after.point && lost.from <= span.last.point);
             }
@@ -165,25 +185,14 @@ impl Repository {
     }
 }
 
-impl Survey {
-    fn gaps(&self) -> Vec<Period> {
-        let mut gaps = BTreeSet::new();
-        for (track, chain) in &self.timeline.chains {
-            let starts = self.starts(track);
-            let marked = chain.stretches.windows(2).filter(|pair| starts.contains(&pair[1].after));
-            gaps.extend(marked.map(|pair| Period {
-                from: pair[0].last.point.next().min(pair[1].after.point),
-                to: pair[1].after.point,
-            }));
-        }
-        gaps.into_iter().collect()
-    }
-}
-
 /// The parts of `range` that none of `left`, which is sorted by start, covers.
 pub(super) fn uncovered(range: &Range, left: &[Range]) -> Vec<Period> {
     let (mut from, mut periods) = (range.from, Vec::new());
-    for other in left.iter().filter(|other| other.group == range.group && other.from <= range.to) {
+    let holds_it = |other: &&Range| {
+        other.group.deployment == range.group.deployment
+            && other.group.selection.covers(&range.group.selection)
+    };
+    for other in left.iter().filter(|other| other.from <= range.to).filter(holds_it) {
         if other.from > from {
             periods.push(Period { from, to: other.from.previous() });
         }

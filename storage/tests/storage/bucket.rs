@@ -105,7 +105,10 @@ async fn a_reader_without_other_rights_can_list_verify_and_read(server: &S3Serve
     assert_eq!(ranges(&reader).await, [(10, 20)]);
     let verified = reader.verify(None, &Context::default()).await.unwrap();
     assert!(verified.problems.is_empty() && verified.bytes > 20 << 20);
-    assert_eq!(reader.delete(&large.id).await.unwrap_err().kind(), ErrorKind::Denied);
+    assert_eq!(
+        reader.delete(&large.id, true, &Context::default()).await.unwrap_err().kind(),
+        ErrorKind::Denied
+    );
 }
 
 /// Makes the repository in memory, with a segment for every ten seconds and a prune every day.

@@ -2,11 +2,13 @@
 
 #[cfg(feature = "s3")]
 mod bucket;
+mod choice;
 #[cfg(all(feature = "gcs", feature = "azure"))]
 mod cloud;
 mod contract;
 mod frames;
 mod mirror;
+mod month;
 mod prune;
 mod rig;
 #[cfg(feature = "s3")]

@@ -46,7 +46,7 @@ async fn damage_is_not_copied_and_then_nothing_is_deleted() {
     let old = backup(&repository, 10).await;
     copy(&repository, &mirror).await.unwrap();
     let (damaged, _) = (backup(&repository, 20).await, backup(&repository, 30).await);
-    repository.delete(&old).await.unwrap();
+    repository.delete(&old, true, &Context::default()).await.unwrap();
     let pack = &keys(&store, &format!("backups/{damaged}/")).await[1];
     flip(&store, pack, |length| length - 20).await;
     let error = copy(&repository, &mirror).await.unwrap_err();
@@ -79,7 +79,7 @@ async fn a_pin_outweighs_a_deletion_from_elsewhere_and_a_stranger_is_no_mirror()
     copy(&repository, &mirror).await.unwrap();
     repository.set_pinned(&id, true, &Context::default()).await.unwrap();
     let twin = open(&mirror, None).await;
-    twin.delete(&id).await.unwrap();
+    twin.delete(&id, true, &Context::default()).await.unwrap();
     assert_eq!(copy(&twin, &store).await.unwrap().deleted, []);
     assert_eq!(ranges(&repository).await, [(10, 10)]);
 

@@ -108,7 +108,10 @@ async fn nothing_stands_in_for_a_pinned_a_good_or_a_complete_backup() {
 
     prune(&repository, |options| options.keep_last = Some(1)).await;
     assert_eq!(seconds(&repository).await, [10, 30, 40, 50, 60, 70, 80]);
-    assert_eq!(repository.delete(&pinned).await.unwrap_err().kind(), ErrorKind::Refused);
+    assert_eq!(
+        repository.delete(&pinned, true, &Context::default()).await.unwrap_err().kind(),
+        ErrorKind::Refused
+    );
     repository.set_pinned(&pinned, false, &context).await.unwrap();
     prune(&repository, |options| options.keep_last = Some(1)).await;
     assert_eq!(seconds(&repository).await[0], 30);
@@ -154,7 +157,7 @@ async fn every_point_that_is_to_be_kept_reads_the_same_entries_afterwards() {
             .map_or(backups[backups.len() - last], |hours| at(100 - hours))
             .min(backups[backups.len() - 1]);
         let plan = |timeline: &tidemark_storage::Timeline, second| {
-            timeline.plan(&Wanted::Point(point(second)), &Selection::default())
+            timeline.plan(&Wanted::at(point(second)), &Selection::default())
         };
         let mut expected = Vec::new();
         for second in (0..100).map(at).filter(|&second| second >= start) {
@@ -261,7 +264,10 @@ async fn data_outlasts_the_grace_period_and_the_work_that_reads_it() {
         .timeline()
         .await
         .unwrap()
-        .plan(&Wanted::From(deleted.clone(), tidemark_model::Moment::Latest), &Selection::default())
+        .plan(
+            &Wanted::new(Some(deleted.clone()), Some(tidemark_model::Moment::Latest)),
+            &Selection::default(),
+        )
         .unwrap();
     let frames = repository.manifest(&deleted).await.unwrap().sets.remove(0).collections.remove(0).frames;
     let reading = repository.begin_activity("read", vec![read.clone()]).await;
@@ -281,7 +287,7 @@ async fn data_outlasts_the_grace_period_and_the_work_that_reads_it() {
         (2, 30)
     );
 
-    repository.delete(&read).await.unwrap();
+    repository.delete(&read, true, &Context::default()).await.unwrap();
     let hasty = |options: &mut PruneOptions| options.abandon_after = Duration::from_secs(3600);
     prune(&repository, hasty).await;
     assert_eq!(keys(&store, &format!("backups/{deleted}/")).await.len(), 0);
@@ -328,6 +334,6 @@ async fn small_segments_are_merged_and_go_only_once_the_merged_one_reads_back() 
     flip(&store, &all[1], |_| 30).await;
     prune(&repository, |_| ()).await;
     assert_eq!(keys(&store, "oplog/").await.len(), 4);
-    let plan = repository.timeline().await.unwrap().plan(&Wanted::Latest, &Selection::default()).unwrap();
+    let plan = repository.timeline().await.unwrap().plan(&Wanted::default(), &Selection::default()).unwrap();
     assert_eq!(entries(&repository, &plan).await, (11..=61).collect::<Vec<_>>());
 }

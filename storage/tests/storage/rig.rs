@@ -129,6 +129,9 @@ pub async fn manifest(repository: &Repository, second: u32) -> Manifest {
         server_version: "8.0.0".into(),
         started: time,
         finished: time,
+        taken: None,
+        order: None,
+        note: None,
         sets: vec![SetCopy {
             name: SET.into(),
             role: SetRole::Whole,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tidemark_model::{Break, ErrorKind, Moment, OplogSpan, Result, Selection};
-use tidemark_storage::{Consistency, Plan, Repository, Wanted};
+use tidemark_storage::{Plan, Repository, Unsaved, Wanted};
 
 use crate::rig::*;
 
@@ -40,7 +40,7 @@ async fn a_point_is_planned_exactly_when_oplog_reaches_it_from_a_backup() {
                 base.is_some(),
                 "seed {seed} at {second}"
             );
-            match (timeline.plan(&Wanted::Point(point(second)), &Selection::default()), base) {
+            match (timeline.plan(&Wanted::at(point(second)), &Selection::default()), base) {
                 (Ok(plan), Some(&base)) => {
                     assert_eq!(plan.base.point, Some(point(base)));
                     let (mut newest, mut read) = (base, Vec::new());
@@ -64,7 +64,8 @@ async fn an_undecided_transaction_a_break_and_another_term_each_end_a_range() {
     let undecided = OplogSpan { settled: span(0, 15).last, ..span(10, 20) };
     repository.append_segment(&group(), SET, undecided, vec![]).await.unwrap();
     assert_eq!(ranges(&repository).await, [(10, 15)]);
-    assert_eq!(repository.timeline().await.unwrap().resume_after(&group(), SET), Some(undecided.settled));
+    let unsaved = repository.timeline().await.unwrap().unsaved(&group(), SET);
+    assert_eq!(unsaved, [Unsaved { after: undecided.settled, until: None }]);
 
     follow(&repository, 15, 30).await;
     let mut other_history = span(30, 40);
@@ -76,14 +77,12 @@ async fn an_undecided_transaction_a_break_and_another_term_each_end_a_range() {
         .record_break(&group(), Break { at: point(25), reason: "a.b was renamed".into() })
         .await
         .unwrap();
-    let refusal = plan(&repository, Wanted::Point(point(25))).await.unwrap_err();
+    let refusal = plan(&repository, Wanted::at(point(25))).await.unwrap_err();
     assert!(refusal.to_string().contains("a.b was renamed"), "{refusal}");
     backup(&repository, 27).await;
     assert_eq!(ranges(&repository).await, [(10, 25), (27, 30)]);
-    assert_eq!(
-        plan(&repository, Wanted::From(first, Moment::Latest)).await.unwrap().point,
-        Some(point(25).previous())
-    );
+    let refusal = plan(&repository, Wanted::new(Some(first), Some(Moment::Latest))).await.unwrap_err();
+    assert!(refusal.hint().unwrap().contains(&format!("--to {}", point(25).previous())), "{refusal:?}");
 }
 
 #[tokio::test]
@@ -97,32 +96,4 @@ async fn a_cluster_reaches_only_as_far_as_its_slowest_set() {
     assert_eq!(ranges(&repository).await, [(10, 10)]);
     repository.append_segment(&group(), "config", span(10, 20), vec![]).await.unwrap();
     assert_eq!(ranges(&repository).await, [(10, 20)]);
-}
-
-#[tokio::test]
-async fn latest_is_never_a_partial_backup_or_a_guess() {
-    let (repository, store) = in_memory(None).await;
-    assert_eq!(plan(&repository, Wanted::Latest).await.unwrap_err().kind(), ErrorKind::Refused);
-    let shop = Selection::new(&["shop"], &[]).unwrap();
-    let whole = backup(&repository, 10).await;
-    let partial = backup_with(&repository, 20, |manifest| manifest.group.selection = shop.clone()).await;
-    assert_eq!(plan(&repository, Wanted::Latest).await.unwrap().base.id, whole);
-    assert_eq!(repository.timeline().await.unwrap().plan(&Wanted::Latest, &shop).unwrap().base.id, partial);
-
-    let loose = backup_with(&repository, 30, |manifest| {
-        (manifest.point, manifest.consistency, manifest.sets[0].oplog) = (None, Consistency::None, None);
-    })
-    .await;
-    assert_eq!(plan(&repository, Wanted::Latest).await.unwrap().base.id, loose);
-    follow(&repository, 10, 35).await;
-    assert_eq!(plan(&repository, Wanted::Latest).await.unwrap().point, Some(point(35)));
-
-    let successor = backup_with(&repository, 40, |manifest| manifest.group.deployment = "d2".into()).await;
-    assert_eq!(plan(&repository, Wanted::Latest).await.unwrap().base.id, successor);
-    let newest = backup(&repository, 50).await;
-    assert!(plan(&repository, Wanted::Latest).await.unwrap_err().to_string().contains("two deployments"));
-
-    flip(&store, &format!("catalog/outcomes/{newest}"), |length| length / 2).await;
-    assert_eq!(plan(&repository, Wanted::Latest).await.unwrap_err().kind(), ErrorKind::Damaged);
-    assert_eq!(plan(&repository, Wanted::Backup(whole)).await.unwrap().point, Some(point(10)));
 }

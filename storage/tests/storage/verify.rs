@@ -171,7 +171,7 @@ async fn a_lost_outcome_stops_a_prune_and_is_made_again_from_the_manifest() {
 
     store.delete(&keys(&store, "backups/").await[1]).await.unwrap();
     assert!(!repository.repair(None, &Context::default()).await.unwrap().ok);
-    repository.delete(&id).await.unwrap();
+    repository.delete(&id, true, &Context::default()).await.unwrap();
     assert!(problems(&repository).await.is_empty());
 }
 

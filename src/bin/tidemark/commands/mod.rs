@@ -1,6 +1,7 @@
 //! The commands, in the order that `--help` lists them.
 
 mod agents;
+mod deployment;
 mod drill;
 mod dump;
 mod history;
@@ -23,6 +24,8 @@ pub enum Command {
     #[command(flatten)]
     Upkeep(upkeep::Command),
     Drill(drill::Args),
+    #[command(subcommand)]
+    Deployment(deployment::Command),
     #[command(flatten)]
     Dump(dump::Command),
     #[command(flatten)]
@@ -39,6 +42,7 @@ impl Command {
             Self::History(command) => command.run(session).await,
             Self::Upkeep(command) => command.run(session).await,
             Self::Drill(command) => command.run(session).await,
+            Self::Deployment(command) => command.run(session).await,
             Self::Dump(command) => command.run(session).await,
             Self::Agents(command) => command.run(session).await,
             Self::Shell(command) => command.run(session),

@@ -128,6 +128,11 @@ fn add_freshness(gauges: &mut Gauges, status: &Status) {
     );
     if let Some(time) = status.coverage_time {
         gauges.one(
+            "repository_alarms",
+            "What stands in the way of a restore; status has the words",
+            status.alarms.len() as i64,
+        );
+        gauges.one(
             "repository_read_timestamp_seconds",
             "When an agent last read the repository's list",
             time.as_second(),

@@ -5,7 +5,7 @@ use serde_json::json;
 use tidemark::{Error, FollowOptions, Result, ScheduleInfo, Status, StatusOptions};
 
 use super::{warn_if_no_agent, work};
-use crate::flags::{self, SelectionFlags};
+use crate::flags::{self, NewDeploymentFlag, SelectionFlags};
 use crate::format;
 use crate::session::{Outcome, Session};
 
@@ -57,6 +57,8 @@ enum Action {
         /// The longest that an entry is held before it is saved [default: 10s]
         #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
         interval: Option<Duration>,
+        #[command(flatten)]
+        name: NewDeploymentFlag,
     },
 }
 
@@ -100,9 +102,10 @@ impl Args {
                 session.source().await?.queue().remove_schedule(&name).await?;
                 session.print(&json!({ "removed": name }), || format!("Removed {name}"))
             }
-            Action::Follow { switch, selection, interval } => {
+            Action::Follow { switch, selection, interval, name } => {
                 let (mut options, is_on) = (FollowOptions::default(), switch == Switch::On);
                 options.selection = selection.selection()?;
+                options.deployment = name.deployment;
                 options.interval = interval.unwrap_or(options.interval);
                 let deployment = session.source().await?;
                 deployment.queue().set_follow(is_on.then_some(&options)).await?;

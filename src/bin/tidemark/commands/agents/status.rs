@@ -25,12 +25,15 @@ pub struct Args {
     max_oplog_lag: Option<Duration>,
     #[command(flatten)]
     selection: SelectionFlags,
+    #[command(flatten)]
+    of: flags::DeploymentFlag,
 }
 
 impl Args {
     pub async fn run(self, session: &Session) -> Result<Outcome> {
         let mut options = StatusOptions::default();
         options.selection = self.selection.selection()?;
+        options.deployment = self.of.deployment;
         (options.max_age, options.max_oplog_lag) = (self.max_age, self.max_oplog_lag);
         let deployment = match (session.given_uri()?, session.given_repo()) {
             (Some(_), _) => Some(session.source().await?),
@@ -87,7 +90,13 @@ fn text(status: &Status, has_deployment: bool) -> String {
     };
     let backups = status.coverage.iter().map(|of| {
         let until = of.restorable_until.map(|until| format!("{until:.0}")).unwrap_or_default();
-        [of.backup.to_string(), format!("{:.0}", of.time), until, of.source.clone(), of.selection.to_string()]
+        [
+            of.backup.to_string(),
+            format!("{:.0}", of.time),
+            until,
+            of.deployment.clone(),
+            of.selection.to_string(),
+        ]
     });
     let agents = status.agents.iter().map(|agent| {
         [
@@ -100,7 +109,7 @@ fn text(status: &Status, has_deployment: bool) -> String {
     let tables = [
         (
             status.coverage.len(),
-            format::table(["BACKUP", "TIME", "RESTORABLE UNTIL", "SOURCE", "OF"], backups),
+            format::table(["BACKUP", "TIME", "RESTORABLE UNTIL", "DEPLOYMENT", "OF"], backups),
         ),
         (status.agents.len(), format::table(["AGENT", "PID", "VERSION", "READS"], agents)),
         (

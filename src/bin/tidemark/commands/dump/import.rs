@@ -5,7 +5,7 @@ use tidemark::{Error, ImportOptions, ImportSource, Result};
 
 use super::STANDARD_STREAM;
 use crate::commands::saving::backup;
-use crate::flags::SelectionFlags;
+use crate::flags::{self, SelectionFlags};
 use crate::session::{Outcome, Session};
 
 /// Turn a mongodump archive or directory into a backup
@@ -22,6 +22,12 @@ pub struct Args {
     /// Leave out the dump's oplog, and take each document as mongodump read it
     #[arg(long)]
     ignore_oplog: bool,
+    /// When the dump was made, such as 2026-01-31T02:00:00Z [default: the end of its oplog, or else now]
+    #[arg(long, value_name = "TIME", value_parser = flags::time)]
+    taken: Option<jiff::Timestamp>,
+    /// A note that `list` shows; `prune` counts the imports of each label apart
+    #[arg(long, value_name = "TEXT")]
+    label: Option<String>,
     /// Has no effect: gzip and zstd are recognised
     #[arg(long = "gzip", hide = true)]
     _gzip: bool,
@@ -32,6 +38,8 @@ impl Args {
         let mut options = ImportOptions::default();
         options.selection = self.selection.selection()?;
         options.ignore_oplog = self.ignore_oplog;
+        options.taken = self.taken;
+        options.label = self.label;
         // In this order, so that a wrong path leaves no empty repository behind.
         let source = source(self.path)?;
         let report =

@@ -15,12 +15,15 @@ pub struct Args {
     /// Start from this backup [default: the newest that reaches the point]
     #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
     backup: Option<BackupId>,
+    #[command(flatten)]
+    of: flags::DeploymentFlag,
 }
 
 impl Args {
     pub fn options(&self) -> Result<CompactOptions> {
         let mut options = CompactOptions::default();
         (options.backup, options.to) = (self.backup.clone(), self.to);
+        options.deployment = self.of.deployment.clone();
         Ok(options)
     }
 

@@ -33,7 +33,9 @@ pub struct Args {
     /// Count the changes by time, as a bar chart
     #[arg(long)]
     summary: bool,
-    /// Where the repository holds several deployments or selections: a backup of the one to search
+    #[command(flatten)]
+    of: flags::DeploymentFlag,
+    /// Search only the deployment and the collections of this backup
     #[arg(long, value_name = "ID", value_parser = flags::parsed::<BackupId>)]
     backup: Option<BackupId>,
 }
@@ -46,6 +48,7 @@ impl Args {
         options.id = self.id.clone();
         (options.since, options.until) = (self.since, self.until);
         options.backup = self.backup.clone();
+        options.deployment = self.of.deployment.clone();
         Ok(options)
     }
 

@@ -1,6 +1,6 @@
 use tidemark::{BackupOptions, BackupReport, Consistency, Result};
 
-use crate::flags::{self, SelectionFlags};
+use crate::flags::{self, NewDeploymentFlag, SelectionFlags};
 use crate::format;
 use crate::session::{Outcome, Session};
 
@@ -22,6 +22,11 @@ pub struct Args {
     /// Continue the newest unfinished backup from its last checkpoint
     #[arg(long)]
     resume: bool,
+    #[command(flatten)]
+    name: NewDeploymentFlag,
+    /// A note that `list` shows
+    #[arg(long, value_name = "TEXT")]
+    label: Option<String>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -45,6 +50,8 @@ impl Args {
         });
         options.limit_rate = self.limit_rate;
         options.resume = self.resume;
+        options.deployment = self.name.deployment.clone();
+        options.label = self.label.clone();
         Ok(options)
     }
 
@@ -61,14 +68,17 @@ impl Args {
 pub fn text(report: &BackupReport) -> String {
     let point = report.point.map_or("none: the copy is not of one moment".into(), format::point);
     let mut text = format!(
-        "Backup       {}\nPoint        {point}\nConsistency  {}\nCopied       {}, {}, in {:.1} s\nStored       {}\n",
+        "Backup       {}\nDeployment   {}\nPoint        {point}\nConsistency  {}\nCopied       {}, {}, in {:.1} s\nStored       {}\n",
         report.id,
+        report.deployment,
         format::name(&report.consistency),
         format::contents(report.documents, report.collections),
         format::bytes(report.bytes),
         report.seconds,
         format::bytes(report.stored_bytes),
     );
+    text += &format::labelled("Label        ", &report.label);
+    text += &format::labelled("Shrunk       to under half the documents of ", &report.shrunk_from);
     text += &format::labelled("Not saved    ", &report.omissions);
     text
 }

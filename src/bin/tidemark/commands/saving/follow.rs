@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use tidemark::{FollowOptions, Result};
 
-use crate::flags::{self, SelectionFlags};
+use crate::flags::{self, NewDeploymentFlag, SelectionFlags};
 use crate::format;
 use crate::session::{Outcome, Session};
 
@@ -18,9 +18,11 @@ pub struct Args {
     /// The longest that an entry is held before it is saved [default: 10s]
     #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
     interval: Option<Duration>,
-    /// Catch up with the present and exit
+    /// Catch up with the present and exit; fails if the oplog continues no backup
     #[arg(long)]
     once: bool,
+    #[command(flatten)]
+    name: NewDeploymentFlag,
 }
 
 impl Args {
@@ -29,6 +31,7 @@ impl Args {
         options.selection = self.selection.selection()?;
         options.interval = self.interval.unwrap_or(options.interval);
         options.once = self.once;
+        options.deployment = self.name.deployment;
         let source = session.source().await?;
         let report =
             session.repository_or_create().await?.follow(&source, &options, session.context()).await?;
@@ -36,8 +39,9 @@ impl Args {
             let through =
                 report.point.map(|point| format!(", through {}", format::point(point))).unwrap_or_default();
             format!(
-                "Saved {}, {}{through}",
+                "Saved {} of {}, {}{through}",
                 format::counted(report.entries, "entry", "entries"),
+                report.deployment,
                 format::bytes(report.bytes)
             )
         })

@@ -1,5 +1,6 @@
 use tidemark::{CheckInfo, ListedBackup, Listing, RestorableRange, Result};
 
+use crate::flags::DeploymentFlag;
 use crate::format;
 use crate::session::{Outcome, Session};
 
@@ -7,11 +8,18 @@ use crate::session::{Outcome, Session};
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(after_help = "Example:\n  tidemark list --repo s3://backups/prod")]
-pub struct Args {}
+pub struct Args {
+    #[command(flatten)]
+    only: DeploymentFlag,
+}
 
 impl Args {
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let listing = session.repository().await?.list(session.context()).await?;
+        let (repository, context) = (session.repository().await?, session.context());
+        let listing = match &self.only.deployment {
+            Some(name) => repository.list_of(name, context).await?,
+            None => repository.list(context).await?,
+        };
         session.print(&listing, || text(&listing))
     }
 }
@@ -20,14 +28,15 @@ fn text(listing: &Listing) -> String {
     if listing.backups.is_empty() {
         return "No backups yet. Take one with `tidemark backup`.".into();
     }
-    let header = ["BACKUP", "TIME", "OF", "CONSISTENCY", "DOCUMENTS", "STORED", "VERIFIED", "DRILLED"];
+    let label = if listing.backups.iter().any(|backup| backup.label.is_some()) { "LABEL" } else { "" };
+    let header = ["BACKUP", "TIME", "OF", "CONSISTENCY", "DOCUMENTS", "STORED", "VERIFIED", "DRILLED", label];
     let mut text = format::table(header, listing.backups.iter().map(row));
     if !listing.ranges.is_empty() {
         let ranges = listing.ranges.iter().map(|range| {
             [
                 format::point(range.from),
                 format::point(range.to),
-                of(&range.source, &range.selection),
+                of(&range.deployment, &range.selection),
                 end(range, listing),
             ]
         });
@@ -36,7 +45,7 @@ fn text(listing: &Listing) -> String {
     text
 }
 
-fn row(backup: &ListedBackup) -> [String; 8] {
+fn row(backup: &ListedBackup) -> [String; 9] {
     let check = |check: &Option<CheckInfo>| match check {
         None => "never".into(),
         Some(check) if check.ok => check.time.clone(),
@@ -45,17 +54,22 @@ fn row(backup: &ListedBackup) -> [String; 8] {
     [
         format!("{}{}", backup.id, if backup.pinned { " (pinned)" } else { "" }),
         backup.time.clone(),
-        of(&backup.source, &backup.selection),
+        of(&backup.deployment, &backup.selection),
         format::name(&backup.consistency),
-        format::count(backup.documents),
+        format!(
+            "{}{}",
+            format::count(backup.documents),
+            if backup.shrunk_from.is_some() { " (shrunk)" } else { "" }
+        ),
         format::bytes(backup.stored_bytes),
         check(&backup.verified),
         check(&backup.drilled),
+        backup.label.clone().unwrap_or_default(),
     ]
 }
 
-fn of(source: &str, selection: &str) -> String {
-    format!("{source}: {selection}")
+fn of(deployment: &str, selection: &str) -> String {
+    format!("{deployment}: {selection}")
 }
 
 fn end(range: &RestorableRange, listing: &Listing) -> String {

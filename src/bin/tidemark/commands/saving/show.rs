@@ -1,5 +1,6 @@
-use tidemark::{BackupDetails, BackupId, Result};
+use tidemark::{BackupDetails, BackupId, Result, StateOptions};
 
+use crate::flags::{SelectionFlags, StateFlags};
 use crate::session::{Outcome, Session};
 use crate::{flags, format};
 
@@ -8,14 +9,23 @@ use crate::{flags, format};
 #[group(skip)]
 #[command(after_help = "Example:\n  tidemark show 20260131-120000-0a1b2c3d4e")]
 pub struct Args {
-    /// The backup [default: the newest]
+    /// The backup [default: the one that a restore with the same flags starts from]
     #[arg(value_name = "ID", value_parser = flags::parsed::<BackupId>)]
     backup_id: Option<BackupId>,
+    #[command(flatten)]
+    state: StateFlags,
+    #[command(flatten)]
+    selection: SelectionFlags,
 }
 
 impl Args {
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let details = session.repository().await?.show(self.backup_id.as_ref(), session.context()).await?;
+        let mut options = StateOptions::default();
+        options.deployment = self.state.deployment;
+        options.backup = self.backup_id.or(self.state.backup);
+        options.to = self.state.to;
+        options.selection = self.selection.selection()?;
+        let details = session.repository().await?.show_base(&options, session.context()).await?;
         session.print(&details, || text(&details))
     }
 }

@@ -17,7 +17,7 @@ pub enum Command {
     Prune(prune::Args),
     /// Delete one backup for good
     #[command(after_help = "Example:\n  tidemark delete 20260131-120000-0a1b2c3d4e")]
-    Delete(marks::Args),
+    Delete(marks::DeleteArgs),
     /// Keep one backup from being pruned or deleted
     #[command(after_help = "Example:\n  tidemark pin 20260131-120000-0a1b2c3d4e")]
     Pin(marks::Args),
@@ -35,7 +35,7 @@ impl Command {
         match self {
             Self::Verify(args) => args.run(session).await,
             Self::Prune(args) => args.run(session).await,
-            Self::Delete(args) => args.delete(session).await,
+            Self::Delete(args) => args.run(session).await,
             Self::Pin(args) => args.pin(session).await,
             Self::Unpin(args) => args.unpin(session).await,
             Self::Copy(args) => args.run(session).await,

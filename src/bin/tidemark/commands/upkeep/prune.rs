@@ -10,7 +10,8 @@ use crate::{flags, format};
 #[group(skip)]
 #[command(after_help = "\
 Rules add up, and periods are in UTC. With no rule for backups, all of them stay. A backup always stays
-if it is pinned, in use, the last good one of its deployment and selection, or the base of kept oplog.
+if it is pinned, in use, the base of kept oplog, or if no good backup with all its collections and its
+strength takes its place. That one is read back before anything is removed.
 
 Example:
   tidemark prune --keep-last 3 --keep-daily 14 --keep-monthly 12 --keep-oplog 7d --dry-run")]

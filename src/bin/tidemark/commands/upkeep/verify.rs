@@ -34,6 +34,9 @@ pub struct Args {
     /// Do not compare expiry (TTL) settings, as after `restore --no-expiry`
     #[arg(long, requires = "compared")]
     ignore_expiry: bool,
+    /// Whose state --against compares, where the repository holds several deployments
+    #[arg(long, value_name = "NAME")]
+    deployment: Option<String>,
 }
 
 impl Args {
@@ -45,6 +48,7 @@ impl Args {
         let mut options = VerifyOptions::default();
         options.backup = self.backup.clone();
         options.to = self.to;
+        options.deployment = self.deployment.clone();
         options.selection = self.selection.selection()?;
         if !self.compares() && !options.selection.is_everything() {
             return Err(Error::usage("--include and --exclude choose what --against compares")

@@ -1,0 +1,60 @@
+//! Which backup can stand in for which.
+
+use tidemark_model::Selection;
+
+use super::Timeline;
+use crate::{BackupSummary, CheckKind, Origin};
+
+impl Timeline {
+    /// Whether nothing is known to be wrong with a backup.
+    pub(crate) fn is_good(&self, backup: &BackupSummary) -> bool {
+        let checks = [CheckKind::Verify, CheckKind::Drill].into_iter();
+        checks.filter_map(|kind| self.last_check(&backup.id, kind)).all(|check| check.ok)
+    }
+
+    /// Whether a check has read all of it, and the last found nothing wrong.
+    pub(crate) fn was_read_back(&self, backup: &BackupSummary) -> bool {
+        self.last_check(&backup.id, CheckKind::Verify).is_some_and(|check| check.ok)
+    }
+
+    /// Whether `other` may take the place of `backup`, if it is good. Imports and the backups of a
+    /// retired deployment also give way to those of any current one.
+    pub(crate) fn stands_in(&self, other: &BackupSummary, backup: &BackupSummary) -> bool {
+        let is_same_source = match backup.origin {
+            Origin::Import => other.origin == Origin::Import && other.note == backup.note,
+            _ => other.group.deployment == backup.group.deployment,
+        };
+        if is_same_source {
+            other.group.selection.covers(&backup.group.selection)
+                && is_as_strong(other, backup, &backup.group.selection)
+        } else {
+            !self.is_current(backup) && self.is_current(other)
+        }
+    }
+
+    /// The backup before `backup` that has over twice its documents, if there is one. `backup` need
+    /// not be published.
+    pub fn shrunk_from(&self, backup: &BackupSummary) -> Option<&BackupSummary> {
+        let (own, rank) = (&backup.group.selection, backup.rank());
+        let earlier = self.backups_of(&backup.group.deployment).rev().filter(|earlier| earlier.rank() < rank);
+        for earlier in earlier.filter(|earlier| own.covers(&earlier.group.selection)) {
+            if is_shrunk(backup, earlier) {
+                return Some(earlier);
+            }
+            if earlier.group.selection.covers(own) {
+                break;
+            }
+        }
+        None
+    }
+}
+
+/// As a backup of `selection`. Users count only where that takes them in.
+pub(super) fn is_as_strong(backup: &BackupSummary, other: &BackupSummary, selection: &Selection) -> bool {
+    backup.consistency >= other.consistency
+        && (backup.has_users || !other.has_users || !selection.contains_name("admin", "system.users"))
+}
+
+pub(crate) fn is_shrunk(backup: &BackupSummary, before: &BackupSummary) -> bool {
+    backup.documents.saturating_mul(2) < before.documents
+}

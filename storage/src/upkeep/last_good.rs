@@ -1,0 +1,108 @@
+//! A backup goes only once the one that stays in its place has been read back whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Instant;
+
+use tidemark_model::{Context, Error, ErrorKind, Result};
+
+use super::examine::{Scope, flaw_in};
+use super::survey::Survey;
+use crate::{BackupId, BackupSummary, Repository, Timeline};
+
+/// What this command has found by reading backups. It counts even where it cannot be recorded.
+#[derive(Default)]
+pub(super) struct ReadBack {
+    /// The damage of each, if any.
+    pub found: BTreeMap<BackupId, Option<Error>>,
+    /// Only check that the objects are there, and record nothing.
+    pub is_dry_run: bool,
+}
+
+impl ReadBack {
+    /// A fresh survey, with what has been found.
+    pub async fn survey(&self, repository: &Repository) -> Result<Survey> {
+        let mut survey = repository.survey().await?;
+        for (id, damage) in &self.found {
+            survey.timeline.catalog.set_verified(id, damage.is_none());
+        }
+        Ok(survey)
+    }
+
+    /// Reads those of `ids` that it has not yet. Returns whether there were any: the caller must then
+    /// decide again from a fresh survey, since one may have failed, and reading takes long.
+    pub async fn read(
+        &mut self,
+        repository: &Repository,
+        survey: &Survey,
+        ids: impl IntoIterator<Item = BackupId>,
+        context: &Context,
+    ) -> Result<bool> {
+        let unread: BTreeSet<_> = ids.into_iter().filter(|id| !self.found.contains_key(id)).collect();
+        for id in &unread {
+            let read = match self.is_dry_run {
+                true => repository.missing_object(id).await,
+                false => repository.read_back(survey, id, context).await,
+            };
+            let damage = match read {
+                // The store has archived it: it is not damaged, but cannot take another's place.
+                Err(error) if error.kind() == ErrorKind::Refused => Some(error),
+                read => read?,
+            };
+            if let Some(damage) = &damage {
+                context.warn(format!(
+                    "backup {id} in {} does not count as good: {damage}",
+                    repository.location()
+                ));
+            }
+            self.found.insert(id.clone(), damage);
+        }
+        Ok(!unread.is_empty())
+    }
+}
+
+impl Repository {
+    async fn read_back(&self, survey: &Survey, id: &BackupId, context: &Context) -> Result<Option<Error>> {
+        let (started, scope) = (Instant::now(), Scope { backups: [id.clone()].into(), others: Vec::new() });
+        let mut flaws = self.examine(survey, &scope, context).await?;
+        flaws.retain(|flaw| flaw.backup.is_some());
+        let damage = flaws.first().map(|flaw| flaw.error.clone());
+        self.record_verified(&scope.backups, &self.problems(survey, flaws), started, context).await;
+        Ok(damage)
+    }
+
+    async fn missing_object(&self, id: &BackupId) -> Result<Option<Error>> {
+        flaw_in(match self.packs_of(id).await.1 {
+            Ok(packs) => self.check_present(packs.iter().flat_map(|pack| &pack.frames)).await,
+            Err(error) => Err(error),
+        })
+    }
+}
+
+/// The good backup that takes the place of `backup` once all of `going` are gone; or else what
+/// would be lost with it.
+pub(super) fn replacement<'a>(
+    timeline: &'a Timeline,
+    backup: &BackupSummary,
+    going: &BTreeSet<BackupId>,
+    resumable: &BTreeSet<BackupId>,
+) -> Result<&'a BackupSummary, String> {
+    if resumable.contains(&backup.id) {
+        return Err("an unfinished restore needs it".into());
+    }
+    let stays = |other: &&BackupSummary| !going.contains(&other.id) && timeline.is_good(other);
+    let others: Vec<_> =
+        timeline.backups().iter().filter(stays).filter(|other| timeline.stands_in(other, backup)).collect();
+    if others.is_empty() {
+        let (name, selection) = (timeline.name_of(&backup.group.deployment), &backup.group.selection);
+        return Err(format!("no other good backup of {name} holds {selection} and is as strong"));
+    }
+    let followed = timeline.groups_of(&backup.group.deployment).filter(|_| timeline.is_current(backup));
+    let needs = followed
+        .map(|group| [&backup.group.selection, &group.selection])
+        .filter(|[own, part]| own.overlaps(&[part]));
+    let ends: Vec<_> = needs.filter_map(|need| Some((timeline.followed_to(backup, &need)?, need))).collect();
+    let reaches_as_far = |other: &&BackupSummary| {
+        ends.iter().all(|(end, need)| timeline.range_for(other, need).is_some_and(|range| range.to >= *end))
+    };
+    others.into_iter().rfind(reaches_as_far).ok_or_else(|| "the newest saved oplog has no other base".into())
+}
