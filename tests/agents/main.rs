@@ -3,6 +3,7 @@
 mod fleet;
 mod following;
 mod jobs;
+mod login;
 mod operating;
 mod queue;
 mod roles;
