@@ -59,9 +59,12 @@ impl Repository {
         match Self::open(location, options).await {
             Err(error) if error.kind() == ErrorKind::Damaged => {
                 let (store, mirror) = (open_store(location).await?, open_store(mirror).await?);
+                // A repair only reads the mirror.
+                let mut options = options.clone();
+                options.undelete_keys = false;
                 Ok(Self {
                     store_options: String::new(),
-                    storage: tidemark_storage::Repository::on_damaged_store(store, mirror, options).await?,
+                    storage: tidemark_storage::Repository::on_damaged_store(store, mirror, &options).await?,
                 })
             }
             opened => opened,

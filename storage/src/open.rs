@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, ErrorKind, Result};
 
 use crate::format::cipher::{Secrets, random_key};
-use crate::format::keys::Key;
+use crate::format::keys::{self, Key};
 use crate::id::random_name;
 use crate::repository::missing;
 use crate::{Password, Repository, Store, background, open_store};
@@ -22,6 +22,8 @@ pub struct OpenOptions {
     pub password: Option<Password>,
     /// Refuse a repository that is not encrypted, and do not create one.
     pub require_encryption: bool,
+    /// First bring back a marker or key file that was deleted in a store that keeps old versions.
+    pub undelete_keys: bool,
 }
 
 /// The object that makes a place a repository.
@@ -43,6 +45,12 @@ impl Repository {
             return Err(needs_password("encryption is required, and no password was given"));
         }
         let locked = Self::locked(store);
+        if options.undelete_keys
+            && let Err(error) = locked.undelete_keys().await
+        {
+            // The repository may well be whole, or have a mirror.
+            tracing::warn!(%error, "cannot look for deleted key files");
+        }
         if let Some(marker) = locked.marker().await? {
             return locked.unlock(marker, options).await;
         }
@@ -54,6 +62,32 @@ impl Repository {
             .with_hint("check --repo or TIDEMARK_REPO; the first `tidemark backup` creates one"));
         }
         locked.initialize(options).await
+    }
+
+    async fn undelete_keys(&self) -> Result<()> {
+        // A place that was emptied on purpose stays empty.
+        if self.store.list("").try_next().await?.is_none() {
+            return Ok(());
+        }
+        let mut deleted = self.store.deleted(keys::PASSWORDS).await?;
+        deleted.extend(self.store.deleted(&Key::Marker.to_string()).await?);
+        let deleted: Vec<_> =
+            deleted.into_iter().filter_map(|(key, content)| Some((Key::parse(&key)?, content))).collect();
+        for (key, content) in &deleted {
+            if let Key::Password(name) = key {
+                let tombstone = Key::RemovedPassword(name.clone());
+                if deleted.iter().any(|(other, _)| *other == tombstone) || self.exists(&tombstone).await? {
+                    continue;
+                }
+            }
+            if self.create_object(key, content.clone()).await? {
+                tracing::warn!(
+                    "{}/{key} had been deleted, and is back from its last version",
+                    self.location()
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Reads and writes only the objects that need no password.
@@ -81,7 +115,7 @@ impl Repository {
         // Another process may have created the repository since the first look.
         match (self.read(&Key::Marker).await?, Key::parse(&other.key)) {
             (Some(marker), _) => Ok(Some(marker)),
-            (None, Some(_)) => Err(missing(format!("the marker {}/{}", self.location(), Key::Marker))),
+            (None, Some(_)) => Err(missing_key(format!("the marker {}/{}", self.location(), Key::Marker))),
             (None, None) => Err(Error::refused(format!(
                 "{} is not a repository, and holds other files, such as {:?}",
                 self.location(),
@@ -150,6 +184,13 @@ impl Repository {
         };
         Ok(Self { secrets: Arc::new(secrets), ..self })
     }
+}
+
+/// The marker or a key file is gone.
+pub(crate) fn missing_key(what: impl std::fmt::Display) -> Error {
+    missing(what).with_hint(
+        "`tidemark repair` brings it back in an S3 bucket with versions; elsewhere, add --from-repo MIRROR",
+    )
 }
 
 fn needs_password(message: impl std::fmt::Display) -> Error {

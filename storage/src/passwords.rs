@@ -10,7 +10,8 @@ use zeroize::Zeroizing;
 use crate::format::cipher::{Cipher, KeyBytes};
 use crate::format::keys::{self, Key};
 use crate::id::random_name;
-use crate::repository::{damage, missing};
+use crate::open::missing_key;
+use crate::repository::damage;
 use crate::{Repository, workers};
 
 const MEMORY_KIB: u32 = 19 << 10;
@@ -201,7 +202,7 @@ impl Repository {
         }
         Err(match ring.damage {
             Some(damage) => damage,
-            None if ring.files.is_empty() => missing(format!("every key file of {}", self.location())),
+            None if ring.files.is_empty() => missing_key(format!("every key file of {}", self.location())),
             None => Error::refused(format!("wrong password for the repository {}", self.location()))
                 .with_hint("check TIDEMARK_PASSWORD or --password-file, and that the file is saved as UTF-8"),
         })

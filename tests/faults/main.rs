@@ -2,6 +2,7 @@
 
 #[cfg(debug_assertions)]
 mod crashes;
+mod credentials;
 mod full_disk;
 mod network;
 mod parsers;

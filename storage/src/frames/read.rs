@@ -68,7 +68,8 @@ impl Repository {
         read.await.map_err(|error| damage(&pack, error))
     }
 
-    /// Checks that the frames' packs exist and are long enough, with one listing a backup.
+    /// Checks that the frames' packs exist, are long enough and are not archived, with one listing a backup.
+    /// An archived pack is no damage, and is refused.
     pub fn check_present<'a, I: IntoIterator<Item = &'a FrameRef>>(
         &self,
         frames: I,
@@ -82,9 +83,12 @@ impl Repository {
         async move {
             let backups: BTreeSet<_> =
                 needed.keys().filter_map(|pack| Key::parse(pack)?.owner().cloned()).collect();
-            let mut lengths = HashMap::new();
+            let (mut lengths, mut cold) = (HashMap::new(), Vec::new());
             for backup in backups {
                 for object in repository.list(&keys::data_of(&backup)).await? {
+                    if object.info.may_be_archived && needed.contains_key(&*object.info.key) {
+                        cold.push(object.info.key.clone());
+                    }
                     lengths.insert(object.info.key, object.info.bytes);
                 }
             }
@@ -92,7 +96,12 @@ impl Repository {
                 None => Err(missing(pack)),
                 Some(length) if length < end => Err(damage(pack, Error::damaged("it is cut short"))),
                 Some(_) => Ok(()),
-            })
+            })?;
+            // Only a read tells whether such an object has been archived, or brought back since.
+            let store = &repository.store;
+            let reads = futures::stream::iter(cold)
+                .map(|pack| async move { store.read(&pack, Some(0..1)).await.map(drop) });
+            reads.buffer_unordered(crate::repository::REQUESTS_AT_ONCE).try_collect().await
         }
     }
 }

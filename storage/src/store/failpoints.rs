@@ -104,6 +104,10 @@ impl Store for Doomed {
         self.store.locked_until(key).await
     }
 
+    async fn deleted(&self, prefix: &str) -> Result<Vec<(String, Bytes)>> {
+        self.store.deleted(prefix).await
+    }
+
     async fn clear_uploads(&self, before: jiff::Timestamp) -> Result<u64> {
         self.step("clear", "uploads").around(self.store.clear_uploads(before)).await
     }

@@ -6,6 +6,8 @@ mod cloud;
 #[cfg(debug_assertions)]
 mod failpoints;
 mod folder;
+#[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
+mod link;
 mod memory;
 mod path;
 #[cfg_attr(not(target_os = "linux"), path = "no_ring.rs")]
@@ -43,12 +45,14 @@ pub struct ObjectInfo {
     pub bytes: u64,
     /// When it was written, by the store's clock.
     pub modified: jiff::Timestamp,
+    /// Whether it is in a class of storage from which it may have to be restored before a read.
+    pub may_be_archived: bool,
 }
 
 impl ObjectInfo {
     /// Describes one object.
     pub fn new(key: impl Into<String>, bytes: u64, modified: jiff::Timestamp) -> Self {
-        Self { key: key.into(), bytes, modified }
+        Self { key: key.into(), bytes, modified, may_be_archived: false }
     }
 }
 
@@ -94,6 +98,12 @@ pub trait Store: Send + Sync + 'static {
         Ok(None)
     }
 
+    /// The keys that start with `prefix` and were deleted, each with its last content, in a store that
+    /// keeps old versions. It is asked only for small objects.
+    async fn deleted(&self, _prefix: &str) -> Result<Vec<(String, Bytes)>> {
+        Ok(Vec::new())
+    }
+
     /// Removes what uploads that began before `before` and never ended left behind, and counts them.
     async fn clear_uploads(&self, _before: jiff::Timestamp) -> Result<u64> {
         Ok(0)
@@ -115,7 +125,7 @@ async fn store_at(location: &str) -> Result<Arc<dyn Store>> {
     match scheme.to_ascii_lowercase().as_str() {
         #[cfg(feature = "s3")]
         "s3" => Ok(Arc::new(
-            S3Store::open(rest, aws_config::defaults(aws_config::BehaviorVersion::latest())).await?,
+            S3Store::open(rest, || aws_config::defaults(aws_config::BehaviorVersion::latest())).await?,
         )),
         "file" => Ok(Arc::new(FolderStore::new(path::folder_path(rest)?)?)),
         #[cfg(feature = "gcs")]

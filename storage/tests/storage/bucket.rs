@@ -8,7 +8,7 @@ use aws_sdk_s3::types::{
 };
 use futures::{StreamExt, stream};
 use tidemark_model::{Context, ErrorKind};
-use tidemark_storage::{BackupId, Repository, Store};
+use tidemark_storage::{BackupId, Password, Repository, Store};
 use tidemark_testbed::{Folder, Port, Process, S3Server, wait_until};
 
 use crate::rig::{self, *};
@@ -18,6 +18,7 @@ use crate::s3::{behind_proxy, client, open};
 async fn a_real_server() {
     let server = S3Server::start().await;
     locked_objects_stay_and_are_reported(&server).await;
+    keys_are_locked_as_long_as_any_backup_and_come_back_from_a_delete(&server).await;
     a_reader_without_other_rights_can_list_verify_and_read(&server).await;
     // The marker, the oplog, the catalog and its index, and up to seven records that are newer than that.
     assert!(requests_to_list(&server, 100, 1).await <= 4 + 7);
@@ -60,6 +61,35 @@ async fn locked_objects_stay_and_are_reported(server: &S3Server) {
     assert!((23..=24).contains(&jiff::Timestamp::now().duration_until(until).as_hours()));
     assert_eq!(ranges(&repository).await, [(20, 20)]);
     assert!(repository.verify(None, &Context::default()).await.unwrap().problems.is_empty());
+}
+
+async fn keys_are_locked_as_long_as_any_backup_and_come_back_from_a_delete(server: &S3Server) {
+    let store = open(&server.endpoint(), "locked/keys?checksums=false").await;
+    let repository = rig::open(&store, Some("removed")).await;
+    repository.change_password(&Password::new("secret")).await.unwrap();
+    let needed = [keys(&store, "keys/").await, vec!["tidemark".into()]].concat();
+    let until = async |key: &str| store.locked_until(key).await.unwrap().unwrap();
+    let first_lock = until("tidemark").await;
+    // Locks end on a whole second.
+    wait_until("a later lock", || async {
+        replace(&store, "clock", b"").await;
+        until("clock").await.as_second() > first_lock.as_second() + 1
+    })
+    .await;
+    store.delete("clock").await.unwrap();
+    let id = backup(&repository, 10).await;
+    for key in &needed {
+        assert!(until(key).await >= until(&format!("catalog/outcomes/{id}")).await, "{key}");
+        store.delete(key).await.unwrap();
+    }
+
+    let mut options = options(Some("secret"));
+    let lost = Repository::on_store(store.clone(), &options).await.unwrap_err();
+    assert!(lost.kind() == ErrorKind::Damaged && lost.hint().unwrap().contains("repair"), "{lost:?}");
+    options.undelete_keys = true;
+    assert_eq!(ranges(&Repository::on_store(store.clone(), &options).await.unwrap()).await, [(10, 10)]);
+    // The removed password's file stays deleted.
+    assert_eq!([keys(&store, "keys/").await, vec!["tidemark".into()]].concat(), needed);
 }
 
 #[tokio::test(flavor = "multi_thread")]

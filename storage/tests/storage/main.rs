@@ -13,5 +13,7 @@ mod prune;
 mod rig;
 #[cfg(feature = "s3")]
 mod s3;
+#[cfg(feature = "s3")]
+mod scripted;
 mod timeline;
 mod verify;

@@ -1,6 +1,7 @@
 //! The S3 store against a real server.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use aws_sdk_s3::config::{Credentials, Region};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -9,6 +10,7 @@ use tidemark_storage::{BackupId, Repository, S3Store, Store};
 use tidemark_testbed::{Direction, Fault, Link, Port, Proxy, S3Server};
 
 use crate::rig::*;
+use crate::scripted::Scripted;
 
 fn settings(endpoint: &str, secret: &str) -> aws_config::ConfigLoader {
     let keys = Credentials::new(S3Server::KEY, secret, None, None, "test");
@@ -17,7 +19,8 @@ fn settings(endpoint: &str, secret: &str) -> aws_config::ConfigLoader {
 }
 
 async fn try_open(endpoint: &str, location: &str) -> Result<Arc<dyn Store>> {
-    Ok(Arc::new(S3Store::open(location, settings(endpoint, S3Server::SECRET)).await?))
+    let endpoint = endpoint.to_owned();
+    Ok(Arc::new(S3Store::open(location, move || settings(&endpoint, S3Server::SECRET)).await?))
 }
 
 pub async fn open(endpoint: &str, location: &str) -> Arc<dyn Store> {
@@ -42,9 +45,88 @@ async fn a_real_server() {
     options_reach_the_server(&server).await;
     mistakes_are_explained(&server).await;
     transfers_outlast_faults(&server).await;
+    tokio::join!(
+        a_slow_link_sends_each_byte_once(&server, 3, 1 << 20),
+        a_dead_link_is_not_taken_for_a_slow_one(&server)
+    );
     one_collection_is_read_alone(&server).await;
     only_our_old_uploads_are_cleared(&server).await;
     listings_go_past_one_page(&server).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "slow: sends for a minute"]
+async fn whole_parts_go_once_over_a_slow_link() {
+    a_slow_link_sends_each_byte_once(&S3Server::start().await, 1, 30 << 20).await;
+}
+
+async fn a_slow_link_sends_each_byte_once(server: &S3Server, objects: usize, bytes: usize) {
+    let (proxy, store) = behind_proxy(server, "backups/slow?timeout=1s").await;
+    proxy.set_upload_rate(4_000_000 / 8);
+    let (content, store) = (&noise(1, bytes), &store);
+    futures::future::join_all(
+        (0..objects).map(|key| async move { replace(store, &key.to_string(), content).await }),
+    )
+    .await;
+    let puts = proxy.take_requests().into_iter().filter(|request| request.starts_with("PUT"));
+    assert_eq!(puts.count(), objects * bytes.div_ceil(8 << 20));
+}
+
+async fn a_dead_link_is_not_taken_for_a_slow_one(server: &S3Server) {
+    let (proxy, store) = behind_proxy(server, "backups/dead?timeout=200ms&retry_for=0s").await;
+    proxy.set_link(Link::Stalled);
+    // A slow link would get more than four minutes for this.
+    let put = tokio::time::timeout(Duration::from_secs(120), store.create("k", vec![0; 32 << 20].into()));
+    assert_eq!(put.await.unwrap().unwrap_err().kind(), ErrorKind::Unavailable);
+}
+
+#[tokio::test]
+async fn a_refused_token_is_not_blamed_on_rights() {
+    let server = Scripted::start().await;
+    let store = open(&server.url, "backups").await;
+    let refusal = server.answer("403 Forbidden", "<Error><Code>InvalidTokenId</Code></Error>");
+    let error = tokio::join!(store.read("k", None), refusal).0.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::Denied && error.hint().unwrap().contains("AWS_SESSION_TOKEN"),
+        "{error:?}"
+    );
+}
+
+#[tokio::test]
+async fn without_crc32_a_body_has_the_md5_that_object_lock_needs() {
+    let server = Scripted::start().await;
+    let store = open(&server.url, "backups?checksums=false").await;
+    let (created, request) = tokio::join!(store.create("k", "abc".into()), server.answer("200 OK", ""));
+    created.unwrap();
+    assert!(
+        request.contains("content-md5: kafqmdzst7dwlj99kof/cg==") && !request.contains("crc32"),
+        "{request}"
+    );
+}
+
+#[tokio::test]
+async fn an_archived_pack_is_refused_until_it_is_brought_back() {
+    let (origin, memory) = in_memory(None).await;
+    let frames = write(&origin, &BackupId::generate(), vec![words(10)]).await;
+    let server = Scripted::start().await;
+    let (store, options) = (open(&server.url, "backups").await, options(None));
+    let marker = server.answer("200 OK", memory.read("tidemark", None).await.unwrap());
+    let repository = tokio::join!(Repository::on_store(store, &options), marker).0.unwrap();
+    let listing = format!(
+        "<ListBucketResult><Contents><Key>{}</Key><Size>99999</Size><StorageClass>GLACIER</StorageClass></Contents></ListBucketResult>",
+        keys(&memory, "backups/").await[0]
+    );
+    for (status, body, expected) in [
+        ("403 Forbidden", "<Error><Code>InvalidObjectState</Code></Error>", Err(ErrorKind::Refused)),
+        ("206 Partial Content\r\nContent-Range: bytes 0-0/99999", "x", Ok(())),
+    ] {
+        let answers = async {
+            server.answer("200 OK", &listing).await;
+            server.answer(status, body).await
+        };
+        let present = tokio::join!(repository.check_present(&frames), answers).0;
+        assert_eq!(present.map_err(|error| error.kind()), expected);
+    }
 }
 
 async fn prefixes_have_one_meaning(server: &S3Server) {
@@ -95,7 +177,8 @@ async fn mistakes_are_explained(server: &S3Server) {
         assert!(error.kind() == ErrorKind::Usage && !format!("{error:?}").contains("hunter2"), "{error:?}");
     }
     let unused = Port::reserve();
-    let wrong_key = S3Store::open("backups", settings(&server.endpoint(), "hunter2")).await.unwrap();
+    let endpoint = server.endpoint();
+    let wrong_key = S3Store::open("backups", move || settings(&endpoint, "hunter2")).await.unwrap();
     for (store, kind, hint) in [
         (open(&server.endpoint(), "absent/p").await, ErrorKind::Failed, "bucket's name"),
         (Arc::new(wrong_key), ErrorKind::Denied, "AWS_SECRET_ACCESS_KEY"),

@@ -12,6 +12,7 @@ use tokio::{
     net::{TcpListener, TcpStream, tcp},
     sync::watch,
     task::{JoinHandle, JoinSet},
+    time::Instant,
 };
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -48,6 +49,8 @@ pub enum Link {
 struct Rules {
     faults: Vec<Fault>,
     delay: Duration,
+    /// Bytes a second, and when all that was let through so far will have gone.
+    upload_rate: Option<(usize, Instant)>,
     read_only: bool,
     requests: Vec<String>,
     for_first_attempts: Option<Fault>,
@@ -134,6 +137,11 @@ impl Proxy {
         self.rules.lock().unwrap().delay = delay;
     }
 
+    /// Limits what all connections together send to the server.
+    pub fn set_upload_rate(&self, bytes_per_second: usize) {
+        self.rules.lock().unwrap().upload_rate = Some((bytes_per_second, Instant::now()));
+    }
+
     /// Answers every HTTP request but GET and HEAD as S3 answers one without the right.
     pub fn set_read_only(&self, read_only: bool) {
         self.rules.lock().unwrap().read_only = read_only;
@@ -207,6 +215,11 @@ impl Connection {
                     return Ok(Some(status));
                 }
             }
+            if direction == Direction::ToServer
+                && let Some(gone) = self.queue_upload(length)
+            {
+                tokio::time::sleep_until(gone).await;
+            }
             let fits = |fault: &Fault| matches!(*fault, Fault::Cut(way, after) | Fault::Stall(way, after) if way == direction && passed + length > after);
             let fault = self.take_fault(fits);
             let Some(Fault::Cut(_, after) | Fault::Stall(_, after)) = fault else {
@@ -219,6 +232,14 @@ impl Connection {
             }
             return Ok(None);
         }
+    }
+
+    /// When `bytes` more will have gone, if the rate is limited.
+    fn queue_upload(&self, bytes: usize) -> Option<Instant> {
+        let mut rules = self.rules.lock().unwrap();
+        let (rate, gone) = rules.upload_rate.as_mut()?;
+        *gone = Instant::now().max(*gone) + Duration::from_secs_f64(bytes as f64 / *rate as f64);
+        Some(*gone)
     }
 
     /// Adds to the exchange, and returns how much of it had gone that way before.
@@ -242,6 +263,8 @@ impl Connection {
         if rules.read_only && !request.starts_with("GET ") && !request.starts_with("HEAD ") {
             return Some(403);
         }
+        // Azure's client names a block anew at each attempt.
+        let request = request.split_once("&blockid=").map_or(request, |(start, _)| start);
         *self.own_fault.lock().unwrap() = rules
             .for_first_attempts
             .filter(|_| rules.attempted.insert([request, range.unwrap_or_default()].concat()));

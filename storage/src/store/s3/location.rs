@@ -1,13 +1,12 @@
 //! What follows `s3://`: a bucket, a prefix, and options in a query.
 
-use std::time::Duration;
-
 use aws_sdk_s3::types::{ServerSideEncryption, StorageClass};
 use percent_encoding::percent_decode_str;
 use tidemark_model::{Error, Result};
 
+use crate::store::link::Limits;
+
 const OPTIONS: &str = "region, endpoint, profile, path_style, sse, sse_kms_key_id, storage_class, checksums, conditional_writes, timeout, retry_for";
-const DURATION_MAX: Duration = Duration::from_secs(86_400);
 
 #[derive(Debug)]
 pub struct Location {
@@ -23,10 +22,7 @@ pub struct Location {
     pub storage_class: Option<StorageClass>,
     pub checksums: bool,
     pub conditional_writes: bool,
-    /// How long the server may be silent.
-    pub timeout: Duration,
-    /// How long a request is tried again after its first failure.
-    pub retry_for: Duration,
+    pub limits: Limits,
 }
 
 impl Location {
@@ -57,8 +53,7 @@ impl Location {
             storage_class: None,
             checksums: true,
             conditional_writes: true,
-            timeout: Duration::from_secs(20),
-            retry_for: Duration::from_secs(180),
+            limits: Limits::default(),
         };
         for option in query.split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
@@ -75,10 +70,6 @@ impl Location {
         let switch = || value.parse::<bool>().map_err(|_| wrong("true or false"));
         let text =
             || Some(value.to_owned()).filter(|text| !text.is_empty()).ok_or_else(|| wrong("given a value"));
-        let duration = || {
-            let duration = humantime::parse_duration(value).ok().filter(|&duration| duration <= DURATION_MAX);
-            duration.ok_or_else(|| wrong("a duration of at most a day, such as 30s"))
-        };
         match name {
             "region" => self.region = Some(text()?),
             "endpoint" => self.endpoint = Some(text()?),
@@ -98,8 +89,7 @@ impl Location {
             }
             "checksums" => self.checksums = switch()?,
             "conditional_writes" => self.conditional_writes = switch()?,
-            "timeout" => self.timeout = duration()?.max(Duration::from_millis(100)),
-            "retry_for" => self.retry_for = duration()?,
+            _ if self.limits.set(name, value)? => {}
             _ => {
                 return Err(Error::usage(format!("{name:?} is not an S3 option"))
                     .with_hint(format!("the options are {OPTIONS}")));

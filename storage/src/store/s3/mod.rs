@@ -1,30 +1,28 @@
 //! Amazon S3, and servers that speak its protocol.
 
+mod client;
 mod location;
 mod retry;
 mod upload;
+mod versions;
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
 use async_trait::async_trait;
-use aws_config::profile::ProfileFileCredentialsProvider;
-use aws_config::{BehaviorVersion, ConfigLoader, Region};
-use aws_sdk_s3::config::retry::RetryConfig;
-use aws_sdk_s3::config::{
-    RequestChecksumCalculation, ResponseChecksumValidation, StalledStreamProtectionConfig,
-};
+use aws_config::ConfigLoader;
 use aws_sdk_s3::operation::head_object::HeadObjectOutput;
 use aws_sdk_s3::primitives::DateTime;
-use aws_sdk_s3::types::ObjectLockLegalHoldStatus;
+use aws_sdk_s3::types::{ObjectLockLegalHoldStatus, ObjectStorageClass};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use jiff::Timestamp;
 use tidemark_model::{Error, ErrorKind, Result};
 
+use self::client::Client;
 use self::location::Location;
-use self::retry::{Attempts, causes, unreachable};
+use self::retry::causes;
+use super::link::{Attempts, Link};
 use super::{ObjectInfo, Pieces, Store};
 use crate::buffers::Buffer;
 use crate::repository::if_found;
@@ -37,12 +35,10 @@ const RESERVED_BYTES_MAX: u64 = 72 << 20;
 pub struct S3Store(Arc<Bucket>);
 
 struct Bucket {
-    client: aws_sdk_s3::Client,
+    client: Client,
     location: Location,
     shown: String,
-    /// TLS and a checksum guard a body, so it need not be hashed for the signature too.
-    tls: bool,
-    answered: AtomicBool,
+    link: Link,
 }
 
 /// A read, and how far it has come.
@@ -54,53 +50,21 @@ struct Download {
 
 impl S3Store {
     /// `location` is `bucket/prefix?option=value`. `settings` supply whatever it leaves open.
-    pub async fn open(location: &str, mut settings: ConfigLoader) -> Result<Self> {
+    pub async fn open(
+        location: &str,
+        settings: impl Fn() -> ConfigLoader + Send + Sync + 'static,
+    ) -> Result<Self> {
         let location = Location::parse(location)?;
-        if let Some(region) = &location.region {
-            settings = settings.region(Region::new(region.clone()));
-        }
-        if let Some(profile) = &location.profile {
-            // Named apart, since keys in the environment would win over the profile's.
-            let keys = ProfileFileCredentialsProvider::builder().profile_name(profile).build();
-            settings = settings.profile_name(profile).credentials_provider(keys);
-        }
-        let settings = settings.behavior_version(BehaviorVersion::v2026_12_14()).load().await;
-        let endpoint = (location.endpoint.clone())
-            .or_else(|| std::env::var("AWS_ENDPOINT_URL_S3").ok())
-            .or_else(|| settings.endpoint_url().map(Into::into));
-        let has_scheme = |scheme| endpoint.as_ref().map(|url| url.starts_with(scheme));
-        let tls = has_scheme("https://").unwrap_or(true);
-        if !tls && has_scheme("http://") != Some(true) {
-            return Err(Error::usage("the S3 endpoint does not start with http:// or https://")
-                .with_hint("write AWS_ENDPOINT_URL as https://s3.example.com"));
-        }
-        let checksums = match location.checksums {
-            true => {
-                settings.request_checksum_calculation().unwrap_or(RequestChecksumCalculation::WhenSupported)
-            }
-            false => RequestChecksumCalculation::WhenRequired,
-        };
-        let location =
-            Location { checksums: checksums == RequestChecksumCalculation::WhenSupported, ..location };
-        let mut config = aws_sdk_s3::config::Builder::from(&settings)
-            .region(settings.region().cloned().unwrap_or(Region::from_static("us-east-1")))
-            .force_path_style(location.path_style.unwrap_or(endpoint.is_some()))
-            .request_checksum_calculation(checksums)
-            // Every stored byte is under a checksum of ours.
-            .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
-            // The SDK gives up within seconds. `retry` outlasts an outage, and watches for stalls.
-            .retry_config(RetryConfig::disabled())
-            .stalled_stream_protection(StalledStreamProtectionConfig::disabled());
-        if let Some(endpoint) = endpoint {
-            config = config.endpoint_url(endpoint);
-        }
         Ok(Self(Arc::new(Bucket {
-            client: aws_sdk_s3::Client::from_conf(config.build()),
+            client: Client::new(&location, Box::new(settings)).await?,
             shown: format!("s3://{}/{}", location.bucket, location.prefix).trim_end_matches('/').into(),
+            link: Link::new(location.limits, "check the network, AWS_ENDPOINT_URL and the server's health"),
             location,
-            tls,
-            answered: AtomicBool::new(false),
         })))
+    }
+
+    fn client(&self) -> aws_sdk_s3::Client {
+        self.0.client.get()
     }
 
     fn path(&self, key: &str) -> String {
@@ -114,14 +78,14 @@ impl S3Store {
 
     async fn head(&self, key: &str) -> Result<HeadObjectOutput> {
         self.send(0, || {
-            self.0.client.head_object().bucket(&self.0.location.bucket).key(self.path(key)).send()
+            self.client().head_object().bucket(&self.0.location.bucket).key(self.path(key)).send()
         })
         .await
     }
 
     async fn get(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
         let mut download = Download { range, content: Buffer::with_capacity(0), version: None };
-        let mut attempts = Attempts::new(self);
+        let mut attempts = self.0.link.attempts();
         loop {
             let had = download.content.len();
             match self.get_rest(key, &mut download, &mut attempts).await {
@@ -130,11 +94,13 @@ impl S3Store {
                 Err(error) if error.server_code() == Some(416) => break,
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                     (download.version, download.content) = (None, Buffer::with_capacity(0));
-                    attempts.again_after(unreachable("it was replaced while it was read")).await?;
+                    attempts
+                        .again_after(self.0.link.unreachable("it was replaced while it was read"))
+                        .await?;
                 }
                 Err(error) => {
                     if download.content.len() > had {
-                        attempts = Attempts::new(self);
+                        attempts = self.0.link.attempts();
                     }
                     attempts.again_after(error).await?;
                 }
@@ -152,9 +118,9 @@ impl S3Store {
             }
             None => (had > 0).then(|| format!("bytes={had}-")),
         };
-        let request = self.0.client.get_object().bucket(&self.0.location.bucket).key(self.path(key));
+        let request = self.client().get_object().bucket(&self.0.location.bucket).key(self.path(key));
         let request = request.set_range(range.clone()).set_if_match(download.version.clone());
-        let mut reply = attempts.reply(0, Box::pin(request.send())).await?;
+        let mut reply = self.reply(attempts, 0, request.send()).await?;
         if range.is_some() && reply.content_range.is_none() {
             return Err(Error::failed("the server ignores ranges"));
         }
@@ -164,11 +130,10 @@ impl S3Store {
             download.version = reply.e_tag.take();
         }
         loop {
-            let chunk = tokio::time::timeout(self.0.location.timeout, reply.body.try_next()).await;
-            match chunk.map_err(|_| unreachable("the download stalled"))? {
+            match self.0.link.next_bytes(reply.body.try_next()).await? {
                 Ok(Some(chunk)) => download.content.extend_from_slice(&chunk),
                 Ok(None) => return Ok(()),
-                Err(error) => return Err(unreachable(causes(&error))),
+                Err(error) => return Err(self.0.link.unreachable(causes(&error))),
             }
         }
     }
@@ -176,7 +141,7 @@ impl S3Store {
     /// One page of a listing, and the token of the next.
     async fn page(&self, prefix: &str, token: Option<String>) -> Result<(Vec<ObjectInfo>, Option<String>)> {
         let request = || {
-            let request = self.0.client.list_objects_v2().bucket(&self.0.location.bucket);
+            let request = self.client().list_objects_v2().bucket(&self.0.location.bucket);
             request.prefix(self.path(prefix)).set_continuation_token(token.clone()).send()
         };
         let page = self.send(0, request).await?;
@@ -185,7 +150,18 @@ impl S3Store {
             let key =
                 object.key().filter(|key| !key.ends_with('/'))?.strip_prefix(&self.0.location.prefix)?;
             let modified = object.last_modified().map_or_else(Timestamp::now, timestamp);
-            Some(ObjectInfo::new(key, object.size().map_or(0, i64::unsigned_abs), modified))
+            let may_be_archived = matches!(
+                object.storage_class(),
+                Some(
+                    ObjectStorageClass::Glacier
+                        | ObjectStorageClass::DeepArchive
+                        | ObjectStorageClass::IntelligentTiering
+                )
+            );
+            Some(ObjectInfo {
+                may_be_archived,
+                ..ObjectInfo::new(key, object.size().map_or(0, i64::unsigned_abs), modified)
+            })
         };
         let objects = page.contents().iter().filter_map(info).collect();
         match (page.is_truncated, page.next_continuation_token) {
@@ -231,7 +207,7 @@ impl Store for S3Store {
 
     async fn delete(&self, key: &str) -> Result<()> {
         let request =
-            || self.0.client.delete_object().bucket(&self.0.location.bucket).key(self.path(key)).send();
+            || self.client().delete_object().bucket(&self.0.location.bucket).key(self.path(key)).send();
         if_found(self.send(0, request).await).map(drop).map_err(self.doing("removing", key))
     }
 
@@ -241,6 +217,10 @@ impl Store for S3Store {
             Some(ObjectLockLegalHoldStatus::On) => Some(Timestamp::MAX),
             _ => head.object_lock_retain_until_date.as_ref().map(timestamp),
         }))
+    }
+
+    async fn deleted(&self, prefix: &str) -> Result<Vec<(String, Bytes)>> {
+        self.hidden(prefix).await.map_err(self.doing("reading the old versions of", prefix))
     }
 
     async fn clear_uploads(&self, before: Timestamp) -> Result<u64> {

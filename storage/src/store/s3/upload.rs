@@ -1,9 +1,12 @@
 //! Writing to S3: one request for a small object, concurrent parts for a large one.
 
 use aws_sdk_s3::types::{ChecksumAlgorithm, CompletedMultipartUpload, CompletedPart};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use futures::TryStreamExt;
 use jiff::Timestamp;
+use md5::{Digest, Md5};
 use tidemark_model::{Error, ErrorKind, Result};
 use tokio::task::JoinSet;
 
@@ -11,6 +14,7 @@ use super::{S3Store, timestamp};
 use crate::format::keys::Key;
 use crate::repository::if_found;
 use crate::store::{Pieces, already_exists};
+use crate::workers;
 
 /// Every part but the last is this long, as some servers require.
 pub const PART_BYTES: usize = 8 << 20;
@@ -21,22 +25,47 @@ impl S3Store {
         if !conditional && if_found(self.head(key).await)?.is_some() {
             return Err(already_exists(key));
         }
-        self.put(key, content, conditional).await
+        self.put_small(key, content, conditional).await
     }
 
-    async fn put(&self, key: &str, content: Bytes, only_if_absent: bool) -> Result<()> {
-        let location = &self.0.location;
+    async fn put_small(&self, key: &str, content: Bytes, only_if_absent: bool) -> Result<()> {
+        let stored = self.put(key, content, only_if_absent).await;
+        // An outcome is the last object of a backup. One that exists may be this write's own first attempt.
+        let may_have_versions =
+            stored.as_ref().map_or_else(|error| error.kind() == ErrorKind::AlreadyExists, |&has| has);
+        if may_have_versions
+            && matches!(Key::parse(key), Some(Key::Outcome(_)))
+            && let Err(error) = self.renew_keys().await
+        {
+            tracing::warn!(%error, "cannot write the marker and key files again, so their locks may end before this backup's");
+        }
+        stored.map(drop)
+    }
+
+    /// Says whether the bucket keeps versions.
+    pub(super) async fn put(&self, key: &str, content: Bytes, only_if_absent: bool) -> Result<bool> {
+        let (location, md5) = (&self.0.location, self.md5(&content).await?);
         let request = || {
-            let request = (self.0.client.put_object().bucket(&location.bucket).key(self.path(key)))
+            let request = (self.client().put_object().bucket(&location.bucket).key(self.path(key)))
                 .set_if_none_match(only_if_absent.then(|| "*".into()))
                 .set_server_side_encryption(location.sse.clone())
                 .set_ssekms_key_id(location.sse_kms_key_id.clone())
                 .set_storage_class(self.class_of(key))
+                .set_content_md5(md5.clone())
                 .body(content.clone().into())
                 .customize();
-            if self.0.tls { request.disable_payload_signing() } else { request }.send()
+            if self.0.client.tls { request.disable_payload_signing() } else { request }.send()
         };
-        self.send(content.len(), request).await.map(drop)
+        Ok(self.send(content.len(), request).await?.version_id.is_some_and(|version| version != "null"))
+    }
+
+    /// Object Lock refuses a body with no checksum, and every server knows this one.
+    async fn md5(&self, body: &Bytes) -> Result<Option<String>> {
+        if self.0.client.checksums {
+            return Ok(None);
+        }
+        let body = body.clone();
+        workers::run(move || Ok(Some(STANDARD.encode(Md5::digest(&body))))).await
     }
 
     /// Only packs are large and seldom read, which is what the cheaper classes are priced for.
@@ -45,7 +74,7 @@ impl S3Store {
     }
 
     fn checksum(&self) -> Option<ChecksumAlgorithm> {
-        self.0.location.checksums.then_some(ChecksumAlgorithm::Crc32)
+        self.0.client.checksums.then_some(ChecksumAlgorithm::Crc32)
     }
 
     pub(super) async fn put_pieces(&self, key: &str, mut pieces: Pieces) -> Result<()> {
@@ -54,11 +83,11 @@ impl S3Store {
             if pieces.try_next().await?.is_some() {
                 return Err(Error::failed("a short piece was not the last"));
             }
-            return self.put(key, first, false).await;
+            return self.put_small(key, first, false).await;
         }
         let location = &self.0.location;
         let begin = || {
-            (self.0.client.create_multipart_upload().bucket(&location.bucket).key(self.path(key)))
+            (self.client().create_multipart_upload().bucket(&location.bucket).key(self.path(key)))
                 .set_server_side_encryption(location.sse.clone())
                 .set_ssekms_key_id(location.sse_kms_key_id.clone())
                 .set_storage_class(self.class_of(key))
@@ -70,7 +99,7 @@ impl S3Store {
         let stored = self.put_parts(key, &id, first, pieces).await;
         if stored.is_err() {
             // The server may be why it failed, so this gets little time. A prune clears what stays.
-            let _ = tokio::time::timeout(location.timeout / 4, self.abort(&self.path(key), &id)).await;
+            let _ = tokio::time::timeout(location.limits.timeout / 4, self.abort(&self.path(key), &id)).await;
         }
         stored
     }
@@ -98,7 +127,7 @@ impl S3Store {
         parts.sort_by_key(CompletedPart::part_number);
         let parts = CompletedMultipartUpload::builder().set_parts(Some(parts)).build();
         let complete = || {
-            let request = self.0.client.complete_multipart_upload().bucket(&self.0.location.bucket);
+            let request = self.client().complete_multipart_upload().bucket(&self.0.location.bucket);
             request.key(self.path(key)).upload_id(id).multipart_upload(parts.clone()).send()
         };
         match self.send(0, complete).await {
@@ -113,14 +142,16 @@ impl S3Store {
     }
 
     async fn put_part(self, path: String, id: String, number: i32, piece: Bytes) -> Result<CompletedPart> {
+        let md5 = self.md5(&piece).await?;
         let request = || {
-            let request = (self.0.client.upload_part().bucket(&self.0.location.bucket).key(&path))
+            let request = (self.client().upload_part().bucket(&self.0.location.bucket).key(&path))
                 .upload_id(&id)
                 .part_number(number)
                 .set_checksum_algorithm(self.checksum())
+                .set_content_md5(md5.clone())
                 .body(piece.clone().into())
                 .customize();
-            if self.0.tls { request.disable_payload_signing() } else { request }.send()
+            if self.0.client.tls { request.disable_payload_signing() } else { request }.send()
         };
         let part = self.send(piece.len(), request).await?;
         Ok(CompletedPart::builder()
@@ -132,8 +163,7 @@ impl S3Store {
 
     async fn abort(&self, path: &str, id: &str) -> Result<()> {
         let request = || {
-            self.0
-                .client
+            self.client()
                 .abort_multipart_upload()
                 .bucket(&self.0.location.bucket)
                 .key(path)
@@ -148,7 +178,7 @@ impl S3Store {
         loop {
             // With no prefix, since MinIO takes one for a whole key.
             let request = || {
-                let request = self.0.client.list_multipart_uploads().bucket(&self.0.location.bucket);
+                let request = self.client().list_multipart_uploads().bucket(&self.0.location.bucket);
                 request.set_key_marker(after_key.clone()).set_upload_id_marker(after_id.clone()).send()
             };
             let page = self.send(0, request).await?;

@@ -15,16 +15,15 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let repository = match &self.from_repo {
-            Some(mirror) => {
-                let options = session.open_options(false)?;
-                session
-                    .context()
-                    .interruptible(Repository::open_for_repair(session.location(), mirror, &options))
-                    .await?
+        let mut open_options = session.open_options(false)?;
+        open_options.undelete_keys = true;
+        let open = async {
+            match &self.from_repo {
+                Some(mirror) => Repository::open_for_repair(session.location(), mirror, &open_options).await,
+                None => Repository::open(session.location(), &open_options).await,
             }
-            None => session.repository().await?,
         };
+        let repository = session.context().interruptible(open).await?;
         let mut options = RepairOptions::default();
         options.from = self.from_repo;
         let report = repository.repair(&options, session.context()).await?;
