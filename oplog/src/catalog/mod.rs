@@ -7,7 +7,7 @@
 mod definition;
 mod views;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use bson::RawDocumentBuf;
 use tidemark_model::{CollectionId, CollectionSpec, Namespace, Purpose, Result, raw};
@@ -39,6 +39,8 @@ pub(crate) struct Life {
 pub(crate) struct Catalog {
     lives: Vec<Life>,
     living: HashMap<CollectionId, usize>,
+    /// The same lives by name. For a while, the catalog of a copy can give two of them one name.
+    names: BTreeSet<(Namespace, usize)>,
     /// Most writes go to the same collection as the one before.
     recent: Option<(CollectionId, usize)>,
     pub views: Views,
@@ -46,8 +48,13 @@ pub(crate) struct Catalog {
 
 impl Catalog {
     pub fn new<'a>(copy: impl IntoIterator<Item = &'a CollectionSpec>) -> Self {
-        let mut catalog =
-            Self { lives: Vec::new(), living: HashMap::new(), recent: None, views: Views::default() };
+        let mut catalog = Self {
+            lives: Vec::new(),
+            living: HashMap::new(),
+            names: BTreeSet::new(),
+            recent: None,
+            views: Views::default(),
+        };
         for (position, spec) in copy.into_iter().enumerate() {
             if spec.is_view() {
                 catalog.views.add(spec);
@@ -60,6 +67,7 @@ impl Catalog {
 
     fn begin(&mut self, spec: CollectionSpec, start: Start) -> usize {
         self.living.extend(spec.id.map(|id| (id, self.lives.len())));
+        self.names.insert((spec.namespace.clone(), self.lives.len()));
         self.lives.push(Life { spec, start, is_dropped: false, is_certain: start != Start::Missing });
         self.lives.len() - 1
     }
@@ -67,7 +75,14 @@ impl Catalog {
     fn end(&mut self, number: usize) {
         self.lives[number].is_dropped = true;
         self.lives[number].spec.id.and_then(|id| self.living.remove(&id));
+        self.names.remove(&(self.lives[number].spec.namespace.clone(), number));
         self.recent = None;
+    }
+
+    fn set_name(&mut self, number: usize, name: Namespace) {
+        let old = std::mem::replace(&mut self.lives[number].spec.namespace, name.clone());
+        self.names.remove(&(old, number));
+        self.names.insert((name, number));
     }
 
     /// The number of the collection that `operation` acts on.
@@ -99,8 +114,8 @@ impl Catalog {
     }
 
     fn named(&self, namespace: &Namespace, fits: impl Fn(Option<CollectionId>) -> bool) -> Option<usize> {
-        let is_it = |life: &Life| !life.is_dropped && fits(life.spec.id) && life.spec.namespace == *namespace;
-        self.lives.iter().rposition(is_it)
+        let named = self.names.range((namespace.clone(), 0)..=(namespace.clone(), usize::MAX));
+        named.rev().map(|&(_, number)| number).find(|&number| fits(self.lives[number].spec.id))
     }
 
     #[inline]
@@ -117,11 +132,10 @@ impl Catalog {
     pub fn apply(&mut self, command: Command<'_>, operation: &Operation<'_>) -> Result<()> {
         if command == Command::DropDatabase {
             self.views.clear(operation.database);
-            for number in 0..self.lives.len() {
-                let life = &self.lives[number];
-                if !life.is_dropped && life.spec.namespace.database() == operation.database {
-                    self.end(number);
-                }
+            let from_first = self.names.range((Namespace::new(operation.database, ""), 0)..);
+            let inside = from_first.take_while(|(name, _)| name.database() == operation.database);
+            for number in inside.map(|&(_, number)| number).collect::<Vec<_>>() {
+                self.end(number);
             }
             return Ok(());
         }
@@ -145,7 +159,7 @@ impl Catalog {
             // The life goes on under its number: a transaction's writes arrive before its commands.
             Command::Create => {
                 self.lives[number].start = Start::Empty;
-                self.lives[number].spec.namespace = operation.namespace();
+                self.set_name(number, operation.namespace());
                 definition::change(&mut self.lives[number].spec, command, operation)?;
             }
             _ => definition::change(&mut self.lives[number].spec, command, operation)?,
@@ -163,8 +177,8 @@ impl Catalog {
         if let Some(replaced) = replaced.filter(|&replaced| replaced != number) {
             self.end(replaced);
         }
+        self.set_name(number, to);
         let spec = &mut self.lives[number].spec;
-        spec.namespace = to;
         if !raw::field(command, "stayTemp")?.is_some_and(|stay| stay.is_true()) {
             spec.options = raw::without(spec.options.as_bytes(), &["temp"])?;
         }

@@ -18,7 +18,10 @@ impl Views {
     }
 
     pub fn clear(&mut self, database: &str) {
-        self.0.retain(|name, _| name.database() != database);
+        let from_first = self.0.range(Namespace::new(database, "")..).map(|(name, _)| name);
+        for name in from_first.take_while(|name| name.database() == database).cloned().collect::<Vec<_>>() {
+            self.0.remove(&name);
+        }
     }
 
     pub fn write(&mut self, operation: &Operation<'_>) -> Result<()> {

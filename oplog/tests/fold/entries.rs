@@ -195,3 +195,31 @@ fn a_span_is_settled_only_before_an_undecided_transaction() {
     assert_eq!((span(3).settled.point, span(3).last.point), (at(1), at(3)));
     assert_eq!(span(4).settled.point, at(4));
 }
+
+/// A catalog that searched all it has ever held would take minutes over this.
+#[test]
+fn many_replaced_collections_and_dropped_databases_leave_only_the_last() {
+    const ROUNDS: u128 = 30_000;
+    let id = |n: u128| CollectionId(n.to_be_bytes());
+    let on = |database: &str, n: u128, object: RawDocumentBuf| {
+        rawdoc! { "op": "c", "ns": format!("{database}.$cmd"), "ui": id(n).to_binary(), "o": object }
+    };
+    let round = |n: u128| {
+        let target =
+            if n.is_multiple_of(2) { id(n - 1).to_binary().into() } else { bson::RawBson::Boolean(true) };
+        [
+            on("shop", n, rawdoc! { "create": format!("new{n}") }),
+            on(
+                "shop",
+                n,
+                rawdoc! { "renameCollection": format!("shop.new{n}"), "to": "shop.orders", "dropTarget": target },
+            ),
+            on("sho", ROUNDS + n, rawdoc! { "create": "scratch" }),
+            rawdoc! { "op": "c", "ns": "sho.$cmd", "o": { "dropDatabase": 1 } },
+        ]
+    };
+    let entries = oplog((1..=ROUNDS).flat_map(round));
+    let folded = fold_window(&[spec(rawdoc! {})], &entries, between(Point::MIN, Point::MAX)).unwrap();
+    let [last] = &folded.collections[..] else { panic!("{} collections", folded.collections.len()) };
+    assert_eq!((last.spec.namespace.to_string(), last.spec.id), ("shop.orders".into(), Some(id(ROUNDS))));
+}
