@@ -1,9 +1,9 @@
 //! Collections that were dropped, renamed or replaced during a copy that has no oplog to say so.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use tidemark_cluster::{Connection, catalog};
-use tidemark_model::{CollectionSpec, Error, Namespace, Purpose, Result, Selection};
+use tidemark_model::{CollectionId, CollectionSpec, Error, Namespace, Purpose, Result, Selection};
 
 use super::checkpoint::{Checkpoint, Copying};
 
@@ -35,8 +35,9 @@ impl Replaced {
         let ids: HashMap<_, _> = now.iter().map(|spec| (&spec.namespace, spec.id)).collect();
         let spoiled: Vec<_> =
             suspects.iter().filter(|spec| ids.get(&spec.namespace) != Some(&spec.id)).cloned().collect();
+        let old = Identities::of(&spoiled);
         now.retain(|spec| {
-            spoiled.iter().any(|old| succeeds(spec, old))
+            old.include(spec)
                 && matches!(spec.purpose(), Purpose::Data | Purpose::Auth)
                 && selection.contains(&spec.namespace)
         });
@@ -55,10 +56,9 @@ impl Replaced {
     /// Puts the successors in the place of the spoiled copies, and returns their names.
     pub fn apply(self, copy: &mut Checkpoint) -> Vec<Namespace> {
         let Self { spoiled, successors, unfinished_indexes } = self;
-        copy.collections.retain(|copy| {
-            !spoiled.contains(&copy.spec) && !successors.iter().any(|new| succeeds(new, &copy.spec))
-        });
-        let dropped = spoiled.iter().filter(|old| !successors.iter().any(|new| succeeds(new, old)));
+        let (old, new) = (Identities::of(&spoiled), Identities::of(&successors));
+        copy.collections.retain(|copy| !old.include(&copy.spec) && !new.include(&copy.spec));
+        let dropped = spoiled.iter().filter(|old| !new.include(old));
         copy.omissions.extend(
             dropped.map(|old| format!("{}, which was dropped during the copy", old.namespace.logical())),
         );
@@ -71,6 +71,21 @@ impl Replaced {
     }
 }
 
-fn succeeds(new: &CollectionSpec, old: &CollectionSpec) -> bool {
-    new.namespace.logical() == old.namespace.logical() || (new.id.is_some() && new.id == old.id)
+/// The names and the UUIDs of some collections.
+struct Identities {
+    names: HashSet<Namespace>,
+    ids: HashSet<CollectionId>,
+}
+
+impl Identities {
+    fn of(specs: &[CollectionSpec]) -> Self {
+        Self {
+            names: specs.iter().map(|spec| spec.namespace.logical()).collect(),
+            ids: specs.iter().filter_map(|spec| spec.id).collect(),
+        }
+    }
+
+    fn include(&self, spec: &CollectionSpec) -> bool {
+        self.names.contains(&spec.namespace.logical()) || spec.id.is_some_and(|id| self.ids.contains(&id))
+    }
 }
