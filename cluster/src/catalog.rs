@@ -27,12 +27,21 @@ pub async fn databases(connection: &Connection) -> Result<(Vec<String>, bool)> {
 
 /// The collections and views of `databases`, by name and as yet without indexes.
 pub async fn collections(connection: &Connection, databases: &[String]) -> Result<Vec<CollectionSpec>> {
-    let listings: Vec<_> =
-        databases.iter().map(|database| collections_of(connection, database, rawdoc! {})).collect();
-    let mut specs: Vec<CollectionSpec> =
-        stream::iter(listings).buffered(LISTINGS_AT_ONCE).try_concat().await?;
+    Ok(list(connection, databases).await?.0)
+}
+
+/// As [`collections`], and whether `admin` was passed over: Atlas's shared tiers allow nobody to use it.
+pub async fn list(connection: &Connection, databases: &[String]) -> Result<(Vec<CollectionSpec>, bool)> {
+    let of = async |database: &String| match collections_of(connection, database, rawdoc! {}).await {
+        Err(error) if database == "admin" && error.server_code() == Some(code::ATLAS_ERROR) => Ok(None),
+        listed => listed.map(Some),
+    };
+    let listings: Vec<_> = databases.iter().map(of).collect();
+    let listed: Vec<_> = stream::iter(listings).buffered(LISTINGS_AT_ONCE).try_collect().await?;
+    let is_admin_closed = listed.iter().any(Option::is_none);
+    let mut specs: Vec<CollectionSpec> = listed.into_iter().flatten().flatten().collect();
     specs.sort_by(|a, b| a.namespace.cmp(&b.namespace));
-    Ok(specs)
+    Ok((specs, is_admin_closed))
 }
 
 /// The entries of one database that match `filter`. A time series is listed as its buckets alone.
@@ -144,6 +153,35 @@ pub async fn search_indexes(connection: &Connection, specs: &[CollectionSpec]) -
             Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
             // A deployment with no search service refuses the stage itself, on every collection alike.
             Err(_) => break,
+        }
+    }
+    Ok(names)
+}
+
+/// The cluster's settings that someone has changed, as far as the user may read them. They belong
+/// to one deployment, so a backup only names them.
+pub async fn changed_settings(connection: &Connection) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for collection in ["clusterParameters", "settings"] {
+        let settings = match connection.query("config", rawdoc! { "find": collection }).await {
+            Err(error) if error.kind() == ErrorKind::Denied => continue,
+            settings => settings?,
+        };
+        for setting in settings {
+            let has = |path| raw::path(setting.as_bytes(), path).is_ok_and(|value| value.is_some());
+            names.push(match (collection, setting.get_str("_id").unwrap_or_default()) {
+                // The server sets these itself.
+                (_, "addOrRemoveShardInProgress" | "shardedClusterCardinalityForDirectConns") => continue,
+                (_, "querySettings") if has("settingsArray.0") => "the query settings".to_owned(),
+                (_, "ReadWriteConcernDefaults")
+                    if has("defaultReadConcern") || has("defaultWriteConcern") =>
+                {
+                    "the default read and write concerns".to_owned()
+                }
+                (_, "querySettings" | "ReadWriteConcernDefaults") => continue,
+                ("settings", name) => format!("the cluster setting {name}"),
+                (_, name) => format!("the cluster parameter {name}"),
+            });
         }
     }
     Ok(names)

@@ -16,6 +16,8 @@ const SELECTION_LIMIT_DEFAULT: Duration = Duration::from_secs(10);
 /// Above any number of workers, so that the memory budget is what limits them.
 const POOL_CONNECTIONS_MAX: u32 = 128;
 const OLDEST_SUPPORTED: Version = Version::new(5, 0, 0);
+/// A later series can store data or log writes in ways that this release would misread.
+const NEWEST_SERIES: (u32, u32) = (8, 3);
 
 /// Commands whose time grows with the data. They may take any time while the server answers others.
 const LONG_COMMANDS: &[&str] = &[
@@ -112,6 +114,14 @@ impl Connection {
                 self.version
             ))
             .with_hint("dump it with mongodump and load the dump with `tidemark import`"));
+        }
+        if (self.version.major, self.version.minor) > NEWEST_SERIES {
+            let (major, minor) = NEWEST_SERIES;
+            return Err(Error::refused(format!(
+                "MongoDB {} is newer than {major}.{minor}, the newest that this release of Tidemark supports",
+                self.version
+            ))
+            .with_hint("upgrade Tidemark; until then, mongodump with `tidemark import` saves it, and `tidemark export` with mongorestore loads it"));
         }
         if let Ok(name) = hello.get_str("setName") {
             (self.topology, self.label) = (Topology::ReplicaSet, name.into());

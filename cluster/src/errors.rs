@@ -12,6 +12,8 @@ pub mod code {
     pub const CAPPED_POSITION_LOST: i32 = 136;
     pub const SNAPSHOT_TOO_OLD: i32 = 239;
     pub const SNAPSHOT_UNAVAILABLE: i32 = 246;
+    /// How Atlas's shared tiers refuse a login, a missing right or a command that they do not offer.
+    pub const ATLAS_ERROR: i32 = 8000;
     pub const DUPLICATE_KEY: i32 = 11000;
     pub const UNKNOWN_FIELD: i32 = 40415;
 
@@ -40,6 +42,7 @@ const PASSING: &[i32] = &[
     202,   // NetworkInterfaceExceededTimeLimit
     237,   // CursorKilled
     262,   // ExceededTimeLimit
+    365,   // TemporarilyUnavailable
     462,   // IngressRequestRateLimitExceeded
     9001,  // SocketException
     10107, // NotWritablePrimary
@@ -63,6 +66,8 @@ pub fn server_error(code: i32, message: &str) -> Error {
                 .with_hint("log in as a user with the role backup to read, or restore to write; `tidemark doctor` checks the rights")
         }
         code::AUTHENTICATION_FAILED => Error::new(ErrorKind::Denied, message).with_hint(LOGIN_HINT),
+        code::ATLAS_ERROR => Error::new(ErrorKind::Denied, format!("{message} (code {code})"))
+            .with_hint("check the user's password and roles in Atlas, and the limits of the cluster's tier"),
         _ if PASSING.contains(&code) => Error::unavailable(format!("{message} (code {code})")),
         _ => Error::failed(format!("{message} (code {code})")),
     };

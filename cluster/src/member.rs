@@ -58,8 +58,9 @@ impl Member {
     /// Waits until majority reads on this member see every write up to `point`.
     pub async fn catch_up(&self, point: Point) -> Result<()> {
         let (started, mut pause) = (Instant::now(), POLL_PAUSE);
+        let limit = (self.connection.reply_limit() / 4).min(self.connection.backoff().limit());
         while self.last_committed().await?.point < point {
-            if started.elapsed() > self.connection.reply_limit() / 4 {
+            if started.elapsed() > limit {
                 return Err(Error::unavailable(format!(
                     "on {}, the writes up to {point} have not reached a majority",
                     self.host

@@ -246,7 +246,7 @@ impl ReplicaSet {
             return Ok(());
         }
         // This set's clock may trail the one that gave the point, so one note may not be enough.
-        let note = rawdoc! { "appendOplogNote": 1, "data": { "tidemark": Timestamp::from(point) } };
+        let note = rawdoc! { "appendOplogNote": 1, "data": { "tidemark": Timestamp::from(point) }, "writeConcern": { "w": 1 } };
         match self.connection.command("admin", note).await {
             Err(error) if error.kind() != ErrorKind::Unavailable => {
                 tracing::debug!(%error, "waiting for the set's own no-op")

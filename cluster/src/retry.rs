@@ -29,6 +29,10 @@ impl Backoff {
         Self { limit, failing_since: None, pause: PAUSE_FIRST, last_try: None }
     }
 
+    pub(crate) fn limit(&self) -> Duration {
+        self.limit
+    }
+
     /// Pauses before the next try, or returns `error` if it will not pass or has lasted too long.
     pub async fn wait(&mut self, error: Error) -> Result<()> {
         if error.kind() != ErrorKind::Unavailable {

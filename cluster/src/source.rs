@@ -173,7 +173,7 @@ impl Source {
             match catalog::collections_of(&self.connection, "admin", rawdoc! { "name": "system.version" })
                 .await
             {
-                Err(error) if error.server_code() == Some(crate::code::UNAUTHORIZED) => None,
+                Err(error) if error.kind() == ErrorKind::Denied => None,
                 listed => listed?.first().and_then(|spec| spec.id),
             };
         match id {

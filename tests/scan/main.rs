@@ -4,6 +4,7 @@ mod busy;
 mod positions;
 mod proof;
 mod selection;
+mod servers;
 
 use std::future::ready;
 

@@ -24,6 +24,18 @@ async fn nothing_is_left_out_in_silence() {
         let error = cli.fails(4, &[&["backup", "--uri", &clerk], flags].concat()).await;
         assert!(error.contains("would hold only shop."), "{error}");
     }
+    source.insert("shop.secrets", items(0..3)).await;
+    let find =
+        doc! { "resource": { "db": "shop", "collection": "items" }, "actions": ["find", "listIndexes"] };
+    let list = doc! { "resource": { "db": "shop", "collection": "" }, "actions": ["listCollections", "listIndexes"] };
+    for (name, privileges) in [("finder", vec![find.clone()]), ("lister", vec![find, list])] {
+        source.admin(doc! { "createRole": name, "privileges": privileges, "roles": [] }).await;
+        let uri = source.create_user(name, "secret", &[name]).await;
+        assert!(
+            cli.fails(1, &["backup", "--uri", &uri, "--include", "shop"]).await.contains("not authorized")
+        );
+    }
+    source.run("shop", doc! { "drop": "secrets" }).await;
     assert!(cli.backups().await.is_empty());
     assert_eq!(cli.json(&["backup", "--uri", &clerk, "--include", "shop"]).await["documents"], 3);
     assert_eq!(cli.json(&["backup", "--uri", source.uri()]).await["omissions"], json!([]));

@@ -94,7 +94,7 @@ async fn size(member: &Member, spec: &CollectionSpec) -> Result<Option<Size>> {
         .map(|(documents, bytes)| Size { documents, bytes }))
 }
 
-/// Statistics and samples go by name and only guide the split, so doing without them is no failure.
+/// For what only guides the split, such as statistics and samples: doing without it is no failure.
 fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() != ErrorKind::Unavailable => Ok(None),
@@ -109,7 +109,8 @@ async fn by_record(
     count: u64,
 ) -> Result<Option<Vec<Part>>> {
     let pinned = member.take_pinned()?;
-    let process = Process::of(&pinned.connection).await?;
+    // A managed service's proxy may not say which process answers.
+    let Some(process) = unless_refused(Process::of(&pinned.connection).await)? else { return Ok(None) };
     let ranges = pinned.on(&process, record_ranges(&pinned.connection, spec, at, count)).await?;
     let ranges =
         ranges.ok_or_else(|| Error::unavailable(format!("{} restarted or rolled back", member.host)))?;

@@ -18,7 +18,7 @@ pub(super) struct Listing {
     specs: Vec<CollectionSpec>,
     unfinished_indexes: Vec<String>,
     unreadable: Vec<Namespace>,
-    /// The selected collections that are left out for their names, as omissions.
+    /// What is selected and cannot be saved, as omissions.
     left_out: Vec<String>,
 }
 
@@ -50,7 +50,7 @@ impl Listing {
     ) -> Result<Self> {
         let (databases, others): (Vec<_>, Vec<_>) =
             databases_for(connection, selection).await?.into_iter().partition(|database| is_wanted(database));
-        let mut specs = catalog::collections(connection, &databases).await?;
+        let (mut specs, is_admin_closed) = catalog::list(connection, &databases).await?;
         let mut unwanted = Vec::new();
         for database in others.iter().filter(|database| selection.touches_database(database)) {
             match catalog::collections_of(connection, database, rawdoc! {}).await {
@@ -59,7 +59,12 @@ impl Listing {
             }
         }
         let selected = specs.iter().chain(&unwanted).filter(|spec| selection.contains(&spec.namespace));
-        let left_out = selected.filter_map(left_out::omission).collect();
+        let mut left_out: Vec<_> = selected.filter_map(left_out::omission).collect();
+        if is_admin_closed && selection.touches_database("admin") {
+            left_out.push(
+                "the database admin, with the users and roles, which this service lets nobody read".into(),
+            );
+        }
         specs.retain(is_kept);
         // The role `readAnyDatabase` lists the collections of users and roles, and cannot read them.
         let mut unreadable = Vec::new();
@@ -79,6 +84,7 @@ impl Listing {
     pub async fn into_checkpoint(
         self,
         connection: &Connection,
+        selection: &Selection,
         role: SetRole,
         read_at: ReadAt,
         seen: Point,
@@ -88,6 +94,9 @@ impl Listing {
             search_indexes.iter().map(|name| format!("the search index {name}")).collect();
         omissions.extend(self.unreadable.iter().map(|name| format!("{name}, which this user may not read")));
         omissions.extend(self.left_out);
+        if role != SetRole::Shard && selection.touches_database("config") {
+            omissions.extend(catalog::changed_settings(connection).await?);
+        }
         for spec in &self.specs {
             let images = raw::path(spec.options.as_bytes(), "changeStreamPreAndPostImages.enabled")?;
             if images.is_some_and(|enabled| enabled.is_true()) {
@@ -152,7 +161,9 @@ pub(super) async fn at_snapshot(
         )
         .with_hint("use --consistency oplog, or --exclude the collections that change"));
     }
-    before.into_checkpoint(&member.connection, SetRole::Whole, ReadAt::Snapshot(point), point).await
+    before
+        .into_checkpoint(&member.connection, selection, SetRole::Whole, ReadAt::Snapshot(point), point)
+        .await
 }
 
 /// The shard keys, chunks and zones that mongos shows now. They only guide where a restore puts things.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidemark_cluster::scan::ReadAt;
-use tidemark_cluster::{Connection, Member, SetKind, Source, SourceSet, Topology, code};
+use tidemark_cluster::{Connection, Member, ReplicaSet, SetKind, Source, SourceSet, Topology, code};
 use tidemark_model::{Error, ErrorKind, OplogSpan, Point, Result};
 use tidemark_storage::{Consistency, SetOplog, SetRole};
 
@@ -174,6 +174,7 @@ impl SetBackup {
             loop {
                 backoff.retry(|| self.source.push_past(&self.set, candidate)).await?;
                 tokio::time::sleep(PUSH_AGAIN).await;
+                backoff.retry(|| require_majority(members, candidate)).await?;
             }
         };
         let reached = tokio::select! {
@@ -234,6 +235,12 @@ impl SetBackup {
     }
 }
 
+/// Only what a majority holds is saved, so without one the oplog would never reach `point`.
+async fn require_majority(set: &ReplicaSet, point: Point) -> Result<()> {
+    let member = set.pick_member().await?;
+    member.catch_up(set.newest_write(&member).await?.point.min(point)).await
+}
+
 async fn start(
     resources: &Resources,
     plan: &BackupPlan,
@@ -248,7 +255,7 @@ async fn start(
     if plan.consistency != Consistency::Oplog {
         let listing = Listing::of_data(connection, selection).await?;
         return Ok((
-            listing.into_checkpoint(connection, SetRole::Whole, ReadAt::Local, Point::MIN).await?,
+            listing.into_checkpoint(connection, selection, SetRole::Whole, ReadAt::Local, Point::MIN).await?,
             None,
         ));
     }
@@ -270,7 +277,8 @@ async fn start(
     // The catalog has no majority reads: what it showed counts only once it cannot be rolled back.
     let shown = members.newest_write(&member).await?;
     member.confirm(shown).await?;
-    let checkpoint =
-        listing.into_checkpoint(connection, role, ReadAt::MajorityAfter(copy_start), shown.point).await?;
+    let checkpoint = listing
+        .into_checkpoint(connection, selection, role, ReadAt::MajorityAfter(copy_start), shown.point)
+        .await?;
     Ok((checkpoint, Some(tail)))
 }
