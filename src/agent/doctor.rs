@@ -15,7 +15,6 @@ use crate::{Deployment, Error, ErrorKind, Point, Repository, Result};
 const CHECK_LIMIT: Duration = Duration::from_secs(20);
 /// Time to notice on the next working day that capture has stopped.
 const OPLOG_WINDOW_MIN: Duration = Duration::from_secs(24 * 3600);
-const COMMIT_LAG_SECONDS_MAX: u32 = 60;
 const CLOCK_SKEW_SECONDS_MAX: u64 = 60;
 
 /// The results of a series of checks. It changes nothing, but for one small object that it writes
@@ -193,18 +192,12 @@ async fn clock(deployment: &Deployment) -> Found {
 }
 
 async fn health(member: &Member) -> Found {
-    let lag = member
-        .last_applied()
-        .await?
-        .point
-        .seconds()
-        .saturating_sub(member.last_committed().await?.point.seconds());
-    if lag > COMMIT_LAG_SECONDS_MAX {
-        return Err(Error::unavailable(format!(
-            "no write has reached a majority for {lag} s, and a backup waits for that"
-        ))
-        .with_hint("bring back enough data-bearing members for a majority"));
-    }
+    // As a backup does. A set that has just lost its majority shows no lag yet.
+    let committed = member.catch_up(member.last_applied().await?.point);
+    tokio::time::timeout(CHECK_LIMIT / 2, committed).await.map_err(|_| {
+        Error::unavailable("the last write does not reach a majority, and a backup waits for that")
+            .with_hint("bring back enough data-bearing members for a majority")
+    })??;
     fine(format!(
         "backups read from the {} {}",
         if member.is_secondary { "secondary" } else { "primary" },

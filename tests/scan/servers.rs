@@ -65,6 +65,8 @@ async fn a_backup_without_a_majority_gives_up_and_says_why() {
         assert_eq!(ended.status, Some(1), "{}", ended.stderr);
         assert!(ended.stderr.contains("have not reached a majority"), "{}", ended.stderr);
     }
+    let doctor = cli.run(&["doctor", "--uri", &uri, "--node", &source.primary().await.host()]).await;
+    assert!(doctor.status != Some(0) && doctor.stdout.contains("a majority"), "{}", doctor.stdout);
     assert!(cli.backups().await.is_empty());
     assert_eq!(cli.json(&["backup", "--uri", &uri, "--consistency", "none"]).await["consistency"], "none");
 }
