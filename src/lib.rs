@@ -52,6 +52,7 @@ pub use history::{Change, ChangeKind, CompactOptions, Interval, LogOptions, Stat
 pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
 pub use proof::{Comparison, Difference, DifferenceKind, DrillOptions, DrillReport};
 pub use repository::Repository;
+pub use restore::RestorePlan;
 pub use tidemark_model::{
     Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,
 };

@@ -1,30 +1,90 @@
 //! Restoring into a deployment.
 
-use tidemark_pipeline::restore::Restore;
+use std::fmt;
 
+use tidemark_cluster::target::Target;
+use tidemark_pipeline::restore::{Request, Restore};
+
+use crate::agent::exclusively;
 use crate::{Context, Deployment, Repository, RestoreOptions, RestoreReport, Result};
+
+/// A restore that has passed every check and has changed nothing yet. Its state is fixed.
+///
+/// While it lives, it holds up to a quarter of its context's memory, and a prune leaves its data alone.
+pub struct RestorePlan {
+    restore: Restore,
+    target: Deployment,
+}
 
 impl Repository {
     /// Restores into `target`; by default the latest state that the backups and the saved oplog give.
     ///
-    /// An error of the kind [`Refused`](crate::ErrorKind::Refused) means that nothing was changed.
+    /// An error of the kind [`Refused`](crate::ErrorKind::Refused) means that nothing was changed. A
+    /// document or an index that the target refuses stops nothing else, and is no error: see
+    /// [`RestoreReport::is_complete`].
     pub async fn restore(
         &self,
         target: &Deployment,
         options: &RestoreOptions,
         context: &Context,
     ) -> Result<RestoreReport> {
-        let work = |context: Context| async move {
-            let plan = async {
-                let target_id = target.connection.backoff().retry(|| target.source.deployment_id()).await?;
-                Restore::plan(&self.storage, &target.connection, &target_id, options, &context).await
-            };
-            let restore = context.interruptible(Box::pin(plan)).await?;
-            if options.dry_run { Ok(restore.report().clone()) } else { restore.run().await }
-        };
-        match options.dry_run {
-            true => Box::pin(work(context.clone())).await,
-            false => crate::agent::exclusively(target, "restore", context, work).await,
+        if options.dry_run {
+            return Ok(self.plan_restore(target, options, context).await?.report().clone());
         }
+        let work = |context: Context| async move {
+            Restore::plan(self.request(target, options), &context).await?.run(&context).await
+        };
+        exclusively(target, "restore", context, work).await
+    }
+
+    /// Does all that [`restore`](Self::restore) does before its first change, so that a caller can
+    /// show the plan and then run it. `dry_run` plays no part here.
+    ///
+    /// Definitions are tried on scratch collections of `target`. Cancel it through `context`, which
+    /// lets it drop them.
+    pub async fn plan_restore(
+        &self,
+        target: &Deployment,
+        options: &RestoreOptions,
+        context: &Context,
+    ) -> Result<RestorePlan> {
+        let restore = Box::pin(Restore::plan(self.request(target, options), context)).await?;
+        Ok(RestorePlan { restore, target: target.clone() })
+    }
+
+    pub(crate) fn request<'a>(&'a self, target: &'a Deployment, options: &'a RestoreOptions) -> Request<'a> {
+        // An agent's own URI says nothing of a job, whose submitter has checked theirs.
+        let database = target.database().filter(|_| target.control_database.is_some());
+        Request { repository: &self.storage, target: &target.source, options, database, state: None }
+    }
+}
+
+impl RestorePlan {
+    /// What [`run`](Self::run) would do.
+    pub fn report(&self) -> &RestoreReport {
+        self.restore.report()
+    }
+
+    /// Restores. It refuses if a collection that it writes to has come or been replaced since the plan.
+    pub async fn run(self, context: &Context) -> Result<RestoreReport> {
+        let Self { restore, target } = self;
+        let work = |context: Context| async move {
+            context.interruptible(restore.check_still_holds()).await?;
+            restore.run(&context).await
+        };
+        exclusively(&target, "restore", context, work).await
+    }
+}
+
+impl fmt::Debug for RestorePlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("RestorePlan").field(self.report()).finish()
+    }
+}
+
+impl Deployment {
+    /// The database that the URI names, other than `admin`. A restore writes to no other.
+    pub fn database(&self) -> Option<&str> {
+        Target::named_database(&self.connection)
     }
 }

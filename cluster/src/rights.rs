@@ -34,9 +34,14 @@ impl Rights {
         self.0.as_ref().is_none_or(|privileges| privileges.iter().any(suffices))
     }
 
+    /// Whether the user has `action` on `namespace`.
+    pub fn allow(&self, action: &str, namespace: &Namespace) -> bool {
+        self.any(|privilege| covers(privilege, namespace) && grants(privilege, action))
+    }
+
     /// Refuses unless the user has `action` on `namespace`.
     pub fn require(&self, action: &str, namespace: &Namespace) -> Result<()> {
-        if self.any(|privilege| covers(privilege, namespace) && grants(privilege, action)) {
+        if self.allow(action, namespace) {
             return Ok(());
         }
         Err(Error::refused(format!("the user lacks the action {action} on {}", namespace.logical()))

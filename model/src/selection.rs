@@ -171,10 +171,29 @@ impl TryFrom<String> for Pattern {
     }
 }
 
+const STATE_PREFIX: &str = "enxcol_.";
+
+/// The name of a state collection of Queryable Encryption, as its owner's name and the ending.
+fn split_state_name(collection: &str) -> Option<(&str, &str)> {
+    let name = collection.strip_prefix(STATE_PREFIX)?;
+    [".esc", ".ecoc", ".ecoc.compact", ".ecc"]
+        .into_iter()
+        .find_map(|end| Some((name.strip_suffix(end)?, end)))
+}
+
+impl Namespace {
+    /// The collection with Queryable Encryption whose state this one holds.
+    #[doc(hidden)]
+    pub fn encrypted_owner(&self) -> Option<Self> {
+        split_state_name(self.collection()).map(|(owner, _)| Self::new(self.database(), owner))
+    }
+}
+
 /// The collections that a command works on. The default is all of them.
 ///
 /// A pattern is `db.collection`, with `*` for any text and `\*` for a star; a bare `db` means
-/// `db.*`. A time series goes by the name that users know it by.
+/// `db.*`. A time series goes by the name that users know it by, and the state collections of
+/// Queryable Encryption go wherever their collection goes.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Selection {
     include: Vec<Pattern>,
@@ -248,6 +267,7 @@ impl Selection {
     #[doc(hidden)]
     pub fn contains_name(&self, database: &str, collection: &str) -> bool {
         let collection = collection.strip_prefix("system.buckets.").unwrap_or(collection);
+        let collection = split_state_name(collection).map_or(collection, |(owner, _)| owner);
         let matches = |pattern: &Pattern| pattern.matches(database, collection);
         (self.include.is_empty() || self.include.iter().any(matches)) && !self.exclude.iter().any(matches)
     }
@@ -297,6 +317,10 @@ impl Renames {
 
     /// The name that `namespace` gets.
     pub fn apply(&self, namespace: &Namespace) -> Namespace {
+        if let Some((owner, end)) = split_state_name(namespace.collection()).filter(|_| !self.0.is_empty()) {
+            let owner = self.apply(&Namespace::new(namespace.database(), owner));
+            return Namespace::new(owner.database(), format!("{STATE_PREFIX}{}{end}", owner.collection()));
+        }
         let logical = namespace.logical();
         let renamed = self
             .0

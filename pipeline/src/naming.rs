@@ -2,17 +2,19 @@
 
 use std::collections::HashMap;
 
-use bson::rawdoc;
-use tidemark_model::{CollectionSpec, Error, Namespace, Purpose, Renames, Result, raw};
+use tidemark_model::{CollectionSpec, Error, Namespace, Purpose, Renames, Result, text};
+
+use crate::{encrypted, views};
 
 const DATABASE_BYTES_MAX: usize = 63;
 const NAMESPACE_BYTES_MAX: usize = 255;
 
-/// `specs` under their new names, in the same order. A view follows the collection that it is on,
-/// if both end up in one database.
+/// `specs` under their new names, in the same order. A view follows the collections that it reads,
+/// if they end up in its database. Any that do not are added to `omissions`.
 pub fn rename<'a>(
     specs: impl IntoIterator<Item = &'a CollectionSpec>,
     renames: &Renames,
+    omissions: &mut Vec<String>,
 ) -> Result<Vec<CollectionSpec>> {
     let specs: Vec<&CollectionSpec> = specs.into_iter().collect();
     renames.require_matches(specs.iter().map(|spec| &spec.namespace))?;
@@ -34,15 +36,22 @@ pub fn rename<'a>(
     }
     let renamed = specs.into_iter().map(|spec| {
         let mut renamed = CollectionSpec { namespace: renames.apply(&spec.namespace), ..spec.clone() };
-        let base = spec.option("viewOn").and_then(|name| name.as_str());
-        let base = base.and_then(|name| new_names.get(&Namespace::new(spec.namespace.database(), name)));
-        if let Some(base) = base.filter(|base| base.database() == renamed.namespace.database()) {
-            let (head, rest) = (
-                rawdoc! { "viewOn": base.collection() },
-                raw::without(spec.options.as_bytes(), &["viewOn"])?,
-            );
-            renamed.options =
-                raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(rest.as_bytes())))?;
+        let (old_database, view) = (spec.namespace.database(), renamed.namespace.clone());
+        if spec.is_view() {
+            renamed.options = views::rename_sources(&spec.options, &mut |name| {
+                let old = Namespace::new(old_database, name);
+                let new = new_names.get(&old);
+                if new.unwrap_or(&old).database() == view.database() {
+                    return new.map(|new| new.collection().to_owned());
+                }
+                let words = format!("what the view {view} reads from {old}: that collection does not come into the view's database");
+                if !omissions.contains(&words) {
+                    omissions.push(words);
+                }
+                None
+            })?;
+        } else if encrypted::is_encrypted(spec) && renamed.namespace != spec.namespace {
+            renamed.options = encrypted::follow_rename(&renamed)?;
         }
         Ok(renamed)
     });
@@ -78,7 +87,10 @@ pub fn check_case<'a>(databases: impl IntoIterator<Item = &'a str>) -> Result<()
             return Err(Error::refused(format!(
                 "the target cannot hold both the databases {other} and {database}, which differ only in case"
             ))
-            .with_hint(format!("choose another name with --rename '{database}.*=NAME.*'")));
+            .with_hint(format!(
+                "choose another name with --rename {}",
+                text::shell_word(&format!("{}.*=NAME.*", text::literal_pattern(database)))
+            )));
         }
     }
     Ok(())

@@ -83,16 +83,40 @@ impl Query {
             return Err(unreadable(&"it is not a JSON object"));
         };
         let filter = RawDocumentBuf::try_from(&filter).map_err(|error| unreadable(&error))?;
-        parse_filter(filter.as_bytes()).map(Self)
+        Self::from_bson(filter.as_bytes())
     }
 
-    /// Refuses a collection whose stored documents are not the ones that users see.
+    /// The filter must be bounded in depth, as what a server has accepted is.
+    pub(crate) fn from_bson(filter: &[u8]) -> Result<Self> {
+        parse_filter(filter).map(Self)
+    }
+
+    /// Refuses a collection where `find` would give other documents than this does.
     pub fn check_applies(&self, spec: &CollectionSpec) -> Result<()> {
-        if !spec.is_time_series() {
+        let name = spec.namespace.logical();
+        let locale =
+            raw::path(spec.options.as_bytes(), "collation.locale")?.and_then(|locale| locale.as_str());
+        let is_collated = !spec.is_view() && locale.is_some_and(|locale| locale != "simple");
+        let encrypted =
+            raw::path(spec.options.as_bytes(), "encryptedFields.fields")?.map_or(&[][..], |list| list.value);
+        let mut encrypted = raw::elements(encrypted)
+            .flatten()
+            .filter_map(|field| raw::field(field.value, "path").ok()??.as_str());
+        let fault = if spec.is_time_series() {
+            format!("cannot look into the time series {name}")
+        } else if is_collated && self.0.has_test(&|_, test| test.compares_text()) {
+            format!("compares strings by their bytes, and {name} does by its collation")
+        } else if let Some(path) = encrypted
+            .find(|path| self.0.has_test(&|own, _| own.iter().zip(path.split('.')).all(|(a, b)| a == b)))
+        {
+            format!("cannot look into the encrypted field {path} of {name}")
+        } else {
             return Ok(());
-        }
-        Err(Error::refused(format!("--query cannot look into the time series {}", spec.namespace.logical()))
-            .with_hint("leave it out with --exclude, or name the collections to search with --include"))
+        };
+        Err(Error::refused(format!("--query {fault}")).with_hint(format!(
+            "choose by other fields, leave it out with --exclude {}, or restore it whole with --rename and query it there",
+            name.as_argument()
+        )))
     }
 
     pub fn matches(&self, document: &[u8]) -> Result<bool> {
@@ -197,6 +221,16 @@ fn unsupported(operator: Element<'_>) -> Error {
 }
 
 impl Condition {
+    fn has_test(&self, is_wanted: &dyn Fn(&[String], &Test) -> bool) -> bool {
+        match self {
+            Self::All(conditions) | Self::Any(conditions) => {
+                conditions.iter().any(|inner| inner.has_test(is_wanted))
+            }
+            Self::Not(condition) => condition.has_test(is_wanted),
+            Self::At(path, test) => is_wanted(path, test),
+        }
+    }
+
     fn holds(&self, document: &[u8]) -> Result<bool> {
         match self {
             Self::All(conditions) => Ok(!any(conditions, |condition| Ok(!condition.holds(document)?))?),
@@ -209,7 +243,20 @@ impl Condition {
     }
 }
 
+fn holds_text(value: Element<'_>) -> bool {
+    matches!(value.kind, kind::STRING | kind::SYMBOL)
+        || value.as_document().is_some_and(|inner| raw::elements(inner).flatten().any(holds_text))
+}
+
 impl Test {
+    fn compares_text(&self) -> bool {
+        match self {
+            Self::Exists => false,
+            Self::OneOf(values) => values.0.iter().any(|value| holds_text(value.element())),
+            Self::Range { bound, .. } => holds_text(bound.element()),
+        }
+    }
+
     /// An array stands for each of its items too, at the end of the path and on the way.
     fn passes_at(&self, value: Element<'_>, path: &[String]) -> Result<bool> {
         let Some((name, rest)) = path.split_first() else {

@@ -49,12 +49,10 @@ impl Queue {
         }
         told.no_agent = no_agent;
         if let Some(failure) = job.failure.as_ref().filter(|_| job.attempt > told.attempt) {
-            let hint = failure.hint.as_ref().map(|hint| format!("\nhint: {hint}")).unwrap_or_default();
             let (failed, next) = (job.attempt - 1, timestamp(job.run_at));
-            context.warn(format!(
-                "attempt {failed} failed, and the next is due at {next:.0}: {}{hint}",
-                failure.message
-            ));
+            let words =
+                format!("attempt {failed} failed, and the next is due at {next:.0}: {}", failure.message);
+            context.warn_with_hint(words, failure.hint.as_deref());
             told.attempt = job.attempt;
         }
         let (own, others): (Vec<&Lock>, Vec<&Lock>) = view

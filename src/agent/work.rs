@@ -8,7 +8,7 @@ use tidemark_storage::Wanted;
 
 use crate::{
     BackupOptions, CompactOptions, Consistency, Context, CopyOptions, Deployment, DrillOptions, Error,
-    Moment, PruneOptions, Repository, RestoreOptions, Result, VerifyOptions,
+    PruneOptions, Repository, RestoreOptions, Result, VerifyOptions,
 };
 
 /// Every agent reads every waiting job twice a second.
@@ -97,21 +97,18 @@ impl Work {
     pub async fn fix_point(&mut self, repository: &Repository, context: &Context) -> Result<()> {
         let (true, Self::Restore(options)) = (self.restores_latest(), self) else { return Ok(()) };
         options.validate()?;
-        let state = State::open(&repository.storage, Wanted::default(), &options.selection, context).await?;
-        match (state.point(), &mut options.deleted_between) {
-            (Some(point), Some((_, to))) => *to = Moment::At(point),
-            (Some(point), None) => options.to = Some(Moment::At(point)),
-            (None, _) => (options.backup, options.to) = (Some(state.manifest().id.clone()), None),
-        }
+        let wanted = Wanted::new(options.backup.clone(), options.to).of(options.deployment.clone());
+        let state = State::open(&repository.storage, wanted, &options.selection, context).await?;
+        options.fix_state(state.deployment(), &state.manifest().id, state.point());
         Ok(())
     }
 
     /// Whether this needs [`fix_point`](Self::fix_point) before it can be submitted.
     pub fn restores_latest(&self) -> bool {
         let Self::Restore(options) = self else { return false };
-        let to = options.deleted_between.map(|(_, to)| to).or(options.to);
-        // A restore that is resumed has the point of its first run.
-        options.backup.is_none() && !options.resume && to.is_none_or(|to| to == Moment::Latest)
+        let is_latest = Wanted::new(options.backup.clone(), options.to).is_latest();
+        // A resumed restore has the point of its first run, and an undelete first saves the newest deletes.
+        is_latest && !options.resume && options.deleted_between.is_none()
     }
 
     /// Does a job that has one holder.
@@ -125,7 +122,10 @@ impl Work {
             Self::Backup(options) => finding(&repository.backup(deployment, options, context).await?),
             Self::Restore(options) => {
                 let report = repository.restore(deployment, options, context).await?;
-                finding_of(&report, (report.clashes > 0).then_some("some documents clash on a unique index"))
+                finding_of(
+                    &report,
+                    (!report.is_complete()).then_some("the restore is not complete; its report lists why"),
+                )
             }
             Self::Prune(options) => finding(&repository.prune(options, context).await?),
             Self::Verify(options) => {

@@ -15,6 +15,9 @@ use crate::{
 #[serde(default)]
 #[non_exhaustive]
 pub struct ExportOptions {
+    /// The name of the deployment, where the repository holds several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
     /// The form to write.
     pub format: ExportFormat,
     /// The backup to start from.
@@ -27,7 +30,7 @@ pub struct ExportOptions {
     pub renames: Renames,
     /// Only the documents that match this Extended JSON: equality, `$in` and ranges.
     pub query: Option<String>,
-    /// Also write the users and roles.
+    /// Also write the users and roles of the selected databases.
     pub users: bool,
     /// Compress as `mongodump --gzip` does.
     pub gzip: bool,
@@ -37,6 +40,8 @@ pub struct ExportOptions {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ExportReport {
+    /// The name of the deployment that the backup is of.
+    pub deployment: String,
     /// The backup that it started from.
     pub backup: BackupId,
     /// The moment that it shows; `None` if that backup has no point.
@@ -47,6 +52,8 @@ pub struct ExportReport {
     pub documents: u64,
     /// Their size as BSON.
     pub bytes: u64,
+    /// What the source had and the export does not hold, or holds in another form.
+    pub omissions: Vec<String>,
     /// How long it took.
     pub seconds: f64,
 }
@@ -67,17 +74,20 @@ impl Repository {
             gzip: options.gzip,
             renames: options.renames.clone(),
             query: options.query.as_deref().map(Query::parse).transpose()?,
-            users: options.users,
+            users: options.users.then(|| options.selection.clone()),
         };
-        let wanted = Wanted::new(options.backup.clone(), options.to);
+        let wanted = Wanted::new(options.backup.clone(), options.to).of(options.deployment.clone());
         let state = State::open(&self.storage, wanted, &options.selection, context).await?;
-        let Exported { collections, documents, bytes } = export(&state, target, &settings, context).await?;
+        let Exported { collections, documents, bytes, omissions } =
+            export(&state, target, &settings, context).await?;
         Ok(ExportReport {
+            deployment: state.deployment().into(),
             backup: state.manifest().id.clone(),
             point: state.point(),
             collections,
             documents,
             bytes,
+            omissions,
             seconds: started.elapsed().as_secs_f64(),
         })
     }

@@ -4,17 +4,19 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tidemark_cluster::Version;
-use tidemark_cluster::target::Target;
+use tidemark_cluster::target::{Account, Definition, Target};
 use tidemark_model::Purpose;
 use tidemark_pipeline::compare::{Comparer, listed};
+use tidemark_pipeline::encrypted::is_encrypted;
+use tidemark_pipeline::restore::{Request, Restore, accounts};
 use tidemark_pipeline::state::State;
 use tidemark_storage::{Check, CheckKind, Wanted};
 
 use super::scratch_server::ScratchServer;
+use crate::agent::exclusively;
 use crate::{
-    BackupId, Context, Deployment, Error, ErrorKind, Moment, Point, Repository, RestoreOptions, Result,
-    Selection,
+    BackupId, Context, Deployment, Difference, DifferenceKind, Error, ErrorKind, Moment, Point, Repository,
+    RestoreOptions, Result, Selection,
 };
 
 /// The stored report is read with every listing, so it stays small.
@@ -25,13 +27,16 @@ const PROBLEMS_STORED_MAX: usize = 100;
 #[serde(default)]
 #[non_exhaustive]
 pub struct DrillOptions {
-    /// Restore this backup at its own point.
+    /// The name of the deployment, where the repository holds several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
+    /// The backup to start from. Without `to`, it is restored at its own point.
     pub backup: Option<BackupId>,
-    /// Restore this moment, from whichever backup suits it.
+    /// Restore this moment; without `backup`, from whichever backup suits it.
     pub to: Option<Moment>,
     /// The collections to restore. A drill of a part can fail a backup, but does not pass it.
     pub selection: Selection,
-    /// Leave what was restored in the target that was given.
+    /// Leave the restored collections in the target that was given. Users and roles are always removed.
     pub keep: bool,
     /// The program of the throw-away server; by default `mongod` on `PATH`. It is never
     /// serialized, so that a queued job cannot name a program for an agent to run.
@@ -43,6 +48,8 @@ pub struct DrillOptions {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct DrillReport {
+    /// The name of the deployment that the backup is of.
+    pub deployment: String,
     /// Whether the restore worked, and left exactly what the backup holds.
     pub ok: bool,
     /// The backup that it started from.
@@ -53,6 +60,10 @@ pub struct DrillReport {
     pub collections: u64,
     /// The documents that were compared.
     pub documents: u64,
+    /// The users and roles that were restored and compared.
+    pub accounts: u64,
+    /// What a restore of this state leaves out or alters.
+    pub omissions: Vec<String>,
     /// How long the restore alone took, if it worked.
     pub restore_seconds: Option<f64>,
     /// How long the whole drill took.
@@ -66,6 +77,8 @@ struct Drill<'a> {
     options: &'a DrillOptions,
     context: &'a Context,
     report: DrillReport,
+    /// What the restore may have added to the target; `None` until it has begun.
+    added: Option<Vec<Account>>,
 }
 
 impl Repository {
@@ -85,25 +98,23 @@ impl Repository {
                 Error::usage("the throw-away mongod cannot be kept").with_hint("give --uri with --keep")
             );
         }
-        if options.backup.is_some() && options.to.is_some() {
-            return Err(
-                Error::usage("--backup and --to both choose what to drill").with_hint("give one of them")
-            );
-        }
         let (started, at) = (Instant::now(), jiff::Timestamp::now());
-        let wanted = Wanted::new(options.backup.clone(), options.to);
+        let wanted = Wanted::new(options.backup.clone(), options.to).of(options.deployment.clone());
         let plan = context.interruptible(self.storage.timeline()).await?.plan(&wanted, &options.selection)?;
         let report = DrillReport {
             ok: false,
+            deployment: plan.deployment,
             backup: plan.base.id,
             point: plan.point,
             collections: 0,
             documents: 0,
+            accounts: 0,
+            omissions: Vec::new(),
             restore_seconds: None,
             seconds: 0.0,
             problems: Vec::new(),
         };
-        let mut drill = Drill { repository: self, options, context, report };
+        let mut drill = Drill { repository: self, options, context, report, added: None };
         let state = State::open(&self.storage, wanted, &options.selection, context).await;
         match (drill.judge(state)?, target) {
             (None, _) => {}
@@ -118,10 +129,10 @@ impl Repository {
 }
 
 impl Drill<'_> {
-    /// Notes a failure that counts against the backup, and passes on any other.
+    /// Notes damage, and passes on any other failure, which says nothing of the backup.
     fn judge<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
-            Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Failed) => {
+            Err(error) if error.kind() == ErrorKind::Damaged => {
                 self.report.problems.push(error.to_string());
                 Ok(None)
             }
@@ -133,7 +144,8 @@ impl Drill<'_> {
         let (context, program) =
             (self.context, self.options.mongod.as_deref().unwrap_or(Path::new("mongod")));
         context.phase("starting mongod", 0);
-        let mut server = ScratchServer::start(program, context.temp_dir())?;
+        let needs_replica_set = state.collections().iter().any(|collection| is_encrypted(&collection.spec));
+        let mut server = ScratchServer::start(program, context.temp_dir(), needs_replica_set)?;
         // Its expiry is switched off, so the definitions can be restored in full.
         let work =
             server.serve(|target| async move { self.restore_and_compare(state, &target, false).await });
@@ -146,13 +158,9 @@ impl Drill<'_> {
         self.context.interruptible(require_empty(target)).await?;
         // Expiry would delete old documents before they are compared.
         let outcome = self.restore_and_compare(state, target, true).await;
-        // After a refusal, whatever is there is someone else's.
-        let was_refused = outcome
-            .as_ref()
-            .is_err_and(|error| matches!(error.kind(), ErrorKind::Refused | ErrorKind::Usage));
-        if !self.options.keep
-            && !was_refused
-            && let Err(error) = drop_restored(state, target).await
+        // Before the restore has begun, whatever is there is someone else's.
+        if let Some(added) = &self.added
+            && let Err(error) = remove_restored(state, added, self.options.keep, target).await
         {
             self.context.warn(format!("the drill's data stays in {}: {error}", target.label()));
         }
@@ -165,35 +173,42 @@ impl Drill<'_> {
         target: &Deployment,
         no_expiry: bool,
     ) -> Result<()> {
-        let (context, selection, manifest) = (self.context, &self.options.selection, state.manifest());
-        let (ours, theirs) = (target.connection.version(), Version::parse(&manifest.server_version));
-        if (ours.major, ours.minor) < (theirs.major, theirs.minor) {
-            context.warn(format!(
-                "the drill runs on MongoDB {}.{}, which may refuse what {} allowed",
-                ours.major, ours.minor, manifest.server_version
-            ));
-        }
-        // Fixed here, so that oplog saved meanwhile cannot move the point between restore and comparison.
-        (self.report.backup, self.report.point) = (manifest.id.clone(), state.point());
-        let mut restore = RestoreOptions::default();
-        match state.point().filter(|&point| Some(point) != manifest.point) {
-            Some(point) => restore.to = Some(Moment::At(point)),
-            None => restore.backup = Some(manifest.id.clone()),
-        }
-        (restore.selection, restore.no_expiry) = (selection.clone(), no_expiry);
-        // The open state holds the other quarter.
-        let lesser = context.clone().with_memory(context.budget().part(3, 4).bytes());
-        let (repository, started) = (self.repository, Instant::now());
-        if self.judge(Box::pin(repository.restore(target, &restore, &lesser)).await)?.is_none() {
+        let (repository, context, selection) = (self.repository, self.context, &self.options.selection);
+        (self.report.backup, self.report.point) = (state.manifest().id.clone(), state.point());
+        let Some(saved) = self.judge(accounts::read(state, context).await)? else { return Ok(()) };
+        let mut options = RestoreOptions::default();
+        (options.selection, options.no_expiry, options.expire) = (selection.clone(), no_expiry, !no_expiry);
+        options.users = saved.iter().any(|account| selection.touches_database(account.database()));
+
+        let (started, added) = (Instant::now(), &mut self.added);
+        let request = Request { state: Some(state.clone()), ..repository.request(target, &options) };
+        let restore = |context: Context| async move {
+            let plan = Restore::plan(request, &context).await.map_err(|error| match error.hint() {
+                Some(hint) if hint.starts_with("--skip-refused") => error.with_hint(
+                    "drill on a server of the backup's own version, with --mongod or --uri, or leave these out with --exclude",
+                ),
+                _ => error,
+            })?;
+            *added = Some(plan.accounts().to_vec());
+            plan.run(&context).await
+        };
+        let restored = Box::pin(exclusively(target, "restore", context, restore)).await;
+        let Some(restored) = self.judge(restored)? else { return Ok(()) };
+        (self.report.omissions, self.report.problems) = (restored.omissions, restored.problems);
+        if !self.report.problems.is_empty() {
             return Ok(());
         }
+        // The restore has read each of them back.
+        self.report.accounts = restored.accounts.added.len() as u64;
         self.report.restore_seconds = Some(started.elapsed().as_secs_f64());
 
         let comparer =
             Comparer { state, connection: &target.connection, selection, ignore_expiry: no_expiry, context };
         if let Some(compared) = self.judge(context.interruptible(comparer.run()).await)? {
             (self.report.collections, self.report.documents) = (compared.collections, compared.documents);
-            self.report.problems.extend(compared.differences.iter().map(ToString::to_string));
+            let differences =
+                compared.differences.iter().filter(|difference| !was_translated(state, difference));
+            self.report.problems.extend(differences.map(ToString::to_string));
         }
         Ok(())
     }
@@ -226,9 +241,28 @@ async fn require_empty(target: &Deployment) -> Result<()> {
     })
 }
 
-async fn drop_restored(state: &State, target: &Deployment) -> Result<()> {
+/// Whether the restore made this difference on purpose, and listed it among the omissions.
+fn was_translated(state: &State, difference: &Difference) -> bool {
+    let specs = state.collections().iter().map(|collection| &collection.spec);
+    let mut specs = specs.filter(|spec| spec.namespace.logical() == difference.namespace);
+    let definition =
+        specs.next().filter(|_| difference.kind == DifferenceKind::Definition).map(Definition::new);
+    definition.into_iter().flatten().flat_map(|definition| definition.translations).any(|translation| {
+        let (message, subject) = (&difference.message, translation.subject);
+        message.starts_with(&format!("{subject} is "))
+            || message.contains(&format!("the index {subject} is "))
+    })
+}
+
+async fn remove_restored(
+    state: &State,
+    accounts: &[Account],
+    keeps_data: bool,
+    target: &Deployment,
+) -> Result<()> {
     let target = Target::new(&target.connection).await?;
-    for collection in state.collections() {
+    target.drop_accounts(accounts).await?;
+    for collection in state.collections().iter().filter(|_| !keeps_data) {
         if collection.spec.purpose() == Purpose::Data {
             target.drop_collection(&collection.spec.namespace).await?;
         }

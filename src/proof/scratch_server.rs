@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use bson::rawdoc;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use tempfile::TempDir;
 use tokio::net::UnixStream;
@@ -24,6 +25,7 @@ const CACHE_GB: &str = "1";
 const SOCKET: &str = "mongod.sock";
 /// The shorter of the limits of Linux and macOS.
 const SOCKET_PATH_BYTES_MAX: usize = 103;
+const SET_NAME: &str = "drill";
 const LOG: &str = "mongod.log";
 /// Waits until its input closes, as it does however this process ends. The pause lets the server die.
 const SWEEP: &str = r#"read _; kill -KILL "$1"; shift; sleep 1; rm -rf -- "$@""#;
@@ -32,13 +34,15 @@ pub struct ScratchServer {
     server: Child,
     sweeper: Child,
     socket: PathBuf,
+    is_replica_set: bool,
     /// The data's, and another if that one's path is too long for a socket.
     folders: Vec<TempDir>,
 }
 
 impl ScratchServer {
-    /// Starts `program` with its files under `parent`.
-    pub fn start(program: &Path, parent: &Path) -> Result<Self> {
+    /// Starts `program` with its files under `parent`. Queryable Encryption needs a replica set, which
+    /// writes everything twice.
+    pub fn start(program: &Path, parent: &Path, is_replica_set: bool) -> Result<Self> {
         let mut folders = vec![private_folder(parent)?];
         let data = folders[0].path().to_owned();
         let mut socket = data.join(SOCKET);
@@ -47,7 +51,7 @@ impl ScratchServer {
             folders.push(private_folder(Path::new("/tmp"))?);
             socket = folders[1].path().join(SOCKET);
         }
-        let mut server = spawn_server(program, &data, &socket).map_err(|error| {
+        let mut server = spawn_server(program, &data, &socket, is_replica_set).map_err(|error| {
             Error::failed(format!("cannot run {}: {error}", program.display()))
                 .with_hint("put mongod on PATH, name it with --mongod, or give --uri of an empty deployment")
         })?;
@@ -61,7 +65,7 @@ impl ScratchServer {
             .stderr(Stdio::null())
             .spawn();
         match sweeper {
-            Ok(sweeper) => Ok(Self { server, sweeper, socket, folders }),
+            Ok(sweeper) => Ok(Self { server, sweeper, socket, is_replica_set, folders }),
             Err(error) => {
                 let _ = server.start_kill();
                 Err(Error::failed(format!(
@@ -76,8 +80,8 @@ impl ScratchServer {
         &mut self,
         work: impl FnOnce(Deployment) -> F,
     ) -> Result<T> {
-        let socket = &self.socket;
-        let run = async { work(connect(socket).await?).await };
+        let (socket, is_replica_set) = (&self.socket, self.is_replica_set);
+        let run = async { work(connect(socket, is_replica_set).await?).await };
         let status = tokio::select! {
             outcome = run => return outcome,
             status = self.server.wait() => status.map_err(Error::failed)?,
@@ -111,7 +115,7 @@ fn private_folder(parent: &Path) -> Result<TempDir> {
     })
 }
 
-fn spawn_server(program: &Path, data: &Path, socket: &Path) -> io::Result<Child> {
+fn spawn_server(program: &Path, data: &Path, socket: &Path, is_replica_set: bool) -> io::Result<Child> {
     let log = File::create(data.join(LOG))?;
     Command::new(program)
         .arg("--dbpath")
@@ -123,6 +127,7 @@ fn spawn_server(program: &Path, data: &Path, socket: &Path) -> io::Result<Child>
             "--setParameter=ttlMonitorEnabled=false",
             "--setParameter=diagnosticDataCollectionEnabled=false",
         ])
+        .args(if is_replica_set { &["--replSet", SET_NAME][..] } else { &[] })
         // Out of reach of the terminal's Ctrl-C, which would look like a crash.
         .process_group(0)
         .stdin(Stdio::null())
@@ -131,18 +136,27 @@ fn spawn_server(program: &Path, data: &Path, socket: &Path) -> io::Result<Child>
         .spawn()
 }
 
-async fn connect(socket: &Path) -> Result<Deployment> {
-    let listening = async {
+async fn connect(socket: &Path, is_replica_set: bool) -> Result<Deployment> {
+    let path = socket.to_string_lossy();
+    let host = utf8_percent_encode(path.trim_end_matches(".sock"), NON_ALPHANUMERIC);
+    let uri = format!("mongodb://{host}.sock/?directConnection=true");
+    let ready = async {
         while UnixStream::connect(socket).await.is_err() {
             tokio::time::sleep(START_POLL).await;
         }
+        if is_replica_set {
+            let connection = Deployment::connect(&uri).await?.connection;
+            let config = rawdoc! { "_id": SET_NAME, "members": [{ "_id": 0, "host": &*path }] };
+            connection.command("admin", rawdoc! { "replSetInitiate": config }).await?;
+            while !connection.command("admin", rawdoc! { "hello": 1 }).await?.get_bool("isWritablePrimary")? {
+                tokio::time::sleep(START_POLL).await;
+            }
+        }
+        Deployment::connect(&uri).await
     };
-    tokio::time::timeout(START_LIMIT, listening).await.map_err(|_| {
+    tokio::time::timeout(START_LIMIT, ready).await.map_err(|_| {
         Error::unavailable(format!("the drill's mongod did not start in {} s", START_LIMIT.as_secs()))
-    })?;
-    let path = socket.to_string_lossy();
-    let host = utf8_percent_encode(path.trim_end_matches(".sock"), NON_ALPHANUMERIC);
-    Deployment::connect(&format!("mongodb://{host}.sock")).await
+    })?
 }
 
 /// The first error that the server logged, or else what it said before its log began.

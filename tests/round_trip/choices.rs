@@ -35,7 +35,7 @@ async fn filters_renames_dry_runs_and_expiry() {
 
     let cache = ["restore", "--uri", uri, "--include", "shop.cache", "--rename"];
     assert!(
-        cli.exits(0, &[&cache[..], &["shop.cache=a.cache"]].concat()).await.stderr.contains("--no-expiry")
+        cli.exits(0, &[&cache[..], &["shop.cache=a.cache"]].concat()).await.stderr.contains("expiry (TTL)")
     );
     let report = cli.text(&[&cache[..], &["shop.cache=b.cache", "--no-expiry"]].concat()).await;
     assert!(report.contains("expireAfterSeconds"), "{report}");

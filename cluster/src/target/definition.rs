@@ -2,21 +2,14 @@
 
 use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
-use tidemark_model::raw::{self, Element, kind};
-use tidemark_model::{BUCKET_OPTIONS, CollectionSpec, Error, Namespace, Result};
+use tidemark_model::raw::{self, Element};
+use tidemark_model::{BUCKET_OPTIONS, CollectionSpec, Namespace, Result, order};
 
-const EXPIRY: &str = "expireAfterSeconds";
-/// Listed by some servers, and refused or meaningless in `create`.
-const UNCREATABLE_OPTIONS: &[&str] = &[
-    "autoIndexId",
-    "flags",
-    "idIndex",
-    "noPadding",
-    "recordIdsReplicated",
-    "temp",
-    "usePowerOf2Sizes",
-    "uuid",
-];
+use super::translate::{EXPIRY, Translation, Translator, seconds};
+
+const FILTER: &str = "partialFilterExpression";
+/// They hold the collection's own name. Left out, the server derives them.
+const STATE_COLLECTIONS: &[&str] = &["eccCollection", "ecocCollection", "escCollection"];
 /// Options that make no difference to which documents a collection holds, or to what they mean.
 const STORAGE_OPTIONS: &[&str] = &["indexOptionDefaults", "storageEngine"];
 
@@ -27,13 +20,11 @@ pub struct Definition {
     pub namespace: Namespace,
     /// Without the `_id` index, which comes with the collection.
     pub indexes: Vec<Index>,
-    /// The collection's own expiry in seconds, which `create` leaves out.
+    /// The collection's own expiry in seconds, which is set apart from its other options.
     pub expiry: Option<i64>,
-    /// The names of indexes of a kind that no supported server builds.
-    pub obsolete_indexes: Vec<String>,
+    /// How it differs from what was listed.
+    pub translations: Vec<Translation>,
     options: RawDocumentBuf,
-    /// Only if it differs from the one that the server makes.
-    id_index: Option<RawDocumentBuf>,
 }
 
 #[derive(Clone, Debug)]
@@ -47,29 +38,62 @@ pub struct Index {
 impl Definition {
     pub fn new(spec: &CollectionSpec) -> Result<Self> {
         let implied = if spec.is_time_series() { BUCKET_OPTIONS } else { &[] };
-        let mut definition = Self {
-            namespace: spec.namespace.clone(),
-            indexes: Vec::new(),
-            expiry: spec.option(EXPIRY).and_then(|seconds| seconds.as_integer()),
-            obsolete_indexes: Vec::new(),
-            options: raw::without(
-                spec.options.as_bytes(),
-                &[UNCREATABLE_OPTIONS, implied, &[EXPIRY]].concat(),
-            )?,
-            id_index: None,
-        };
+        let mut translator = Translator::new(&spec.namespace);
+        let listed = raw::without(spec.options.as_bytes(), &[implied, &[EXPIRY]].concat())?;
+        let options = translator.options(listed.as_bytes())?;
+        let mut indexes: Vec<Index> = Vec::new();
         for listed in &spec.indexes {
-            let index = Index::new(listed, spec.option("collation").is_some())?;
-            if index.name == "_id_" || index.is_set("clustered") {
-                let is_old = index.field("v").and_then(|v| v.as_integer()) == Some(1);
-                definition.id_index = is_old.then(|| rawdoc! { "v": 1, "key": { "_id": 1 }, "name": "_id_" });
+            let index = Index::new(listed, spec.option("collation").is_some(), &mut translator)?;
+            let (name, what) = (&index.name, format!("the index {}", index.name));
+            if name == "_id_" || index.is_set("clustered") {
+                continue;
             } else if index.key().any(|part| part.as_str() == Some("geoHaystack")) {
-                definition.obsolete_indexes.push(index.name);
+                translator.note(name, &what, "servers no longer build geoHaystack indexes");
+            } else if let Some(twin) = indexes.iter().find(|other| other.is_twin_of(&index)) {
+                translator.note(name, &what, &format!("it is the same as {}", twin.name));
             } else {
-                definition.indexes.push(index);
+                indexes.push(index);
             }
         }
-        Ok(definition)
+        let expiry = spec.option(EXPIRY).and_then(seconds);
+        Ok(Self {
+            namespace: spec.namespace.clone(),
+            indexes,
+            expiry,
+            translations: translator.done,
+            options,
+        })
+    }
+
+    /// Equal for definitions that differ only in their names.
+    pub fn fingerprint(&self) -> Vec<u8> {
+        let specs = self.indexes.iter().map(|index| &index.spec).chain([&self.options]);
+        let expiry = self.expiry.into_iter().flat_map(i64::to_le_bytes);
+        specs.flat_map(|spec| spec.as_bytes().iter().copied()).chain(expiry).collect()
+    }
+
+    pub fn remove_options(&mut self, names: &[String]) -> Result<()> {
+        let names: Vec<&str> = names.iter().map(String::as_str).collect();
+        self.expiry = self.expiry.filter(|_| !names.contains(&EXPIRY));
+        self.options = raw::without(self.options.as_bytes(), &names)?;
+        Ok(())
+    }
+
+    pub fn set_number(&mut self, option: &'static bson::raw::CStr, number: u64) -> Result<()> {
+        self.options = raw::without(self.options.as_bytes(), &[option.as_str()])?;
+        self.options.append(option, number as i64);
+        Ok(())
+    }
+
+    pub(super) fn option_names(&self) -> Vec<String> {
+        let options = raw::elements(self.options.as_bytes()).flatten();
+        let names = options.map(|option| String::from_utf8_lossy(option.name).into_owned());
+        names.chain(self.expiry.map(|_| EXPIRY.into())).collect()
+    }
+
+    pub(super) fn renamed(&self, name: &Namespace) -> Self {
+        let namespace = if self.namespace.is_buckets() { name.buckets() } else { name.clone() };
+        Self { namespace, ..self.clone() }
     }
 
     /// Whether its inserts are checked against a rule that stored documents need not meet.
@@ -89,20 +113,25 @@ impl Definition {
             .find(|name| !STORAGE_OPTIONS.contains(&&**name) && self.option(name) != other.option(name))
     }
 
-    fn option(&self, name: &str) -> Option<Element<'_>> {
+    pub fn option(&self, name: &str) -> Option<Element<'_>> {
         raw::path(self.options.as_bytes(), name).ok().flatten()
     }
 
-    pub(super) fn is_plain(&self) -> bool {
-        self.options.is_empty() && self.id_index.is_none()
+    /// Whether it has no options.
+    pub fn is_plain(&self) -> bool {
+        self.options.is_empty()
     }
 
     pub(super) fn create_command(&self) -> Result<RawDocumentBuf> {
         let mut head = rawdoc! { "create": self.namespace.logical().collection() };
-        if let Some(index) = &self.id_index {
-            head.append(cstr!("idIndex"), index.clone());
+        if let Some(seconds) = self.expiry {
+            head.append(cstr!("expireAfterSeconds"), seconds);
         }
-        raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(self.options.as_bytes())))
+        if let Some(fields) = self.option("encryptedFields") {
+            head.append(cstr!("encryptedFields"), raw::without(fields.value, STATE_COLLECTIONS)?);
+        }
+        let options = raw::without(self.options.as_bytes(), &["encryptedFields"])?;
+        raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(options.as_bytes())))
     }
 
     /// The name of the index that newer servers give a time series, if this one lacks it.
@@ -114,27 +143,16 @@ impl Definition {
 }
 
 impl Index {
-    fn new(listed: &RawDocumentBuf, inherits_collation: bool) -> Result<Self> {
-        const FILTER: &str = "partialFilterExpression";
+    fn new(listed: &RawDocumentBuf, inherits_collation: bool, translator: &mut Translator) -> Result<Self> {
         let field = |name| raw::path(listed.as_bytes(), name);
         // An imported time series has its filters only as the user wrote them.
         let is_untranslated =
             field("originalSpec.partialFilterExpression")?.is_some() && field(FILTER)?.is_none();
         let original = field("originalSpec")?.filter(|_| is_untranslated);
-        let key = |spec| raw::field(spec, "key")?.ok_or_else(|| Error::damaged("an index has no key"));
         let source = original.map_or(listed.as_bytes(), |original| original.value);
-        let key = raw::document_of(raw::elements(key(source)?.value).map(|part| part.map(modern_key_part)))?;
-        let fields = raw::elements(source).filter_map(|field| match field {
-            Ok(Element { name: b"ns", .. }) => None,
-            Ok(field @ Element { name: b"v", .. }) if field.as_integer() == Some(0) => None,
-            Ok(field @ Element { name: b"key", .. }) => Some(Ok(Element { value: key.as_bytes(), ..field })),
-            field => Some(field),
-        });
-        let mut index = Self {
-            name: listed.get_str("name")?.to_owned(),
-            spec: raw::document_of(fields)?,
-            is_in_series_fields: original.is_some(),
-        };
+        let name = listed.get_str("name")?.to_owned();
+        let mut index =
+            Self { spec: translator.index(&name, source)?, name, is_in_series_fields: original.is_some() };
         // What a listed index leaves unsaid, a new one would take from newer defaults.
         if inherits_collation && index.field("collation").is_none() {
             index.spec.append(cstr!("collation"), rawdoc! { "locale": "simple" });
@@ -149,7 +167,30 @@ impl Index {
 
     /// The seconds after which it deletes documents.
     pub fn expiry(&self) -> Option<i64> {
-        self.field(EXPIRY)?.as_integer()
+        seconds(self.field(EXPIRY)?)
+    }
+
+    /// The path of its first field.
+    pub fn first_path(&self) -> String {
+        self.key().next().map(|part| String::from_utf8_lossy(part.name).into_owned()).unwrap_or_default()
+    }
+
+    /// The filter of a partial index, unless it compares by a collation or in other fields than the stored ones.
+    pub fn plain_filter(&self) -> Option<&[u8]> {
+        let locale =
+            raw::path(self.spec.as_bytes(), "collation.locale").ok()?.and_then(|locale| locale.as_str());
+        let is_plain = !self.is_in_series_fields && locale.is_none_or(|locale| locale == "simple");
+        self.field(FILTER)?.as_document().filter(|_| is_plain)
+    }
+
+    /// Whether a server takes the two for one index. Old ones told `1` from `1.0` or `true`.
+    fn is_twin_of(&self, other: &Self) -> bool {
+        let is_same = |name: &str| match (self.field(name), other.field(name)) {
+            (Some(own), Some(its)) => order::compare(own, its).is_ok_and(|order| order.is_eq()),
+            (own, its) => own.is_none() && its.is_none(),
+        };
+        ["key", "collation", FILTER, "wildcardProjection", "weights", EXPIRY].into_iter().all(is_same)
+            && ["unique", "sparse"].into_iter().all(|name| self.is_set(name) == other.is_set(name))
     }
 
     pub fn without_expiry(&self) -> Result<Self> {
@@ -187,14 +228,4 @@ impl Index {
     fn is_set(&self, name: &str) -> bool {
         self.field(name).is_some_and(|option| option.is_true())
     }
-}
-
-/// Old servers took `0`, `""` or `true` for "ascending".
-fn modern_key_part(part: Element<'_>) -> Element<'_> {
-    let is_modern = match part.kind {
-        kind::INT32 | kind::INT64 | kind::DOUBLE => part.value.iter().any(|&byte| byte != 0),
-        kind::STRING => part.as_str() != Some(""),
-        other => other == kind::DECIMAL,
-    };
-    if is_modern { part } else { Element { kind: kind::INT32, value: &[1, 0, 0, 0], ..part } }
 }

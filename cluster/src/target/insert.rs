@@ -10,10 +10,14 @@ use bson::{RawDocumentBuf, rawdoc};
 use tidemark_model::raw::{self, kind};
 use tidemark_model::{Error, ErrorKind, Namespace, Result};
 
-use super::{Target, count_in, majority, mark_passing, write_error};
+use super::{Target, count_in, is_about_content, majority, mark_passing, write_error};
 use crate::{Version, code};
 
 const MIXED_SCHEMA_BUCKET: i32 = 408;
+/// Overflow, InvalidBSON, NonConformantBSON and BSONObjectTooLarge: one document fails the whole command.
+const UNREADABLE_COMMAND: [i32; 4] = [15, 22, 378, 10334];
+/// A command with a larger document is beyond what a server reads at all.
+const SENDABLE_BYTES_MAX: usize = (16 << 20) + (12 << 10);
 /// The type byte, the index and the terminator in front of a document in an array.
 const ITEM_BYTES_MAX: usize = 8;
 
@@ -39,11 +43,22 @@ pub struct Inserted {
     pub present: Vec<usize>,
     /// The positions of those that another unique index refused, with the server's words.
     pub clashes: Vec<(usize, String)>,
+    /// The positions of those that the server refused for any other reason, with its words.
+    pub refused: Vec<(usize, String)>,
     /// Whether an earlier attempt may have stored some of the documents.
     pub was_repeated: bool,
 }
 
 impl InsertBuilder {
+    fn new(head: RawDocumentBuf, capacity: usize) -> Self {
+        let mut bytes = head.into_bytes();
+        bytes.pop();
+        bytes.reserve(capacity);
+        raw::push_element(&mut bytes, kind::ARRAY, b"documents", &[]);
+        let array_start = raw::open_document(&mut bytes);
+        Self { bytes, array_start, count: 0, document_bytes: 0 }
+    }
+
     pub fn len(&self) -> usize {
         self.count
     }
@@ -93,6 +108,13 @@ impl Insert {
         raw::elements(array.map_or(&[], |array| array.value)).flatten().map(|item| item.value)
     }
 
+    /// The same command with only `documents`.
+    pub fn with_only<'a>(&self, documents: impl IntoIterator<Item = &'a [u8]>) -> Result<Self> {
+        let mut builder = InsertBuilder::new(raw::without(self.command.as_bytes(), &["documents"])?, 0);
+        documents.into_iter().for_each(|document| builder.push(document));
+        builder.finish()
+    }
+
     /// Fails if sending it a second time could double a document.
     pub fn check_repeatable(&self) -> Result<()> {
         if self.documents().all(|document| matches!(raw::field(document, "_id"), Ok(Some(_)))) {
@@ -123,16 +145,38 @@ impl Target {
         if self.keeps_empty_timestamps() {
             head.append(cstr!("bypassEmptyTsReplacement"), true);
         }
-        let mut bytes = head.into_bytes();
-        bytes.pop();
-        bytes.reserve(capacity);
-        raw::push_element(&mut bytes, kind::ARRAY, b"documents", &[]);
-        let array_start = raw::open_document(&mut bytes);
-        InsertBuilder { bytes, array_start, count: 0, document_bytes: 0 }
+        InsertBuilder::new(head, capacity)
     }
 
-    /// Sends `insert` until a majority has acknowledged it. Any write error but a duplicate key fails it.
+    /// Sends `insert` until a majority has acknowledged it. A document that is refused stops no others.
     pub async fn insert(&self, namespace: &Namespace, insert: &Insert) -> Result<Inserted> {
+        let is_unreadable =
+            |error: &Error| error.server_code().is_some_and(|code| UNREADABLE_COMMAND.contains(&code));
+        match self.insert_together(namespace, insert).await {
+            Err(error) if is_unreadable(&error) => {}
+            outcome => return outcome,
+        }
+        let mut all = Inserted::default();
+        for (position, document) in insert.documents().enumerate() {
+            match self.insert_together(namespace, &insert.with_only([document])?).await {
+                Err(error) if is_unreadable(&error) => all.refused.push((position, error.to_string())),
+                outcome => {
+                    let Inserted { present, clashes, refused, was_repeated } = outcome?;
+                    all.present.extend(present.iter().map(|_| position));
+                    all.clashes.extend(clashes.into_iter().map(|(_, words)| (position, words)));
+                    all.refused.extend(refused.into_iter().map(|(_, words)| (position, words)));
+                    all.was_repeated |= was_repeated;
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    async fn insert_together(&self, namespace: &Namespace, insert: &Insert) -> Result<Inserted> {
+        if insert.count == 1 && insert.document_bytes > SENDABLE_BYTES_MAX {
+            let refused = vec![(0, "it is larger than the limit of 16 MiB".into())];
+            return Ok(Inserted { refused, ..Inserted::default() });
+        }
         let (mut backoff, mut was_repeated, mut allows_mixed_schema) =
             (self.connection.backoff(), false, false);
         loop {
@@ -211,7 +255,13 @@ fn read_reply(reply: &RawDocumentBuf, sent: usize) -> Result<Inserted> {
                 |name| Ok::<_, Error>(raw::field(failure, name)?.and_then(|number| number.as_integer()));
             let position = match (number("code")?, number("index")?) {
                 (Some(found), Some(position)) if found == i64::from(code::DUPLICATE_KEY) => position as usize,
-                _ => return Err(write_error(failure)?),
+                (found, position) => {
+                    let error = write_error(failure)?;
+                    let is_refusal = is_about_content(&error) && found != Some(MIXED_SCHEMA_BUCKET.into());
+                    let Some(position) = position.filter(|_| is_refusal) else { return Err(error) };
+                    inserted.refused.push((position as usize, error.to_string()));
+                    continue;
+                }
             };
             let key = raw::field(failure, "keyPattern")?.map_or(&[][..], |key| key.value);
             if raw::elements(key).flatten().map(|part| part.name).eq([&b"_id"[..]]) {
@@ -224,7 +274,9 @@ fn read_reply(reply: &RawDocumentBuf, sent: usize) -> Result<Inserted> {
     // A router lists its shards' errors in the order of their replies.
     inserted.present.sort_unstable();
     inserted.clashes.sort_unstable();
-    let accounted = count_in(reply, "n")? as usize + inserted.present.len() + inserted.clashes.len();
+    inserted.refused.sort_unstable();
+    let turned_away = inserted.present.len() + inserted.clashes.len() + inserted.refused.len();
+    let accounted = count_in(reply, "n")? as usize + turned_away;
     if accounted != sent {
         return Err(Error::failed(format!("the server accounted for {accounted} of {sent} documents")));
     }

@@ -3,25 +3,35 @@
 mod collation;
 mod definition;
 mod insert;
+mod inspect;
+mod standing;
+mod translate;
+mod trial;
 mod users;
 
 use std::time::Instant;
 
 use bson::raw::cstr;
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
-use tidemark_model::{CollectionSpec, Error, ErrorKind, Namespace, Result, raw};
+use tidemark_model::{Error, ErrorKind, Namespace, Result, raw};
 
 pub use definition::{Definition, Index};
 pub use insert::{Insert, InsertBuilder, Inserted};
-pub use users::{Account, AccountKind, Standing};
+pub use standing::Standing;
+pub use translate::Translation;
+pub use trial::{Refused, Trials, Tried, is_trial};
+pub use users::{Account, AccountKind};
 
-use crate::{Connection, Topology, Version, catalog, code};
+use crate::{Connection, Topology, Version, code};
 
 const ILLEGAL_OPERATION: i32 = 20;
 const INDEX_NOT_FOUND: i32 = 27;
 /// NoProgressMade, WriteResultsUnavailable and ConflictingOperationInProgress: a router's ways to
 /// say that its shards were busy or changing.
 const PASSING_FOR_WRITES: [i32; 3] = [82, 83, 117];
+/// The server lacks disk, files, memory or quota, or has failed in itself.
+const SERVER_TROUBLE: [i32; 14] =
+    [1, 8, 38, 39, 146, 264, 292, 365, 388, 8000, 12501, 14031, 16821, 5_642_403];
 /// An attempt that ran this long before it failed had a working server, so patience starts anew.
 const HEALTHY_ATTEMPT_SECONDS: u64 = 600;
 
@@ -50,39 +60,8 @@ impl Target {
         &self.connection
     }
 
-    /// The names of the databases that the user can see.
-    pub async fn databases(&self) -> Result<Vec<String>> {
-        Ok(self.connection.backoff().retry(|| catalog::databases(&self.connection)).await?.0)
-    }
-
-    /// The collections and views of `database` that match `filter`, without their indexes.
-    pub async fn collections(&self, database: &str, filter: RawDocumentBuf) -> Result<Vec<CollectionSpec>> {
-        let list = || catalog::collections_of(&self.connection, database, filter.clone());
-        self.connection.backoff().retry(list).await
-    }
-
-    /// The server's estimate of the documents, or `None` if the user may not read them.
-    pub async fn estimate(&self, namespace: &Namespace) -> Result<Option<u64>> {
-        let reply =
-            if_allowed(self.read(namespace.database(), rawdoc! { "count": namespace.collection() }).await)?;
-        reply.map(|reply| count_in(&reply, "n")).transpose()
-    }
-
-    /// Whether there are more than `count` documents, or `None` if the user may not read them.
-    pub async fn holds_more_than(&self, namespace: &Namespace, count: u64) -> Result<Option<bool>> {
-        let find = rawdoc! {
-            "find": namespace.collection(),
-            "projection": { "_id": 1 },
-            "skip": count as i64,
-            "limit": 1,
-            "singleBatch": true,
-        };
-        let reply = if_allowed(self.read(namespace.database(), find).await)?;
-        reply.map(|reply| Ok(!reply.get_document("cursor")?.get_array("firstBatch")?.is_empty())).transpose()
-    }
-
-    /// Creates the collection or view, with `indexes` and without expiry. Returns the name of an
-    /// index that the server added and the user may not remove.
+    /// Creates the collection or view, with `indexes`. Returns the name of an index that the server
+    /// added and the user may not remove.
     pub async fn create(&self, definition: &Definition, indexes: &[&Index]) -> Result<Option<String>> {
         // An index creates a plain collection by itself, which saves a wait for the majority.
         if !definition.is_plain() || indexes.is_empty() {
@@ -121,23 +100,14 @@ impl Target {
 
     /// Builds `indexes` in one scan of the collection.
     pub async fn create_indexes(&self, namespace: &Namespace, indexes: &[&Index]) -> Result<()> {
-        for (name, in_series_fields) in [(namespace.clone(), false), (namespace.logical(), true)] {
-            let chosen = || indexes.iter().filter(|index| index.is_in_series_fields == in_series_fields);
-            if chosen().next().is_none() {
-                continue;
-            }
-            let mut command = rawdoc! {
-                "createIndexes": name.collection(),
-                "indexes": chosen().map(|index| index.spec.clone()).collect::<RawArrayBuf>(),
-                "ignoreUnknownIndexOptions": true,
-            };
+        for (mut command, names) in index_commands(namespace, indexes) {
             // By default a build waits for every member, and so for ever for one that is down.
             if self.connection.layout() != Topology::Standalone {
                 command.append(cstr!("commitQuorum"), "majority");
             }
-            let names = chosen().map(|index| &*index.name).collect::<Vec<_>>().join(", ");
-            let failure = |error: Error| error.context(format!("cannot build {names} on {}", name.logical()));
-            self.write(name.database(), command).await.map_err(failure)?;
+            let failure =
+                |error: Error| error.context(format!("cannot build {names} on {}", namespace.logical()));
+            self.write(namespace.database(), command).await.map_err(failure)?;
         }
         Ok(())
     }
@@ -148,6 +118,16 @@ impl Target {
         let command = rawdoc! { "collMod": name.collection(), "expireAfterSeconds": seconds };
         let failure = |error: Error| error.context(format!("cannot set the expiry of {name}"));
         self.write(name.database(), command).await.map(drop).map_err(failure)
+    }
+
+    /// Sets the limits of a capped collection. Documents above them go only with the next insert.
+    pub async fn set_cap(&self, namespace: &Namespace, bytes: u64, documents: Option<u64>) -> Result<()> {
+        let mut command = rawdoc! { "collMod": namespace.collection(), "cappedSize": bytes as i64 };
+        if let Some(documents) = documents {
+            command.append(cstr!("cappedMax"), documents as i64);
+        }
+        let failure = |error: Error| error.context(format!("cannot set the cap of {namespace}"));
+        self.write(namespace.database(), command).await.map(drop).map_err(failure)
     }
 
     pub async fn drop_collection(&self, namespace: &Namespace) -> Result<()> {
@@ -193,11 +173,6 @@ impl Target {
         command.append(cstr!("writeConcern"), majority());
         let mut reply = self.connection.command(database, command.clone()).await;
         if reply.as_ref().is_err_and(|error| error.server_code() == Some(collation::INCOMPATIBLE_VERSION)) {
-            let verb = raw::elements(command.as_bytes()).flatten().next();
-            let name = Namespace::new(database, verb.and_then(|verb| verb.as_str()).unwrap_or_default());
-            tracing::warn!(
-                "{name} gets the target's version of its collation, which may order a few characters differently"
-            );
             reply = self.connection.command(database, collation::without_versions(command.as_bytes())?).await;
         }
         let reply = reply.map_err(mark_passing)?;
@@ -206,6 +181,29 @@ impl Target {
             None => Ok(reply),
         }
     }
+}
+
+/// Whether the data or a definition is at fault, so that another try on a healthy server would fail too.
+pub fn is_about_content(error: &Error) -> bool {
+    match error.kind() {
+        ErrorKind::Damaged => true,
+        ErrorKind::Failed => error.server_code().is_some_and(|code| !SERVER_TROUBLE.contains(&code)),
+        _ => false,
+    }
+}
+
+/// The `createIndexes` commands for `indexes`, each with the names that it builds.
+fn index_commands(namespace: &Namespace, indexes: &[&Index]) -> Vec<(RawDocumentBuf, String)> {
+    let mut commands = Vec::new();
+    for (name, in_series_fields) in [(namespace.clone(), false), (namespace.logical(), true)] {
+        let chosen = || indexes.iter().filter(|index| index.is_in_series_fields == in_series_fields);
+        if chosen().next().is_some() {
+            let specs: RawArrayBuf = chosen().map(|index| index.spec.clone()).collect();
+            let names = chosen().map(|index| &*index.name).collect::<Vec<_>>().join(", ");
+            commands.push((rawdoc! { "createIndexes": name.collection(), "indexes": specs }, names));
+        }
+    }
+    commands
 }
 
 fn majority() -> RawDocumentBuf {
@@ -233,11 +231,4 @@ fn count_in(reply: &RawDocumentBuf, name: &str) -> Result<u64> {
         .and_then(|count| count.as_integer())
         .map(|count| count.max(0) as u64)
         .ok_or_else(|| Error::failed(format!("the server's reply lacks the count {name}")))
-}
-
-fn if_allowed<T>(outcome: Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Err(error) if error.server_code() == Some(code::UNAUTHORIZED) => Ok(None),
-        outcome => outcome.map(Some),
-    }
 }

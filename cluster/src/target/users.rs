@@ -1,12 +1,12 @@
-//! Users and roles, restored without touching the account that the restore runs as.
+//! Users and roles, added or updated in place. Dropping a user would end its logins.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bson::raw::{CStr, cstr};
-use bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
-use tidemark_model::{Error, Namespace, Result, raw};
+use bson::{RawDocument, RawDocumentBuf, rawdoc};
+use tidemark_model::{Namespace, Result, raw};
 
-use super::Target;
+use super::{Standing, Target};
 use crate::{Rights, Topology};
 
 /// Keeps commands and replies far below the server's limit on size.
@@ -19,21 +19,12 @@ pub enum AccountKind {
     User,
 }
 
-/// What the target has under an account's name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    Absent,
-    Present,
-    /// The logged-in user, or a role that it holds directly or through another.
-    InUse,
-}
-
 /// A user or a role from a backup. It holds credentials, so it has no `Debug`.
 #[derive(Clone)]
 pub struct Account {
     pub kind: AccountKind,
-    name: Name,
-    document: RawDocumentBuf,
+    pub(super) name: Name,
+    pub(super) document: RawDocumentBuf,
 }
 
 /// A database and a name in it.
@@ -52,11 +43,11 @@ impl AccountKind {
         Namespace::new("admin", format!("temp{}s", self.word()))
     }
 
-    fn name_in(self, document: &RawDocument) -> Result<Name> {
+    pub(super) fn name_in(self, document: &RawDocument) -> Result<Name> {
         Ok((document.get_str("db")?.to_owned(), document.get_str(self.word())?.to_owned()))
     }
 
-    fn names_in(self, holder: &RawDocument, list: &str) -> Result<BTreeSet<Name>> {
+    pub(super) fn names_in(self, holder: &RawDocument, list: &str) -> Result<BTreeSet<Name>> {
         raw::elements(holder.get_array(list)?.as_bytes())
             .map(|item| self.name_in(RawDocument::from_bytes(item?.value)?))
             .collect()
@@ -72,13 +63,29 @@ impl Account {
         Ok(Self { kind, name: kind.name_in(&document)?, document })
     }
 
-    pub fn require_rights(&self, rights: &Rights, layout: Topology) -> Result<()> {
+    pub fn database(&self) -> &str {
+        &self.name.0
+    }
+
+    /// Whether this account is granted the role `other`.
+    pub fn holds(&self, other: &Self) -> bool {
+        other.kind == AccountKind::Role
+            && AccountKind::Role
+                .names_in(&self.document, "roles")
+                .is_ok_and(|roles| roles.contains(&other.name))
+    }
+
+    /// Refuses unless the user may bring the account from `standing` to what the backup has.
+    pub fn require_rights(&self, standing: Standing, rights: &Rights, layout: Topology) -> Result<()> {
         let staging = self.kind.staging();
-        let (actions, namespace) = match (self.kind, layout) {
-            (AccountKind::Role, Topology::Sharded) => (&["createRole"][..], staging),
-            (AccountKind::User, Topology::Sharded) => (&["insert"][..], stored_users()),
-            (AccountKind::Role, _) => (&["insert", "find", "dropCollection", "createRole"][..], staging),
-            (AccountKind::User, _) => (&["insert", "find", "dropCollection", "createUser"][..], staging),
+        let (actions, namespace) = match (standing, self.kind, layout) {
+            (Standing::Same, ..) => return Ok(()),
+            (Standing::OtherRights, ..) => (&["grantRole", "revokeRole"][..], staging),
+            (Standing::OtherPassword, ..) => (&["update"][..], stored_users()),
+            (_, AccountKind::Role, Topology::Sharded) => (&["createRole"][..], staging),
+            (_, AccountKind::User, Topology::Sharded) => (&["insert"][..], stored_users()),
+            (_, AccountKind::Role, _) => (&["insert", "find", "dropCollection", "createRole"][..], staging),
+            (_, AccountKind::User, _) => (&["insert", "find", "dropCollection", "createUser"][..], staging),
         };
         actions.iter().try_for_each(|action| rights.require(action, &namespace))
     }
@@ -101,85 +108,100 @@ impl std::fmt::Display for Account {
 }
 
 impl Target {
-    /// The standing of each of `accounts`.
-    pub async fn standings(&self, accounts: &[Account]) -> Result<Vec<Standing>> {
-        let status = self.read("admin", rawdoc! { "connectionStatus": 1 }).await?;
-        let mut standings = Vec::new();
-        for group in groups(accounts) {
-            let kind = group[0].kind;
-            let names = group.iter().map(|Account { name: (database, name), .. }| {
-                let mut reference = rawdoc! { "db": &**database };
-                reference
-                    .append(if kind == AccountKind::Role { cstr!("role") } else { cstr!("user") }, &**name);
-                reference
-            });
-            let names: RawArrayBuf = names.collect();
-            let (command, listed, own) = match kind {
-                AccountKind::Role => (rawdoc! { "rolesInfo": names }, "roles", "authenticatedUserRoles"),
-                AccountKind::User => (rawdoc! { "usersInfo": names }, "users", "authenticatedUsers"),
-            };
-            let present = kind.names_in(&self.read("admin", command).await?, listed)?;
-            let in_use = kind.names_in(status.get_document("authInfo")?, own)?;
-            standings.extend(group.iter().map(|account| match &account.name {
-                name if in_use.contains(name) => Standing::InUse,
-                name if present.contains(name) => Standing::Present,
-                _ => Standing::Absent,
-            }));
-        }
-        Ok(standings)
-    }
-
-    /// Creates `accounts`, or replaces those that exist. Every other user and role stays as it is.
-    pub async fn restore_accounts(&self, accounts: &[Account]) -> Result<()> {
+    /// Creates `accounts`, or updates those that exist. Every other user and role stays as it is.
+    /// Returns what went wrong with single accounts.
+    pub async fn restore_accounts(&self, accounts: &[Account]) -> Result<Vec<String>> {
         let standings = self.standings(accounts).await?;
-        let having = |wanted: Standing, kind: AccountKind| -> Vec<Account> {
-            let all = accounts.iter().zip(&standings);
-            all.filter(|&(account, &standing)| standing == wanted && account.kind == kind)
-                .map(|(account, _)| account.clone())
-                .collect()
-        };
         let is_routed = self.connection.layout() == Topology::Sharded;
-        let new_roles = having(Standing::Absent, AccountKind::Role);
-        if is_routed {
-            self.create_roles(new_roles).await?
-        } else {
-            self.merge(&new_roles, false).await?
-        }
-        // Dropping a role would take it from the users that only the target has.
-        for role in having(Standing::Present, AccountKind::Role) {
-            self.write(&role.name.0, role.role_command(cstr!("updateRole"))).await?;
-        }
-        for standing in [Standing::Absent, Standing::Present] {
-            let (users, replaces) = (having(standing, AccountKind::User), standing == Standing::Present);
-            if is_routed {
-                self.insert_users(&users, replaces).await?
-            } else {
-                self.merge(&users, replaces).await?
+        let mut causes = BTreeMap::new();
+        for kind in [AccountKind::Role, AccountKind::User] {
+            let of_kind = || accounts.iter().zip(&standings).filter(|(account, _)| account.kind == kind);
+            let absent = of_kind().filter(|(_, standing)| **standing == Standing::Absent);
+            let absent: Vec<Account> = absent.map(|(account, _)| account.clone()).collect();
+            match (is_routed, kind) {
+                (false, _) => self.merge(&absent).await?,
+                (true, AccountKind::Role) => self.create_roles(absent, &mut causes).await?,
+                // mongos drops nothing in `admin`, so a merge would leave the staged credentials behind.
+                (true, AccountKind::User) => {
+                    for group in groups(&absent) {
+                        self.insert_accounts(&stored_users(), group).await?;
+                    }
+                }
+            }
+            for (account, &standing) in of_kind() {
+                note_refusal(account, self.update_account(account, standing).await, &mut causes)?;
             }
         }
 
         // A merge only logs what it could not add.
-        match accounts
-            .iter()
-            .zip(self.standings(accounts).await?)
-            .find(|(_, standing)| *standing == Standing::Absent)
-        {
-            Some((account, _)) => Err(Error::failed(format!("the server did not add the {account}"))
-                .with_hint("its log has the reason")),
-            None => Ok(()),
-        }
+        let standings = accounts.iter().zip(self.standings(accounts).await?);
+        let wrong =
+            standings.filter(|(_, standing)| *standing != Standing::Same).map(|(account, standing)| {
+                let fault =
+                    if standing == Standing::Absent { "was not added" } else { "differs from the backup's" };
+                let cause =
+                    causes.get(&account.to_string()).map_or("the server's log may say why", String::as_str);
+                format!("the {account} {fault}: {cause}")
+            });
+        Ok(wrong.collect())
     }
 
-    /// The server's own way to replace would also remove every account that is not in the backup.
-    async fn merge(&self, accounts: &[Account], drop_users_first: bool) -> Result<()> {
+    async fn update_account(&self, account: &Account, standing: Standing) -> Result<()> {
+        let (database, name) = (&*account.name.0, &*account.name.1);
+        if matches!(standing, Standing::Absent | Standing::Same) {
+            return Ok(());
+        }
+        if account.kind == AccountKind::Role {
+            return self.write(database, account.role_command(cstr!("updateRole"))).await.map(drop);
+        }
+        if standing == Standing::OtherPassword {
+            // No command takes stored credentials. The user keeps its id, on which its logins hang.
+            let change = rawdoc! { "$set": { "credentials": account.document.get_document("credentials")?.to_owned() } };
+            let update = rawdoc! { "q": { "user": name, "db": database }, "u": change };
+            self.write("admin", rawdoc! { "update": "system.users", "updates": [update] }).await?;
+        }
+        // This also makes mongos forget the old credentials.
+        let list = |field| account.document.get_array(field).map(ToOwned::to_owned).unwrap_or_default();
+        let mut command = rawdoc! {
+            "updateUser": name,
+            "roles": list("roles"),
+            "authenticationRestrictions": list("authenticationRestrictions"),
+        };
+        let data = account.document.get_document("customData").map(ToOwned::to_owned);
+        let found = self.read(database, rawdoc! { "usersInfo": name }).await?;
+        if data.is_ok() || raw::path(found.as_bytes(), "users.0.customData")?.is_some() {
+            command.append(cstr!("customData"), data.unwrap_or_default());
+        }
+        self.write(database, command).await.map(drop)
+    }
+
+    /// Removes those of `accounts` that exist.
+    pub async fn drop_accounts(&self, accounts: &[Account]) -> Result<()> {
+        const USER_OR_ROLE_NOT_FOUND: [i32; 2] = [11, 31];
+        for Account { kind, name: (database, name), .. } in accounts {
+            let command = match kind {
+                AccountKind::Role => rawdoc! { "dropRole": &**name },
+                AccountKind::User => rawdoc! { "dropUser": &**name },
+            };
+            match self.write(database, command).await {
+                Err(error)
+                    if !error.server_code().is_some_and(|code| USER_OR_ROLE_NOT_FOUND.contains(&code)) =>
+                {
+                    return Err(error);
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the accounts that the target lacks.
+    async fn merge(&self, accounts: &[Account]) -> Result<()> {
         for group in groups(accounts) {
             let (kind, staging) = (group[0].kind, group[0].kind.staging());
             let merge = async {
                 self.drop_collection(&staging).await?;
                 self.insert_accounts(&staging, group).await?;
-                if drop_users_first {
-                    self.drop_users(group).await?;
-                }
                 let source = |of: AccountKind| if of == kind { staging.to_string() } else { String::new() };
                 let command = rawdoc! {
                     "_mergeAuthzCollections": 1,
@@ -196,21 +218,8 @@ impl Target {
         Ok(())
     }
 
-    /// In place of a merge through mongos, which drops nothing in `admin` and so would leave the
-    /// staged credentials behind.
-    async fn insert_users(&self, users: &[Account], drop_users_first: bool) -> Result<()> {
-        for group in groups(users) {
-            if drop_users_first {
-                self.drop_users(group).await?;
-            }
-            self.insert_accounts(&stored_users(), group).await?;
-        }
-        Ok(())
-    }
-
-    /// In place of a merge through mongos too. Each role comes after those that it inherits from.
-    async fn create_roles(&self, mut waiting: Vec<Account>) -> Result<()> {
-        const ROLE_EXISTS: i32 = 51002;
+    /// In place of a merge through mongos. Each role comes after those that it inherits from.
+    async fn create_roles(&self, mut waiting: Vec<Account>, causes: &mut Causes) -> Result<()> {
         while !waiting.is_empty() {
             let missing: BTreeSet<Name> = waiting.iter().map(|role| role.name.clone()).collect();
             for role in std::mem::take(&mut waiting) {
@@ -218,19 +227,12 @@ impl Target {
                     waiting.push(role);
                     continue;
                 }
-                match self.write(&role.name.0, role.role_command(cstr!("createRole"))).await {
-                    Err(error) if error.server_code() != Some(ROLE_EXISTS) => {
-                        return Err(error.context(format!("cannot create the {role}")));
-                    }
-                    _ => {}
-                }
+                let created = self.write(&role.name.0, role.role_command(cstr!("createRole"))).await;
+                note_refusal(&role, created.map(drop), causes)?;
             }
             if waiting.len() == missing.len() {
-                return Err(Error::failed(format!(
-                    "the {} inherits from roles that form a circle",
-                    waiting[0]
-                ))
-                .with_hint("create that role by hand, and run again with --resume"));
+                let circle = || "it inherits from roles that form a circle".to_owned();
+                causes.extend(waiting.drain(..).map(|role| (role.to_string(), circle())));
             }
         }
         Ok(())
@@ -241,16 +243,18 @@ impl Target {
         accounts.iter().for_each(|account| insert.push(account.document.as_bytes()));
         self.insert(namespace, &insert.finish()?).await.map(drop)
     }
+}
 
-    async fn drop_users(&self, users: &[Account]) -> Result<()> {
-        const USER_NOT_FOUND: i32 = 11;
-        for Account { name: (database, name), .. } in users {
-            match self.write(database, rawdoc! { "dropUser": &**name }).await {
-                Err(error) if error.server_code() != Some(USER_NOT_FOUND) => return Err(error),
-                _ => {}
-            }
+/// Why the server refused an account, by the account's name.
+type Causes = BTreeMap<String, String>;
+
+fn note_refusal(account: &Account, outcome: Result<()>, causes: &mut Causes) -> Result<()> {
+    match outcome {
+        Err(error) if super::is_about_content(&error) => {
+            causes.insert(account.to_string(), error.to_string());
+            Ok(())
         }
-        Ok(())
+        outcome => outcome,
     }
 }
 
@@ -259,6 +263,6 @@ fn stored_users() -> Namespace {
 }
 
 /// Runs of accounts of one kind, none of them empty.
-fn groups(accounts: &[Account]) -> Vec<&[Account]> {
+pub(super) fn groups(accounts: &[Account]) -> Vec<&[Account]> {
     accounts.chunk_by(|a, b| a.kind == b.kind).flat_map(|run| run.chunks(ACCOUNTS_AT_ONCE)).collect()
 }

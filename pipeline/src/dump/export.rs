@@ -6,7 +6,8 @@ use bson::rawdoc;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::Version;
-use tidemark_model::{Batch, Context, Error, Namespace, Purpose, Renames, Result};
+use tidemark_model::{Batch, Context, Error, Namespace, Purpose, Renames, Result, Selection, raw};
+use tidemark_oplog::retain;
 use tokio::sync::mpsc;
 
 use super::archive::ArchiveWriter;
@@ -15,7 +16,9 @@ use super::lines::{Lines, LinesWriter};
 use super::output::{Destination, Folder, Output};
 use super::{Entry, Metadata, Writer, names};
 use crate::query::Query;
+use crate::restore::accounts;
 use crate::state::State;
+use crate::{encrypted, naming};
 
 /// The form of an export.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,14 +39,16 @@ pub struct ExportSettings {
     pub gzip: bool,
     pub renames: Renames,
     pub query: Option<Query>,
-    pub users: bool,
+    /// With it, the users and roles of the databases that it touches are written too.
+    pub users: Option<Selection>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Exported {
     pub collections: u64,
     pub documents: u64,
     pub bytes: u64,
+    pub omissions: Vec<String>,
 }
 
 /// Where an entry's documents come from.
@@ -70,7 +75,17 @@ pub async fn export(
     settings: &ExportSettings,
     context: &Context,
 ) -> Result<Exported> {
-    let (entries, contents): (Vec<_>, Vec<_>) = plan(state, settings, context)?.into_iter().unzip();
+    let mut omissions =
+        [&state.manifest().omissions, state.omissions(), &encrypted::missing_state(state)].concat();
+    match encrypted::key_vault(state) {
+        Some((words, true)) => context.warn(words),
+        Some((words, false)) => omissions.push(words),
+        None => {}
+    }
+    if let Some(selection) = &settings.users {
+        context.interruptible(accounts::selected(state, selection, &mut omissions, context)).await?;
+    }
+    let (entries, contents): (Vec<_>, Vec<_>) = plan(state, settings, &mut omissions)?.into_iter().unzip();
     context.interruptible(state.check_present()).await?;
     let version = declared_version(&state.manifest().server_version, &entries).to_owned();
     let (format, gzip, listener) = (settings.format, settings.gzip, context.clone());
@@ -87,12 +102,16 @@ pub async fn export(
         }
         Ok(())
     });
-    let fed = context.interruptible(feed(state, &contents, settings.query.as_ref(), messages, context)).await;
+    let fed = context.interruptible(feed(state, &contents, settings, messages, context)).await;
     // Awaited after a failure too, since the writer then removes what it wrote.
-    writing.await?.and(fed)
+    Ok(Exported { omissions, ..writing.await?.and(fed)? })
 }
 
-fn plan(state: &State, settings: &ExportSettings, context: &Context) -> Result<Vec<(Entry, Content)>> {
+fn plan(
+    state: &State,
+    settings: &ExportSettings,
+    omissions: &mut Vec<String>,
+) -> Result<Vec<(Entry, Content)>> {
     let with_purpose = |purpose| {
         state
             .collections()
@@ -101,7 +120,7 @@ fn plan(state: &State, settings: &ExportSettings, context: &Context) -> Result<V
             .filter(move |(_, collection)| collection.spec.purpose() == purpose)
     };
     let mut planned = Vec::new();
-    if settings.users {
+    if settings.users.is_some() {
         // mongorestore wants users, then roles, then all else.
         for (position, collection) in with_purpose(Purpose::Auth).rev() {
             let entry = Entry {
@@ -110,9 +129,6 @@ fn plan(state: &State, settings: &ExportSettings, context: &Context) -> Result<V
             };
             planned.push((entry, Content::Accounts(position)));
         }
-        if planned.is_empty() {
-            return Err(Error::refused("the backup holds no users or roles").with_hint("leave out --users"));
-        }
         let metadata = Metadata { name: Some("system.version".into()), ..Metadata::default() };
         planned.push((
             Entry { namespace: Namespace::new("admin", "system.version"), metadata },
@@ -120,20 +136,26 @@ fn plan(state: &State, settings: &ExportSettings, context: &Context) -> Result<V
         ));
     }
     let specs = with_purpose(Purpose::Data).map(|(_, collection)| &collection.spec);
-    let renamed = crate::naming::rename(specs, &settings.renames)?;
+    let renamed = naming::rename(specs, &settings.renames, omissions)?;
     for ((position, collection), spec) in with_purpose(Purpose::Data).zip(renamed) {
         names::check(&spec.namespace)?;
         settings.query.as_ref().map(|query| query.check_applies(&collection.spec)).transpose()?;
         let name = collection.spec.namespace.logical();
         if settings.format == Format::Jsonl && spec.is_view() {
-            context.notice(format!("{name} is a view, which has no documents of its own, and is left out"));
+            omissions.push(format!("the view {name}: it has no documents of its own"));
             continue;
         }
         if settings.format == Format::Jsonl && spec.is_time_series() {
-            context.warn(format!("the time series {name} is written as its buckets, not as measurements"));
+            omissions.push(format!(
+                "the measurements of {name} one by one: a time series is written as its buckets"
+            ));
+        }
+        let has_definition = !spec.options.is_empty() || spec.indexes.len() > 1;
+        if settings.format == Format::Jsonl && has_definition {
+            omissions.push(format!("the options and indexes of {name}: JSON lines hold only documents"));
         }
         if collection.sharding.is_some() {
-            context.notice(format!("{name} is sharded, and no format of export can say so"));
+            omissions.push(format!("the sharding of {name}: no format of export can hold it"));
         }
         let mut metadata = Metadata::of(&spec)?;
         // Under `mongorestore --preserveUUID`, a copy with the original's id would displace it.
@@ -195,7 +217,7 @@ fn names_json_file(path: &Path) -> bool {
 async fn feed(
     state: &State,
     contents: &[Content],
-    query: Option<&Query>,
+    settings: &ExportSettings,
     messages: mpsc::Sender<Message>,
     context: &Context,
 ) -> Result<Exported> {
@@ -209,6 +231,8 @@ async fn feed(
         send(Message::Begin(entry)).await?;
         match content {
             Content::Data(position) | Content::Accounts(position) => {
+                let is_state = state.collections()[position].spec.namespace.encrypted_owner().is_some();
+                let query = settings.query.as_ref().filter(|_| !is_state);
                 let mut batches = state.read(position, context.budget().part(1, 2));
                 while let Some(mut batch) = batches.try_next().await? {
                     context.progress(batch.len() as u64, batch.document_bytes() as u64);
@@ -216,6 +240,11 @@ async fn feed(
                         batch = if let Some(query) = query { query.filter(&batch)? } else { batch };
                         exported.documents += batch.len() as u64;
                         exported.bytes += batch.document_bytes() as u64;
+                    } else if let Some(selection) = &settings.users {
+                        batch = retain(batch, |account| {
+                            let database = raw::field(account, "db")?.and_then(|name| name.as_str());
+                            Ok(selection.touches_database(database.unwrap_or_default()))
+                        })?;
                     }
                     send(Message::Documents(batch)).await?;
                 }

@@ -1,6 +1,6 @@
 //! How far a restore has come, kept in the repository for `--resume`.
 //!
-//! The role `restore` cannot read the target, so the proof has to be here: each collection's UUID
+//! The role `restore` cannot read the target, so the record has to be here: each collection's UUID
 //! is saved before its first insert, and a position only once a majority holds all before it.
 
 use std::collections::BTreeMap;
@@ -38,8 +38,9 @@ pub(super) struct Entry {
 #[serde(rename_all = "lowercase")]
 pub(super) enum Stage {
     Loading,
+    /// Building an index again costs nothing, so no later stage is recorded.
+    #[serde(alias = "finished")]
     Indexing,
-    Finished,
 }
 
 /// The first documents of a collection. The checksum shows that a later run skips the same ones.

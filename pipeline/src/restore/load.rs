@@ -3,19 +3,21 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::TryStreamExt;
 use tidemark_cluster::target::{Insert, InsertBuilder, Inserted};
-use tidemark_model::{Batch, Budget, Error, Reservation, Result, raw};
+use tidemark_model::{Error, Reservation, Result, raw};
+use tidemark_storage::Consistency;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::journal::{Position, Stage};
+use super::merge;
 use super::run::Work;
-use super::step::Step;
+use super::step::{Start, Step};
 use super::tuning::INSERT_DOCUMENTS_MAX;
 use crate::query::{Value, ValueSet};
 
-const CLASH_EXAMPLES_MAX: usize = 10;
-/// Bounds the memory of `_id`s that wait for their proof.
+const EXAMPLES_MAX: usize = 10;
+/// Bounds the memory of `_id`s that wait to be looked up in the backup.
 const UNPROVED_IDS_MAX: usize = 200_000;
 
 /// What became of a collection's documents.
@@ -24,75 +26,83 @@ pub(super) struct Loaded {
     pub documents: u64,
     pub bytes: u64,
     pub already_present: u64,
-    pub clashes: u64,
-    pub clash_examples: Vec<String>,
+    pub clashes: LeftOut,
+    pub problems: Vec<String>,
+}
+
+/// Documents that the target did not store, for one kind of reason.
+#[derive(Default)]
+pub(super) struct LeftOut {
+    pub count: u64,
+    pub examples: Vec<String>,
 }
 
 /// What became of one insert.
+#[derive(Default)]
 struct Sent {
     loaded: Loaded,
-    /// The `_id`s that were taken for copies from an earlier attempt, if they could be repeats instead.
+    refused: LeftOut,
+    /// Those whose `_id` the target held before any attempt to store them.
+    doubled: LeftOut,
+    /// The `_id`s that the target held. The backup may have them twice.
     unproved: Vec<Value>,
 }
 
 struct Load {
     work: Arc<Work>,
     step: Arc<Step>,
-    reader_bytes: usize,
     /// Oldest first, each with the position at its end.
     under_way: VecDeque<(AbortOnDropHandle<Result<Sent>>, Position)>,
-    unproved: Vec<Value>,
-    loaded: Loaded,
+    all: Sent,
+    /// An `_id` that the backup holds twice.
+    repeated: Option<String>,
 }
 
 pub(super) async fn load(work: Arc<Work>, step: Arc<Step>) -> Result<Loaded> {
-    let (stage, skipped) = step.resumed().unwrap_or((Stage::Loading, Position::default()));
+    let (stage, skipped) = match &step.start {
+        Start::Resume { entry, is_checked: true } => (entry.stage, entry.position),
+        _ => (Stage::Loading, Position::default()),
+    };
     let loaded = Loaded { documents: skipped.documents, bytes: skipped.bytes, ..Loaded::default() };
     work.context.progress(skipped.documents, skipped.bytes);
     if stage != Stage::Loading {
         return Ok(loaded);
     }
-    let bytes = usize::try_from(step.bytes).unwrap_or(usize::MAX);
-    let reader_bytes = work.limits.reader_bytes(bytes);
-    // Beside what is read, there is the insert being filled, and a huge document overflows both.
-    let document_bytes = (step.bytes / step.documents.max(1)) as usize;
-    let _memory = work
-        .limits
-        .reading
-        .reserve(reader_bytes + bytes.min(work.limits.insert_bytes) + 2 * document_bytes)
-        .await;
-    let load = Load { work, step, reader_bytes, under_way: VecDeque::new(), unproved: Vec::new(), loaded };
-    load.run(skipped).await
+    let _memory = work.documents.reserve(&step).await;
+    let all = Sent { loaded, ..Sent::default() };
+    Load { work, step, under_way: VecDeque::new(), all, repeated: None }.run(skipped).await
 }
 
 impl Load {
     async fn run(mut self, skipped: Position) -> Result<Loaded> {
-        let (mut batches, mut position, mut insert) =
-            (self.batches(), Position::default(), self.begin_insert());
+        let (mut batches, mut position) = (self.work.documents.of(&self.step), Position::default());
+        let mut insert = self.begin_insert();
+        let recorded = self.step.resumed().map_or(skipped, |entry| entry.position);
         let changed = || {
             Error::failed("the backup gives other documents than it did before the restore stopped")
                 .with_hint("start over with --drop, and without --resume")
         };
         while let Some(batch) = batches.try_next().await? {
+            if self.work.documents.transform.is_some() {
+                self.step.observe(&batch)?;
+            }
             for document in batch.documents() {
-                if position.documents < skipped.documents {
-                    position.advance(document);
-                    if position.documents == skipped.documents && position != skipped {
-                        return Err(changed());
+                if position.documents >= skipped.documents {
+                    let is_full = insert.len() == INSERT_DOCUMENTS_MAX
+                        || insert.bytes_with(document) > self.work.documents.limits.insert_bytes;
+                    if is_full && !insert.is_empty() {
+                        self.send(insert.finish()?, position).await?;
+                        insert = self.begin_insert();
                     }
-                    continue;
+                    insert.push(document);
                 }
-                let is_full = insert.len() == INSERT_DOCUMENTS_MAX
-                    || insert.bytes_with(document) > self.work.limits.insert_bytes;
-                if is_full && !insert.is_empty() {
-                    self.send(insert.finish()?, position).await?;
-                    insert = self.begin_insert();
-                }
-                insert.push(document);
                 position.advance(document);
+                if position.documents == recorded.documents && position != recorded {
+                    return Err(changed());
+                }
             }
         }
-        if position.documents < skipped.documents {
+        if position.documents < recorded.documents {
             return Err(changed());
         }
         if !insert.is_empty() {
@@ -101,145 +111,186 @@ impl Load {
         while !self.under_way.is_empty() {
             self.settle_oldest().await?;
         }
-        self.prove_no_repeats().await?;
-        self.work.journal.update(self.step.namespace(), |entry| {
-            (entry.stage, entry.position) = (Stage::Indexing, position)
-        });
-        Ok(self.loaded)
+        self.find_repeats().await?;
+        if self.is_whole() {
+            self.work.journal.update(self.step.namespace(), |entry| {
+                (entry.stage, entry.position) = (Stage::Indexing, position)
+            });
+        }
+        self.all.loaded.problems = self.problems();
+        Ok(self.all.loaded)
     }
 
-    /// The documents to restore, after the query and the transform.
-    fn batches(&self) -> impl Stream<Item = Result<Batch>> + Send + Unpin + use<> {
-        let (work, step) = (Arc::clone(&self.work), Arc::clone(&self.step));
-        self.work.state.read(step.index, Budget::new(self.reader_bytes)).map(move |batch| {
-            let mut batch = batch?;
-            if let Some(query) = &work.query {
-                batch = query.filter(&batch)?;
-            }
-            if let Some(transform) = &work.transform {
-                batch = transform.apply(&step.source, &batch)?;
-            }
-            Ok(batch)
-        })
+    /// Once it is not, the journal stays where it is, so that a resumed restore meets the problem again.
+    fn is_whole(&self) -> bool {
+        self.all.refused.count == 0 && self.all.doubled.count == 0 && self.repeated.is_none()
     }
 
     fn begin_insert(&self) -> InsertBuilder {
-        let capacity = (self.step.bytes + 8 * self.step.documents).min(self.work.limits.insert_bytes as u64);
+        let capacity =
+            (self.step.bytes + 8 * self.step.documents).min(self.work.documents.limits.insert_bytes as u64);
         self.work.target.begin_insert(self.step.namespace(), self.step.bypass_validation, capacity as usize)
     }
 
     async fn send(&mut self, insert: Insert, end: Position) -> Result<()> {
-        // In a capped collection the order is data.
-        let writers = if self.step.spec.is_capped() { 1 } else { self.work.limits.writers };
+        // In a capped collection the order is data, and a look for an `_id` must see the inserts before it.
+        let is_ordered = self.step.spec.is_capped() || (self.step.looks_first && self.step.may_repeat_ids);
+        let writers = if is_ordered { 1 } else { self.work.documents.limits.writers };
         if self.under_way.len() == writers {
             self.settle_oldest().await?;
         }
-        let memory = self.work.limits.inserting.reserve(insert.document_bytes() * Insert::COPIES).await;
-        let task = tokio::spawn(send(Arc::clone(&self.work), Arc::clone(&self.step), insert, memory));
+        let memory =
+            self.work.documents.limits.inserting.reserve(insert.document_bytes() * Insert::COPIES).await;
+        let start = end.documents - insert.count() as u64;
+        let task = tokio::spawn(send(Arc::clone(&self.work), Arc::clone(&self.step), insert, start, memory));
         self.under_way.push_back((AbortOnDropHandle::new(task), end));
         Ok(())
     }
 
     async fn settle_oldest(&mut self) -> Result<()> {
         let Some((task, end)) = self.under_way.pop_front() else { return Ok(()) };
-        let Sent { loaded, unproved } = task.await??;
-        self.loaded.add(loaded);
-        // Doubts come in runs, and one proof at the end of a run serves them all.
-        let is_run_over = unproved.is_empty();
-        self.unproved.extend(unproved);
-        if is_run_over || self.unproved.len() > UNPROVED_IDS_MAX {
-            self.prove_no_repeats().await?;
-            self.work.journal.update(self.step.namespace(), |entry| entry.position = end);
+        let Sent { loaded, refused, doubled, unproved } = task.await??;
+        self.all.loaded.add(loaded);
+        self.all.refused.add(refused);
+        self.all.doubled.add(doubled);
+        // Inserts that are sent again follow each other, and one search after the last serves them all.
+        let was_sent_once = unproved.is_empty();
+        if self.repeated.is_none() {
+            self.all.unproved.extend(unproved);
+        }
+        if (was_sent_once && self.is_whole()) || self.all.unproved.len() > UNPROVED_IDS_MAX {
+            self.find_repeats().await?;
+            if self.is_whole() {
+                self.work.journal.update(self.step.namespace(), |entry| entry.position = end);
+            }
         }
         Ok(())
     }
 
-    /// An `_id` that the target already held was ours from an earlier attempt, unless the backup
-    /// has it twice. The target cannot be asked, so this reads the collection again.
-    async fn prove_no_repeats(&mut self) -> Result<()> {
-        if self.unproved.is_empty() {
+    /// An `_id` that the target already held came from an earlier attempt or another writer, unless
+    /// the backup has it twice. The target cannot tell, so this reads the collection again.
+    async fn find_repeats(&mut self) -> Result<()> {
+        if self.all.unproved.is_empty() {
             return Ok(());
         }
-        let mut is_seen = vec![false; self.unproved.len()];
-        let (ids, mut batches) = (ValueSet::new(std::mem::take(&mut self.unproved)), self.batches());
+        let mut is_seen = vec![false; self.all.unproved.len()];
+        let ids = ValueSet::new(std::mem::take(&mut self.all.unproved));
+        let mut batches = self.work.documents.of(&self.step);
         while let Some(batch) = batches.try_next().await? {
             for document in batch.documents() {
                 let position = raw::field(document, "_id")?.and_then(|id| ids.position(id));
                 if position.is_some_and(|position| std::mem::replace(&mut is_seen[position], true)) {
-                    return Err(repeated_id(&self.step, document));
+                    self.repeated = Some(id_of(document));
+                    return Ok(());
                 }
             }
         }
         Ok(())
     }
+
+    fn problems(&self) -> Vec<String> {
+        let (name, Sent { loaded, refused, doubled, .. }) = (self.step.namespace().logical(), &self.all);
+        let mut problems: Vec<String> = refused
+            .examples
+            .iter()
+            .map(|example| format!("{name}: the target refused the document with {example}"))
+            .collect();
+        if refused.count > refused.examples.len() as u64 {
+            problems.push(format!("{name}: the target refused {} documents in all", refused.count));
+        }
+        let count = doubled.count.max(1);
+        if let Some(id) = &self.repeated {
+            let claims_a_point = self.work.documents.state.manifest().consistency != Consistency::None;
+            let meaning = match (self.step.may_repeat_ids, claims_a_point) {
+                (true, _) => {
+                    "That can be right across shards: restore onto shards that keep them apart, or split them with --query and --rename"
+                }
+                (_, true) => {
+                    "Its copy went wrong, and may also have lost documents: compare with another backup, and take a new one"
+                }
+                _ => "It is not of one moment, and met the document twice",
+            };
+            problems.push(format!("{name}: the backup holds the _id {id} twice, and of each repeated _id one document is restored ({count} left out). {meaning}"));
+        } else if let Some(id) = doubled.examples.first() {
+            problems.push(format!("{name}: another writer stored {count} of the backup's _ids first, such as {id}, and its documents stay"));
+        }
+        if self.step.cap.is_some_and(|cap| loaded.bytes > cap.bytes && loaded.documents > 1) {
+            problems.push(format!(
+                "{name}: its {} bytes are above its cap, so the oldest documents were pushed out",
+                loaded.bytes
+            ));
+        }
+        problems
+    }
 }
 
-async fn send(work: Arc<Work>, step: Arc<Step>, insert: Insert, _memory: Reservation) -> Result<Sent> {
-    let is_resumed = step.resumed().is_some();
-    if is_resumed {
+/// `start` counts the collection's documents before those of `insert`.
+async fn send(
+    work: Arc<Work>,
+    step: Arc<Step>,
+    mut insert: Insert,
+    start: u64,
+    _memory: Reservation,
+) -> Result<Sent> {
+    let (count, bytes, mut sent) = (insert.count() as u64, insert.document_bytes() as u64, Sent::default());
+    if step.resumed().is_some() {
         insert.check_repeatable()?;
     }
-    let Inserted { present, clashes, was_repeated } = work.target.insert(step.namespace(), &insert).await?;
-    let is_present = |position: &usize| present.binary_search(position).is_ok();
-    let is_left_out = |position: &usize| {
-        step.merges
-            && (is_present(position) || clashes.binary_search_by_key(position, |clash| clash.0).is_ok())
+    if step.looks_first {
+        insert = merge::without_held(&work.target, &step, &insert).await?;
+        sent.loaded.already_present = count - insert.count() as u64;
+    }
+    let Inserted { present, clashes, refused, was_repeated } = match insert.count() {
+        0 => Inserted::default(),
+        _ => work.target.insert(step.namespace(), &insert).await?,
     };
-    let stored = || {
-        insert
-            .documents()
-            .enumerate()
-            .filter(|(position, _)| !is_left_out(position))
-            .map(|(_, document)| document)
-    };
-
-    let mut sent = Sent {
-        loaded: Loaded {
-            documents: insert.count() as u64,
-            bytes: insert.document_bytes() as u64,
-            ..Loaded::default()
-        },
-        unproved: Vec::new(),
-    };
-    if step.merges {
-        sent.loaded = Loaded {
-            documents: stored().count() as u64,
-            bytes: stored().map(|document| document.len() as u64).sum(),
-            already_present: present.len() as u64,
-            clashes: clashes.len() as u64,
-            clash_examples: clashes.iter().take(CLASH_EXAMPLES_MAX).map(|clash| clash.1.clone()).collect(),
-        };
-    } else if let Some((_, words)) = clashes.first() {
-        return Err(Error::failed(format!("a unique index refused a document: {words}")));
-    } else if !present.is_empty() {
-        for (_, document) in insert.documents().enumerate().filter(|(position, _)| is_present(position)) {
-            if !was_repeated && !is_resumed {
-                return Err(repeated_id(&step, document));
+    (sent.loaded.documents, sent.loaded.bytes) = (insert.count() as u64, insert.document_bytes() as u64);
+    let mut left_out = Vec::new();
+    if !(present.is_empty() && clashes.is_empty() && refused.is_empty()) {
+        let recorded = step.resumed().map_or(0, |entry| entry.position.documents);
+        for (position, document) in insert.documents().enumerate() {
+            let words = |list: &[(usize, String)]| {
+                Some(list[list.binary_search_by_key(&position, |item| item.0).ok()?].1.clone())
+            };
+            match (words(&clashes), words(&refused)) {
+                (Some(words), _) if step.merges => sent.loaded.clashes.note(|| words),
+                (Some(words), _) | (_, Some(words)) => {
+                    sent.refused.note(|| format!("the _id {}: {words}", id_of(document)))
+                }
+                _ if present.binary_search(&position).is_err() => continue,
+                _ if step.merges => sent.loaded.already_present += 1,
+                _ if start + (position as u64) < recorded => continue,
+                _ => {
+                    sent.unproved.extend(raw::field(document, "_id")?.map(Value::new));
+                    if was_repeated || step.resumed().is_some() {
+                        continue;
+                    }
+                    sent.doubled.note(|| id_of(document));
+                }
             }
-            if step.may_repeat_ids {
-                sent.unproved.extend(raw::field(document, "_id")?.map(Value::new));
-            }
+            left_out.push(position);
+            sent.loaded.documents -= 1;
+            sent.loaded.bytes -= document.len() as u64;
         }
     }
-    work.target.restore_empty_timestamps(step.namespace(), stored(), step.bypass_validation).await?;
-    work.context.progress(insert.count() as u64, insert.document_bytes() as u64);
+    let stored =
+        insert.documents().enumerate().filter(|(position, _)| left_out.binary_search(position).is_err());
+    work.target
+        .restore_empty_timestamps(
+            step.namespace(),
+            stored.map(|(_, document)| document),
+            step.bypass_validation,
+        )
+        .await?;
+    work.context.progress(count, bytes);
     Ok(sent)
 }
 
-fn repeated_id(step: &Step, document: &[u8]) -> Error {
+fn id_of(document: &[u8]) -> String {
     let id =
         bson::RawDocument::from_bytes(document).ok().and_then(|document| document.get("_id").ok().flatten());
     let id = id.and_then(|id| bson::Bson::try_from(id).ok()).map(|id| id.into_relaxed_extjson().to_string());
-    let id: String = id.unwrap_or_default().chars().take(200).collect();
-    if step.may_repeat_ids {
-        Error::failed(format!("the _id {id} repeats, as it may across shards, and the target cannot hold both documents")).with_hint(
-            "restore onto shards that keep them apart, split them with --query and --rename, or keep one of each with --only-missing",
-        )
-    } else {
-        Error::failed(format!("the target already holds the _id {id}")).with_hint(
-            "keep other writers away during a restore; a backup that is not of one moment can also hold an _id twice, and --only-missing keeps one",
-        )
-    }
+    id.unwrap_or_default().chars().take(200).collect()
 }
 
 impl Loaded {
@@ -247,8 +298,22 @@ impl Loaded {
         self.documents += other.documents;
         self.bytes += other.bytes;
         self.already_present += other.already_present;
-        self.clashes += other.clashes;
-        self.clash_examples.extend(other.clash_examples);
-        self.clash_examples.truncate(CLASH_EXAMPLES_MAX);
+        self.clashes.add(other.clashes);
+        self.problems.extend(other.problems);
+    }
+}
+
+impl LeftOut {
+    fn note(&mut self, example: impl FnOnce() -> String) {
+        self.count += 1;
+        if self.examples.len() < EXAMPLES_MAX {
+            self.examples.push(example());
+        }
+    }
+
+    fn add(&mut self, other: Self) {
+        self.count += other.count;
+        self.examples.extend(other.examples);
+        self.examples.truncate(EXAMPLES_MAX);
     }
 }

@@ -1,20 +1,29 @@
 //! Loads the state at a point into a deployment, with only `create`, `insert` and `createIndexes`.
 //!
-//! [`Restore::plan`] looks at the backup and the target and changes nothing: it refuses, or says in
-//! a [`RestoreReport`] what would happen. [`Restore::run`] then does exactly that.
+//! [`Restore::plan`] looks at the backup, and tries its definitions on the target. It refuses, or says
+//! in a [`RestoreReport`] what would happen. [`Restore::run`] then does that.
 
+pub mod accounts;
+mod choose;
+mod documents;
+mod eviction;
+mod expiry;
 mod journal;
 mod load;
+mod merge;
 mod options;
 mod plan;
+mod prove;
 mod report;
+mod resume;
 mod run;
 mod step;
 mod survey;
 mod tuning;
+mod undelete;
 
 pub use options::{RestoreOptions, Transform, Transformed};
-pub use plan::Restore;
+pub use plan::{Request, Restore};
 pub use report::{DroppedCollection, RestoreReport, RestoredAccounts, RestoredCollection};
 
 /// The first few of `names`, and how many more there are.

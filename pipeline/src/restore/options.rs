@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bson::{RawDocument, RawDocumentBuf};
 use serde::{Deserialize, Serialize};
-use tidemark_model::{Batch, Error, Moment, Namespace, Renames, Result, Selection};
+use tidemark_model::{Batch, Error, Moment, Namespace, Point, Renames, Result, Selection};
 use tidemark_storage::BackupId;
 
 use super::tuning::WRITERS_MAX;
@@ -16,20 +16,27 @@ use crate::query::Query;
 #[serde(default)]
 #[non_exhaustive]
 pub struct RestoreOptions {
-    /// Restore this backup at its own point.
+    /// The name of the deployment, where the repository holds several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
+    /// The backup to start from. Without `to`, it is restored at its own point.
     pub backup: Option<BackupId>,
-    /// Restore this moment, from whichever backup suits it.
+    /// Restore this moment; without `backup`, from whichever backup suits it.
     pub to: Option<Moment>,
     /// The collections to restore, by their names in the backup.
     pub selection: Selection,
     /// The names that they get on the target.
     pub renames: Renames,
-    /// Replace the collections that the target has. With `users`, also its users and roles of the same names.
+    /// Replace the collections that the target has. With `users`, also update its users and roles of the same names.
     pub drop: bool,
-    /// Also restore users and roles, except the ones that the restore itself runs as.
+    /// Also restore the users and roles of the selected databases, except the ones that the restore itself runs as.
     pub users: bool,
     /// Leave out every expiry (TTL). The report has the commands that add it.
     pub no_expiry: bool,
+    /// Turn expiry on even where it deletes restored documents. Otherwise it is held off there.
+    pub expire: bool,
+    /// Load the documents without the options and indexes that the target refuses, and list those.
+    pub skip_refused: bool,
     /// Only check, and report what would be done.
     pub dry_run: bool,
     /// Continue the unfinished restore that had the same target and options.
@@ -53,19 +60,28 @@ impl RestoreOptions {
         self.only_missing || self.deleted_between.is_some()
     }
 
+    /// Narrows the options to the state of a plan, since `latest` moves on.
+    #[doc(hidden)]
+    pub fn fix_state(&mut self, deployment: &str, backup: &BackupId, point: Option<Point>) {
+        match (&mut self.deleted_between, point.map(Moment::At)) {
+            (Some((_, to)), at) => (self.deployment, *to) = (Some(deployment.into()), at.unwrap_or(*to)),
+            (None, at) => (self.backup, self.to) = (Some(backup.clone()), at),
+        }
+    }
+
     /// Fails if options contradict each other or the query cannot be read. Every restore starts with this.
     pub fn validate(&self) -> Result<()> {
         let names_a_point = self.backup.is_some() || self.to.is_some();
         let mistakes = [
             (
-                self.backup.is_some() && self.to.is_some(),
-                "--backup and --to both choose what to restore",
-                "give one of them",
-            ),
-            (
                 self.deleted_between.is_some() && names_a_point,
                 "--deleted-between chooses the moments by itself",
                 "leave out --backup and --to",
+            ),
+            (
+                self.expire && self.no_expiry,
+                "--expire and --no-expiry contradict each other",
+                "give one of them",
             ),
             (
                 self.merges() && self.drop,

@@ -1,187 +1,296 @@
-//! Everything that is decided and checked before a restore's first write.
+//! Everything that is decided and checked before a restore changes its target.
 
-use futures::TryStreamExt;
-use tidemark_cluster::target::{Account, Definition, Standing, Target};
-use tidemark_cluster::{Connection, Rights, Topology, Version};
-use tidemark_model::{Context, Error, Moment, Purpose, Result, Sharding, raw};
-use tidemark_storage::{Consistency, Origin, Repository, Wanted};
+use std::sync::Arc;
 
-use super::journal::{self, Journal, Record};
-use super::run::Work;
+use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_cluster::target::{Account, Definition, Target};
+use tidemark_cluster::{Connection, Rights, Source, Topology, Version};
+use tidemark_model::{Context, Error, ErrorKind, Moment, Purpose, Result, Sharding, raw, text};
+use tidemark_storage::{Consistency, Origin, Repository};
+
+use super::documents::Documents;
+use super::journal::{self, Record};
 use super::step::{Start, Step};
 use super::survey::Survey;
-use super::tuning::Limits;
-use super::{
-    DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, some_of,
-};
-use crate::naming;
+use super::tuning::{COLLECTIONS_AT_ONCE, Limits};
+use super::{RestoreOptions, RestoreReport, accounts, choose, eviction, merge, prove, some_of, undelete};
 use crate::query::Query;
 use crate::spread::Spreader;
 use crate::state::State;
+use crate::{encrypted, naming};
+
+/// More would bury the hint.
+const REFUSALS_SHOWN_MAX: usize = 20;
+
+/// What is to be restored, and where.
+pub struct Request<'a> {
+    pub repository: &'a Repository,
+    pub target: &'a Source,
+    pub options: &'a RestoreOptions,
+    /// The only database that may be written.
+    pub database: Option<&'a str>,
+    /// The state to load, if the caller has opened it. Otherwise `options` choose one.
+    pub state: Option<State>,
+}
 
 /// A restore that has passed every check and has changed nothing yet.
 pub struct Restore {
-    pub(super) work: Work,
+    pub(super) repository: Repository,
+    pub(super) target: Target,
+    pub(super) options: RestoreOptions,
+    pub(super) documents: Documents,
+    pub(super) spreader: Option<Spreader>,
+    /// Names its record in the repository.
+    pub(super) key: String,
     pub(super) steps: Vec<Step>,
-    /// The users and roles to add or replace.
+    /// The users and roles to add or update.
     pub(super) accounts: Vec<Account>,
     pub(super) report: RestoreReport,
+    rights: Rights,
+    /// What only `skip_refused` gets past.
+    refusals: Vec<String>,
 }
 
 impl Restore {
-    /// `target_id` stays the same for the life of the target; `resume` finds the earlier run by it.
-    pub async fn plan(
-        repository: &Repository,
-        connection: &Connection,
-        target_id: &str,
-        options: &RestoreOptions,
-        context: &Context,
-    ) -> Result<Self> {
-        options.validate()?;
-        let query = options.query.as_deref().map(Query::parse).transpose()?;
-        let target = Target::new(connection).await?;
-        let key = journal::key(target_id, options)?;
-        let earlier = earlier_run(repository, &key, options).await?;
-        let state =
-            open_state(repository, options, earlier.as_ref().filter(|_| options.resume), context).await?;
-        let manifest = state.manifest();
-
-        let mut omissions = manifest.omissions.clone();
-        let mut steps = steps_of(&state, options, query.as_ref())?;
-        let survey = Survey::take(&target, &steps, options).await?;
-        survey.place(&target, &mut steps, options, earlier.as_ref()).await?;
-        let target_only = if options.merges() { Vec::new() } else { survey.target_only(&steps, options) };
-        let mut expiry_commands = Vec::new();
-        for step in steps.iter_mut().filter(|step| options.no_expiry && step.is_defined_here()) {
-            expiry_commands.extend(step.remove_expiry(connection.version())?);
-        }
-        steps.retain(|step| {
-            let would_evict = !step.is_defined_here()
-                && survey.get(step.namespace()).is_some_and(|found| found.is_capped());
-            if would_evict {
-                omissions.push(format!(
-                    "{} is capped and in use: old documents would push out new ones",
-                    step.namespace()
-                ));
-            }
-            !would_evict
-        });
-        for step in &steps {
-            let obsolete = step.definition.obsolete_indexes.iter();
-            omissions.extend(obsolete.map(|name| {
-                format!("the geoHaystack index {name} of {}: servers no longer build these", step.namespace())
-            }));
-        }
-
-        let rights = Rights::of(target.connection()).await?;
-        steps.iter().try_for_each(|step| step.require_rights(&rights))?;
-        let spreader = plan_sharding(connection, &rights, &mut steps, &mut omissions).await?;
-        let saved = if options.users { read_accounts(&state, context).await? } else { Vec::new() };
-        saved.iter().try_for_each(|account| account.require_rights(&rights, connection.layout()))?;
-        let (accounts, account_report) = plan_accounts(&target, saved, options.drop).await?;
-        state.check_present().await?;
-        warn_of_risks(&state, connection, &steps, options, context);
-
-        let report = RestoreReport {
-            backup: manifest.id.clone(),
-            point: state.point(),
-            consistency: manifest.consistency,
-            target: connection.label().to_owned(),
-            dry_run: true,
-            documents: steps.iter().map(|step| step.documents).sum(),
-            bytes: steps.iter().map(|step| step.bytes).sum(),
-            collections: steps.iter().map(describe).collect(),
-            dropped: steps.iter().filter_map(describe_drop).collect(),
-            target_only,
-            already_present: 0,
-            clashes: 0,
-            clash_examples: Vec::new(),
-            accounts: account_report,
-            expiry_commands,
-            omissions,
-        };
-        let resumed = steps.iter().filter_map(|step| match &step.start {
-            Start::Resume(entry) => Some(entry.clone()),
-            _ => None,
-        });
-        let record =
-            Record { backup: report.backup.clone(), point: report.point, collections: resumed.collect() };
-        let is_resumable = !options.merges() && options.transform.is_none();
-        let work = Work {
-            state,
-            target,
-            spreader,
-            query,
-            transform: options.transform.clone(),
-            limits: Limits::new(&context.budget(), options.writers),
-            journal: Journal::new(repository, is_resumable.then_some(key), record, context),
-            context: context.clone(),
-        };
-        Ok(Self { work, steps, accounts, report })
+    /// Heeds the cancellation of `context` by itself. Dropping it early can leave a scratch collection.
+    pub async fn plan(request: Request<'_>, context: &Context) -> Result<Self> {
+        let mut plan = context.interruptible(Box::pin(Self::draft(request, context))).await?;
+        let Self { target, rights, documents, steps, report, refusals, .. } = &mut plan;
+        refusals.extend(
+            Box::pin(prove::try_definitions(
+                target,
+                rights,
+                documents,
+                steps,
+                &mut report.omissions,
+                context,
+            ))
+            .await?,
+        );
+        plan.accept_refusals()?;
+        context.interruptible(Box::pin(plan.complete(context))).await?;
+        plan.accept_refusals()?;
+        plan.report.describe(&plan.steps);
+        plan.report.warnings.iter().for_each(|warning| context.warn(warning));
+        Ok(plan)
     }
 
     /// What [`run`](Self::run) would do.
     pub fn report(&self) -> &RestoreReport {
         &self.report
     }
-}
 
-async fn earlier_run(repository: &Repository, key: &str, options: &RestoreOptions) -> Result<Option<Record>> {
-    let found = repository.restore_record::<Record>(key).await;
-    if !options.resume {
-        // It would only improve a hint.
-        return Ok(found.unwrap_or_default());
+    /// The users and roles that [`run`](Self::run) would add or update.
+    pub fn accounts(&self) -> &[Account] {
+        &self.accounts
     }
-    let record = found?.ok_or_else(|| {
-        Error::refused("the repository knows of no unfinished restore into this target with these options").with_hint(
-            "repeat the first run's --include, --exclude, --rename, --query and --no-expiry, or start over with --drop in place of --resume",
-        )
-    })?;
-    let names_another = options.backup.as_ref().is_some_and(|backup| *backup != record.backup)
-        || matches!(options.to, Some(Moment::At(point)) if Some(point) != record.point);
-    if names_another {
-        let point = record.point.map(|point| format!(" at {point}")).unwrap_or_default();
-        return Err(Error::refused(format!(
-            "the unfinished restore is of another state: the backup {}{point}",
-            record.backup
-        ))
-        .with_hint(
-            "leave out --backup and --to to continue it, or start over with --drop in place of --resume",
-        ));
-    }
-    Ok(Some(record))
-}
 
-async fn open_state(
-    repository: &Repository,
-    options: &RestoreOptions,
-    resumed: Option<&Record>,
-    context: &Context,
-) -> Result<State> {
-    let selection = &options.selection;
-    let Some((from, to)) = options.deleted_between else {
-        // By now `latest` may mean a later point.
-        let wanted = match resumed {
-            Some(record) => Wanted::new(Some(record.backup.clone()), record.point.map(Moment::At)),
-            None => Wanted::new(options.backup.clone(), options.to),
+    /// Refuses if the target has changed since the plan was made, as it may while a user is asked.
+    pub async fn check_still_holds(&self) -> Result<()> {
+        Survey::take(&self.target, &self.steps, &self.options)
+            .await?
+            .check_unchanged(&self.target, &self.steps)
+            .await
+    }
+
+    /// Chooses the state and sets it beside the target, by reading alone.
+    async fn draft(request: Request<'_>, context: &Context) -> Result<Self> {
+        let Request { repository, target: source, options, database, state } = request;
+        options.validate()?;
+        let query = options.query.as_deref().map(Query::parse).transpose()?;
+        let connection = source.connection();
+        let target = Target::new(connection).await?;
+        let target_id = connection.backoff().retry(|| source.deployment_id()).await?;
+        let key = journal::key(&target_id, options)?;
+        let earlier = choose::earlier_run(repository, &key, options).await?;
+        let resumed: Option<&Record> = earlier.as_ref().filter(|_| options.resume);
+        let state = match state {
+            Some(state) => state,
+            None => choose::open_state(repository, source, options, resumed, context).await?,
         };
-        return State::open(repository, wanted, selection, context).await;
-    };
-    let to = match to {
-        Moment::At(point) => Some(point),
-        _ => repository.timeline().await?.plan(&Wanted::default(), selection)?.point,
-    };
-    match (from, to) {
-        (_, None) => Err(Error::refused("the latest backup has no oplog, so its deletes are unknown")),
-        (Moment::At(from), Some(to)) if from < to => {
-            State::open_deleted(repository, None, from, to, selection, context).await
+
+        let mut report = RestoreReport::new(&state, connection.label());
+        let mut steps = steps_of(&state, options, query.as_ref(), &mut report.omissions)?;
+        if let Some((Moment::At(from), _)) = options.deleted_between {
+            undelete::examine(repository, &state, from, &options.selection, &mut steps, context).await?;
         }
-        _ => Err(Error::usage("the first moment of --deleted-between is not before the second")
-            .with_hint("`tidemark log --op delete` shows the point before each delete")),
+        let rights = Rights::of(connection).await?;
+        let accounts = match options.users {
+            true => accounts::plan(&state, &target, &rights, options, &mut report, context).await?,
+            false => Vec::new(),
+        };
+        database.map_or(Ok(()), |database| check_within(database, &steps, &accounts))?;
+        state.check_present().await?;
+        note_risks(&state, connection, &mut report, context);
+        let refusals =
+            if options.deleted_between.is_some() { Vec::new() } else { encrypted::missing_state(&state) };
+
+        let limits = Limits::new(&context.budget(), options.writers);
+        let documents =
+            Documents { state, query: query.map(Arc::new), transform: options.transform.clone(), limits };
+        let survey = Survey::take(&target, &steps, options).await?;
+        survey.place(&target, &documents, &mut steps, options, earlier.as_ref()).await?;
+        if !options.merges() {
+            report.target_only = survey.target_only(&steps, options);
+        }
+        let (repository, options) = (repository.clone(), options.clone());
+        let mut plan = Self {
+            repository,
+            target,
+            options,
+            documents,
+            spreader: None,
+            key,
+            steps,
+            accounts,
+            report,
+            rights,
+            refusals,
+        };
+        plan.check_rights()?;
+        plan.plan_sharding().await?;
+        Ok(plan)
+    }
+
+    fn check_rights(&mut self) -> Result<()> {
+        let (mut validated, mut unchecked) = (Vec::new(), Vec::new());
+        for step in &mut self.steps {
+            step.require_rights(&self.rights)?;
+            step.may_modify = self.rights.allow("collMod", step.namespace());
+            if step.bypass_validation && !self.rights.allow("bypassDocumentValidation", step.namespace()) {
+                // The server takes no document with encrypted fields otherwise.
+                if encrypted::is_encrypted(&step.spec) {
+                    self.rights.require("bypassDocumentValidation", step.namespace())?;
+                }
+                step.bypass_validation = false;
+                // Before a drop, the documents are tried.
+                if !matches!(step.start, Start::Replace(_)) {
+                    validated.push(step.namespace().logical());
+                }
+            }
+            if matches!(&step.start, Start::Resume { entry, is_checked: false } if entry.position.documents > 0)
+            {
+                unchecked.push(step.namespace().logical());
+            }
+            if step.is_defined_here() {
+                let translations = step.definition.translations.iter();
+                self.report.omissions.extend(translations.map(|translation| translation.text.clone()));
+            }
+        }
+        let risks = [
+            (
+                validated,
+                "this user may not bypass validation, so a document that fails the validator is refused",
+            ),
+            (
+                unchecked,
+                "this user may not read what the stopped restore left, so those documents are sent again; what other writers added or changed meanwhile goes unnoticed",
+            ),
+        ];
+        let risks = risks.into_iter().filter(|(names, _)| !names.is_empty());
+        self.report.warnings.extend(risks.map(|(names, risk)| format!("{}: {risk}", some_of(&names))));
+        Ok(())
+    }
+
+    /// Leaves `sharding` only in the steps that will shard their collection.
+    async fn plan_sharding(&mut self) -> Result<()> {
+        let (connection, omissions) = (self.target.connection(), &mut self.report.omissions);
+        self.steps.iter_mut().filter(|step| !step.is_defined_here()).for_each(|step| step.sharding = None);
+        let sharded: Vec<_> = self
+            .steps
+            .iter()
+            .filter_map(|step| Some((step.namespace().clone(), step.sharding.as_ref()?)))
+            .collect();
+        if sharded.is_empty() {
+            return Ok(());
+        }
+        let prepare = async || {
+            let spreader = Spreader::new(connection).await?;
+            spreader.require_rights(&self.rights, &sharded).map(|()| spreader)
+        };
+        let obstacle = match connection.layout() {
+            Topology::Sharded => match prepare().await {
+                Ok(spreader) => {
+                    for (name, sharding) in &sharded {
+                        let describe = |zone| {
+                            format!("the zone {zone} of {}: no shard of the target is in it", name.logical())
+                        };
+                        omissions.extend(spreader.missing_zones(sharding).into_iter().map(describe));
+                    }
+                    self.spreader = Some(spreader);
+                    return Ok(());
+                }
+                Err(error) if error.kind() == ErrorKind::Refused && self.options.skip_refused => {
+                    error.to_string()
+                }
+                Err(error) => return Err(error),
+            },
+            _ => "the target has no shards".into(),
+        };
+        omissions.extend(
+            sharded.iter().map(|(name, _)| format!("the sharding of {}: {obstacle}", name.logical())),
+        );
+        self.steps.iter_mut().for_each(|step| step.sharding = None);
+        Ok(())
+    }
+
+    fn accept_refusals(&mut self) -> Result<()> {
+        let refusals = std::mem::take(&mut self.refusals);
+        if refusals.is_empty() || self.options.skip_refused {
+            self.report.omissions.extend(refusals);
+            return Ok(());
+        }
+        let more = (refusals.len() > REFUSALS_SHOWN_MAX)
+            .then(|| format!("and {} more", refusals.len() - REFUSALS_SHOWN_MAX));
+        Err(Error::refused(
+            "a part of the backup cannot be restored on this target, and nothing was changed:",
+        )
+        .with_lines(refusals.into_iter().take(REFUSALS_SHOWN_MAX).chain(more))
+        .with_hint("--skip-refused loads the documents without these, and --exclude leaves a collection out"))
+    }
+
+    /// Decides what depends on the documents themselves.
+    async fn complete(&mut self, context: &Context) -> Result<()> {
+        let Self { target, options, documents, steps, report, rights, refusals, .. } = self;
+        let searches: Vec<_> =
+            steps.iter_mut().map(|step| eviction::find_expiry(target, step, options)).collect();
+        let unseen: Vec<Option<String>> =
+            stream::iter(searches).buffered(COLLECTIONS_AT_ONCE).try_collect().await?;
+
+        // A fold can fail on its temporary files, which must not come after a drop.
+        let proves_folds = steps.iter().any(|step| matches!(step.start, Start::Replace(_)))
+            || tempfile::tempfile_in(context.temp_dir()).is_err();
+        let is_wanted = |step: &Step| {
+            let is_folded = !documents.state.collections()[step.index].is_count_exact;
+            documents.query.is_some()
+                || !step.target_expiry.is_empty()
+                || (!step.expiry.is_empty() && !options.no_expiry)
+                || (is_folded && (proves_folds || step.is_undelete || step.spec.is_capped()))
+        };
+        documents.read_ahead(steps, is_wanted, context).await?;
+
+        let unseen = steps.iter().zip(unseen).filter(|(step, _)| step.documents > 0);
+        let unseen: Vec<String> = unseen.filter_map(|(_, name)| name).collect();
+        let (now, server) = (target.clock().await?, target.connection().version());
+        eviction::check_target_expiry(steps, &unseen, now, options)?;
+        for mut step in std::mem::take(steps) {
+            if step.merges && !merge::plan(target, rights, documents, &mut step).await? {
+                continue;
+            }
+            eviction::hold_expiry(&mut step, now, options, server, report)?;
+            refusals.extend(eviction::fit_cap(&mut step, rights, server)?);
+            steps.push(step);
+        }
+        Ok(())
     }
 }
 
-fn steps_of(state: &State, options: &RestoreOptions, query: Option<&Query>) -> Result<Vec<Step>> {
+fn steps_of(
+    state: &State,
+    options: &RestoreOptions,
+    query: Option<&Query>,
+    omissions: &mut Vec<String>,
+) -> Result<Vec<Step>> {
     let data = || {
         state
             .collections()
@@ -189,14 +298,15 @@ fn steps_of(state: &State, options: &RestoreOptions, query: Option<&Query>) -> R
             .enumerate()
             .filter(|(_, collection)| collection.spec.purpose() == Purpose::Data)
     };
-    let renamed = naming::rename(data().map(|(_, collection)| &collection.spec), &options.renames)?;
+    let renamed =
+        naming::rename(data().map(|(_, collection)| &collection.spec), &options.renames, omissions)?;
     let is_by_id_alone = |sharding: &Sharding| {
         raw::elements(sharding.key.as_bytes()).flatten().all(|part| part.name == b"_id")
     };
-    let mut steps = Vec::new();
+    let (mut steps, is_undelete) = (Vec::new(), options.deleted_between.is_some());
     for ((index, collection), spec) in data().zip(renamed) {
         let is_empty = collection.spec.is_view() || (collection.is_count_exact && collection.documents == 0);
-        if options.deleted_between.is_some() && is_empty {
+        if is_undelete && is_empty {
             continue;
         }
         query.map_or(Ok(()), |query| query.check_applies(&collection.spec))?;
@@ -207,12 +317,22 @@ fn steps_of(state: &State, options: &RestoreOptions, query: Option<&Query>) -> R
             sharding: collection.sharding.clone(),
             documents: collection.documents,
             bytes: collection.bytes,
+            was_read: false,
+            found: None,
             start: Start::Absent,
             bypass_validation: definition.validates(),
+            may_modify: false,
             may_repeat_ids: collection.sharding.as_ref().is_some_and(|sharding| !is_by_id_alone(sharding))
                 || options.transform.is_some()
                 || state.manifest().origin == Origin::Import,
             merges: options.merges(),
+            is_undelete,
+            looks_first: false,
+            last_writes: None,
+            expiry: Vec::new(),
+            target_expiry: Vec::new(),
+            cap: None,
+            final_cap: None,
             definition,
             spec,
         });
@@ -220,132 +340,37 @@ fn steps_of(state: &State, options: &RestoreOptions, query: Option<&Query>) -> R
     Ok(steps)
 }
 
-/// Leaves `sharding` only in the steps that will shard their collection.
-async fn plan_sharding(
-    connection: &Connection,
-    rights: &Rights,
-    steps: &mut [Step],
-    omissions: &mut Vec<String>,
-) -> Result<Option<Spreader>> {
-    steps.iter_mut().filter(|step| !step.is_defined_here()).for_each(|step| step.sharding = None);
-    let sharded: Vec<_> =
-        steps.iter().filter_map(|step| Some((step.namespace().clone(), step.sharding.as_ref()?))).collect();
-    if sharded.is_empty() {
-        return Ok(None);
+/// With a database in its URI, mongorestore writes to no other. So whoever gives one may count on that.
+fn check_within(database: &str, steps: &[Step], accounts: &[Account]) -> Result<()> {
+    let outside: Vec<&Step> = steps.iter().filter(|step| step.namespace().database() != database).collect();
+    let names = outside.iter().map(|step| step.namespace().logical().to_string());
+    let others = accounts.iter().filter(|account| account.database() != database);
+    let names: Vec<String> = names.chain(others.map(|account| format!("the {account}"))).collect();
+    if names.is_empty() {
+        return Ok(());
     }
-    if connection.layout() != Topology::Sharded {
-        let names: Vec<_> = sharded.iter().map(|(name, _)| name.logical()).collect();
-        omissions.push(format!("the sharding of {}: the target has no shards", some_of(&names)));
-        steps.iter_mut().for_each(|step| step.sharding = None);
-        return Ok(None);
-    }
-    let spreader = Spreader::new(connection).await?;
-    spreader.require_rights(rights, &sharded)?;
-    for (name, sharding) in &sharded {
-        let zones = spreader.missing_zones(sharding).into_iter();
-        omissions.extend(
-            zones.map(|zone| {
-                format!("the zone {zone} of {}: no shard of the target is in it", name.logical())
-            }),
-        );
-    }
-    Ok(Some(spreader))
+    let from = text::literal_pattern(outside.first().map_or("DATABASE", |step| step.source.database()));
+    let rule = format!("{from}.*={}.*", text::literal_pattern(database));
+    Err(Error::refused(format!("the URI names the database {database}, and the restore would write outside of it: {}", some_of(&names)))
+        .with_hint(format!(
+            "restore into it with --include {} --rename {}; if it is only where the user logs in, give it as authSource in the URI",
+            text::shell_word(&from),
+            text::shell_word(&rule)
+        )))
 }
 
-async fn read_accounts(state: &State, context: &Context) -> Result<Vec<Account>> {
-    let mut accounts = Vec::new();
-    for (index, collection) in state.collections().iter().enumerate() {
-        if collection.spec.purpose() != Purpose::Auth {
-            continue;
-        }
-        let mut batches = state.read(index, context.budget().part(1, 4));
-        while let Some(batch) = batches.try_next().await? {
-            for document in batch.documents() {
-                accounts.push(Account::new(&collection.spec.namespace, document)?);
-            }
-        }
+fn note_risks(state: &State, connection: &Connection, report: &mut RestoreReport, context: &Context) {
+    match encrypted::key_vault(state) {
+        Some((words, true)) => report.warnings.push(words),
+        Some((words, false)) => report.omissions.push(words),
+        None => {}
     }
-    if accounts.is_empty() {
-        context.warn("the backup holds no users or roles");
-    }
-    Ok(accounts)
-}
-
-async fn plan_accounts(
-    target: &Target,
-    saved: Vec<Account>,
-    replaces: bool,
-) -> Result<(Vec<Account>, RestoredAccounts)> {
-    let (mut accounts, mut report) = (Vec::new(), RestoredAccounts::default());
-    let standings = if saved.is_empty() { Vec::new() } else { target.standings(&saved).await? };
-    for (account, standing) in saved.into_iter().zip(standings) {
-        match standing {
-            Standing::Absent => report.added.push(account.to_string()),
-            Standing::Present if replaces => report.replaced.push(account.to_string()),
-            Standing::Present | Standing::InUse => {
-                report.kept.push(account.to_string());
-                continue;
-            }
-        }
-        accounts.push(account);
-    }
-    Ok((accounts, report))
-}
-
-fn warn_of_risks(
-    state: &State,
-    connection: &Connection,
-    steps: &[Step],
-    options: &RestoreOptions,
-    context: &Context,
-) {
-    let warn = |applies: &dyn Fn(&Step) -> bool, risk: &str| {
-        let names: Vec<_> = steps
-            .iter()
-            .filter(|step| step.documents > 0 && applies(step))
-            .map(|step| step.namespace().logical())
-            .collect();
-        if !names.is_empty() {
-            context.warn(format!("{}: {risk}", some_of(&names)));
-        }
-    };
-    warn(
-        &|step| step.has_expiry() && step.is_defined_here(),
-        "expiry (TTL) will delete the restored documents that are past their time; --no-expiry keeps them",
-    );
-    warn(
-        &|step| step.has_expiry() && !step.is_defined_here(),
-        "the target's expiry (TTL) will delete the restored documents that are past their time",
-    );
-    warn(
-        &|step| !step.is_defined_here() && step.spec.is_time_series(),
-        "a time series gets back only whole buckets, not measurements deleted from a bucket that it still has",
-    );
-    warn(
-        &|step| options.query.is_some() && step.spec.option("collation").is_some(),
-        "--query compares strings by their bytes, not by the collation",
-    );
-
     let manifest = state.manifest();
     if manifest.consistency == Consistency::None {
         context.notice("This backup is not of one moment: each document is as the copy found it");
     }
     let (source, target) = (Version::parse(&manifest.server_version), connection.version());
     if (source.major, source.minor) > (target.major, target.minor) {
-        context.warn(format!("the backup is from MongoDB {source}, and the older {target} may refuse some options, indexes or time series"));
+        report.warnings.push(format!("the backup is from MongoDB {source}, and the older {target} may refuse some documents or time series"));
     }
-}
-
-fn describe(step: &Step) -> RestoredCollection {
-    RestoredCollection {
-        namespace: step.namespace().logical(),
-        source: step.source.logical(),
-        documents: step.documents,
-        bytes: step.bytes,
-    }
-}
-
-fn describe_drop(step: &Step) -> Option<DroppedCollection> {
-    let Start::Replace(documents) = step.start else { return None };
-    Some(DroppedCollection { namespace: step.namespace().logical(), documents })
 }

@@ -1,13 +1,20 @@
 //! What a restore did, or would do.
 
 use serde::Serialize;
-use tidemark_model::{Namespace, Point};
+use tidemark_cluster::Version;
+use tidemark_model::{Namespace, Point, Result};
 use tidemark_storage::{BackupId, Consistency};
 
-/// The result of a restore. Before it runs, and for a dry run, the counts are estimates from the backup.
+use super::expiry::Expiry;
+use super::step::{Start, Step};
+use crate::state::State;
+
+/// The result of a restore. In a plan, the counts of collections that the oplog changed can be estimates.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct RestoreReport {
+    /// The name of the deployment that the backup is of.
+    pub deployment: String,
     /// The backup that the restore starts from.
     pub backup: BackupId,
     /// The moment restored; `None` for a backup that is not of one moment.
@@ -36,10 +43,80 @@ pub struct RestoreReport {
     pub clash_examples: Vec<String>,
     /// With `users`: what became of the backup's users and roles.
     pub accounts: RestoredAccounts,
-    /// With `no_expiry`: the mongosh commands that add the expiry.
+    /// The mongosh commands that turn on the expiry that was held off.
     pub expiry_commands: Vec<String>,
-    /// What the source had and the target does not get.
+    /// What the source had and the target does not get, or gets in another form.
     pub omissions: Vec<String>,
+    /// What may need action, such as an expiry that is on.
+    pub warnings: Vec<String>,
+    /// The documents, indexes, collections and users that should have been restored and were not.
+    pub problems: Vec<String>,
+}
+
+impl RestoreReport {
+    /// Whether the target has all that was asked for, apart from the `omissions`.
+    pub fn is_complete(&self) -> bool {
+        self.problems.is_empty() && self.clashes == 0
+    }
+
+    pub(super) fn new(state: &State, target: &str) -> Self {
+        let manifest = state.manifest();
+        Self {
+            deployment: state.deployment().into(),
+            backup: manifest.id.clone(),
+            point: state.point(),
+            consistency: manifest.consistency,
+            target: target.to_owned(),
+            dry_run: true,
+            documents: 0,
+            bytes: 0,
+            collections: Vec::new(),
+            dropped: Vec::new(),
+            target_only: Vec::new(),
+            already_present: 0,
+            clashes: 0,
+            clash_examples: Vec::new(),
+            accounts: RestoredAccounts::default(),
+            expiry_commands: Vec::new(),
+            omissions: [&manifest.omissions, state.omissions()].concat(),
+            warnings: Vec::new(),
+            problems: Vec::new(),
+        }
+    }
+
+    pub(super) fn describe(&mut self, steps: &[Step]) {
+        for step in steps {
+            let (namespace, documents, bytes) = (step.namespace().logical(), step.documents, step.bytes);
+            if let Start::Replace(documents) = step.start {
+                self.dropped.push(DroppedCollection { namespace: namespace.clone(), documents });
+            }
+            self.collections.push(RestoredCollection {
+                namespace,
+                source: step.source.logical(),
+                documents,
+                bytes,
+            });
+            self.documents += documents;
+            self.bytes += bytes;
+        }
+    }
+
+    pub(super) fn note_held(
+        &mut self,
+        expiry: &Expiry,
+        namespace: &Namespace,
+        was_asked: bool,
+        server: Version,
+    ) -> Result<()> {
+        let why = if was_asked {
+            "it is held off as asked"
+        } else {
+            "it would delete restored documents at once, and is held off"
+        };
+        self.omissions.push(format!("{}: {why}", expiry.describe(namespace)));
+        self.expiry_commands.extend(expiry.commands(namespace, server)?);
+        Ok(())
+    }
 }
 
 /// One collection or view of a restore.
@@ -72,8 +149,10 @@ pub struct DroppedCollection {
 pub struct RestoredAccounts {
     /// Those that the target lacked.
     pub added: Vec<String>,
-    /// Those that `drop` sets back to the backup's password and rights.
+    /// Those that `drop` sets back to the backup's password and rights, in place.
     pub replaced: Vec<String>,
-    /// Those that stay as the target has them.
+    /// Those that stay as the target has them. Any that differ from the backup's are among the omissions.
     pub kept: Vec<String>,
+    /// The users that only the target has. They stay.
+    pub target_only: Vec<String>,
 }

@@ -1,53 +1,75 @@
-//! Carries out a plan: drop, create, load, build indexes, add users.
+//! Carries out a plan: drop, create, load, build indexes, turn on expiry, add users.
 //!
-//! Creation runs ahead of the loads, and a collection's indexes are built while others load.
+//! Creation runs ahead of the loads, and a collection's indexes are built while others load. What
+//! goes wrong with one collection holds up no other.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bson::{RawArrayBuf, rawdoc};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::{join_all, try_join};
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_cluster::target::{Account, Index, Target};
+use tidemark_cluster::target::{Account, Index, Target, is_about_content};
 use tidemark_model::{CollectionId, Context, Error, ErrorKind, Namespace, Result};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::journal::{Journal, Stage};
+use super::documents::Documents;
+use super::journal::{Journal, Record};
 use super::load::{Loaded, load};
 use super::step::{Start, Step};
-use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, Limits, NAMES_PER_LISTING, creations_per_record};
-use super::{Restore, RestoreReport, Transform};
-use crate::query::Query;
+use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, NAMES_PER_LISTING, creations_per_record};
+use super::{Restore, RestoreReport};
 use crate::spread::Spreader;
-use crate::state::State;
 
 /// What the tasks of one restore share.
 pub(super) struct Work {
-    pub state: State,
+    pub documents: Documents,
     pub target: Target,
-    pub spreader: Option<Spreader>,
-    pub query: Option<Query>,
-    pub transform: Option<Transform>,
-    pub limits: Limits,
     pub journal: Journal,
     pub context: Context,
+    spreader: Option<Spreader>,
+    /// Whether expiry is turned on even where it is due.
+    expires: bool,
+    outcome: Mutex<Outcome>,
+}
+
+struct Outcome {
+    report: RestoreReport,
+    /// The collections that could not be made or loaded to their end.
+    unfinished: HashSet<Namespace>,
+    /// The first failure that is not the fault of the backup's content.
+    failure: Option<Error>,
 }
 
 impl Restore {
-    pub async fn run(self) -> Result<RestoreReport> {
-        let Self { work, steps, accounts, mut report } = self;
+    /// A report that is not complete is no error: all else was restored.
+    pub async fn run(self, context: &Context) -> Result<RestoreReport> {
+        let Self { repository, target, options, documents, spreader, key, steps, accounts, report, .. } =
+            self;
         let mut steps: Vec<Arc<Step>> = steps.into_iter().map(Arc::new).collect();
         // The largest first, so that their index builds overlap the rest.
         steps.sort_by_key(|step| Reverse(step.bytes));
-        let work = Arc::new(work);
         if !report.dropped.is_empty() {
-            let needed: Vec<usize> = steps.iter().map(|step| step.index).collect();
-            work.context.interruptible(work.state.check_frames(&needed)).await?;
+            let unread: Vec<usize> =
+                steps.iter().filter(|step| !step.was_read).map(|step| step.index).collect();
+            context.interruptible(documents.state.check_frames(&unread)).await?;
         }
+        let collections = steps.iter().filter_map(|step| step.resumed().cloned()).collect();
+        let record = Record { backup: report.backup.clone(), point: report.point, collections };
+        let is_resumable = !options.merges() && options.transform.is_none();
+        let work = Arc::new(Work {
+            documents,
+            target,
+            journal: Journal::new(&repository, is_resumable.then_some(key), record, context),
+            context: context.clone(),
+            spreader,
+            expires: options.expire,
+            outcome: Mutex::new(Outcome { report, unfinished: HashSet::new(), failure: None }),
+        });
 
         let journalled = async {
             work.journal.save().await;
@@ -56,32 +78,41 @@ impl Restore {
                 never = work.journal.save_regularly() => match never {},
             }
         };
-        let mut loaded = match work.context.interruptible(journalled).await {
-            Ok(loaded) => loaded,
+        let report = match context.interruptible(journalled).await {
+            Ok(loaded) => work.sum_up(loaded),
             Err(error) => return Err(work.stop(error).await),
         };
-        work.journal.remove().await;
-
-        let mut total = Loaded::default();
-        for collection in &mut report.collections {
-            let loaded = loaded.remove(&collection.namespace).unwrap_or_default();
-            (collection.documents, collection.bytes) = (loaded.documents, loaded.bytes);
-            total.add(loaded);
+        // Once a problem is put right, `--resume` can do the rest.
+        if report.problems.is_empty() {
+            work.journal.remove().await
+        } else {
+            work.journal.save().await
         }
-        let Loaded { documents, bytes, already_present, clashes, clash_examples } = total;
-        Ok(RestoreReport {
-            dry_run: false,
-            documents,
-            bytes,
-            already_present,
-            clashes,
-            clash_examples,
-            ..report
-        })
+        Ok(report)
     }
 }
 
 impl Work {
+    fn outcome(&self) -> MutexGuard<'_, Outcome> {
+        self.outcome.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Notes a failure that concerns one collection, and passes on one that would fail all others too.
+    fn tolerate<T>(&self, result: Result<T>) -> Result<Option<T>> {
+        let error = match result {
+            Err(error) if !matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Interrupted) => error,
+            other => return other.map(Some),
+        };
+        let mut outcome = self.outcome();
+        if is_about_content(&error) || outcome.failure.is_some() {
+            let hint = error.hint().map(|hint| format!("; {hint}")).unwrap_or_default();
+            outcome.report.problems.push(format!("{error}{hint}"));
+        } else {
+            outcome.failure = Some(error);
+        }
+        Ok(None)
+    }
+
     async fn write(
         self: &Arc<Self>,
         steps: &[Arc<Step>],
@@ -89,31 +120,54 @@ impl Work {
     ) -> Result<HashMap<Namespace, Loaded>> {
         self.drop_replaced(steps).await?;
 
-        let is_whole = self.query.is_none() && self.transform.is_none();
-        self.context.phase("restoring", if is_whole { steps.iter().map(|step| step.bytes).sum() } else { 0 });
+        let total = steps.iter().map(|step| step.bytes).sum();
+        self.context.phase("restoring", if self.documents.transform.is_none() { total } else { 0 });
         let (created, to_load) = unbounded();
-        let mut builds = JoinSet::new();
+        let (mut builds, turns) = (JoinSet::new(), Arc::new(Semaphore::new(BUILDS_AT_ONCE)));
         let ((), loaded) =
-            try_join(self.create_all(steps, created), self.load_all(to_load, &mut builds)).await?;
+            try_join(self.create_all(steps, created), self.load_all(to_load, &mut builds, &turns)).await?;
 
-        if steps.iter().any(|step| !step.later_indexes().is_empty()) {
+        if steps.iter().any(|step| !step.later_indexes().is_empty() || !step.expiry.is_empty()) {
             self.context.phase("building indexes", 0);
         }
-        // An index that cannot be built holds up neither the others nor the users.
-        let mut failures = Vec::new();
         while let Some(built) = builds.join_next().await {
-            failures.extend(built?);
+            built??;
         }
-        self.check_not_replaced(steps).await?;
+        let unfinished = self.outcome().unfinished.clone();
+        let whole: Vec<_> =
+            steps.iter().filter(|step| !unfinished.contains(step.namespace())).cloned().collect();
+        self.check_not_replaced(&whole).await?;
+        let expiring: Vec<_> = whole
+            .iter()
+            .filter(|step| !step.expiry.is_empty())
+            .map(|step| self.start_expiry(step, &turns))
+            .collect();
+        stream::iter(expiring).buffer_unordered(BUILDS_AT_ONCE).try_collect::<()>().await?;
         if !accounts.is_empty() {
-            self.target
-                .restore_accounts(accounts)
-                .await
-                .map_err(|error| error.context("cannot restore the users"))?;
+            let restored = self.target.restore_accounts(accounts).await;
+            let problems =
+                self.tolerate(restored.map_err(|error| error.context("cannot restore the users")))?;
+            self.outcome().report.problems.extend(problems.unwrap_or_default());
         }
-        let Some(failure) = failures.pop() else { return Ok(loaded) };
-        failures.iter().for_each(|other| self.context.warn(other));
-        Err(failure.context("every document is restored, but not every index"))
+        let mut outcome = self.outcome();
+        let Some(failure) = outcome.failure.take() else { return Ok(loaded) };
+        let problems =
+            outcome.report.problems.iter().chain(loaded.values().flat_map(|loaded| &loaded.problems));
+        problems.for_each(|problem| self.context.warn(problem));
+        Err(failure)
+    }
+
+    fn sum_up(&self, mut loaded: HashMap<Namespace, Loaded>) -> RestoreReport {
+        let (mut report, mut total) = (self.outcome().report.clone(), Loaded::default());
+        for collection in &mut report.collections {
+            let loaded = loaded.remove(&collection.namespace).unwrap_or_default();
+            (collection.documents, collection.bytes) = (loaded.documents, loaded.bytes);
+            total.add(loaded);
+        }
+        let Loaded { documents, bytes, already_present, clashes, problems } = total;
+        report.problems.extend(problems);
+        (report.clashes, report.clash_examples) = (clashes.count, clashes.examples);
+        RestoreReport { dry_run: false, documents, bytes, already_present, ..report }
     }
 
     async fn stop(&self, error: Error) -> Error {
@@ -132,9 +186,16 @@ impl Work {
             steps.iter().filter(|step| matches!(step.start, Start::Replace(_))).map(|step| step.namespace());
         // Older servers can refuse `system.js`, and then nothing else should be gone.
         let (scripts, others): (Vec<_>, Vec<_>) = replaced.partition(|name| name.collection() == "system.js");
-        for names in [scripts, others] {
-            let drops: Vec<_> = names.into_iter().map(|name| self.target.drop_collection(name)).collect();
-            stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
+        for name in scripts {
+            self.target.drop_collection(name).await?;
+        }
+        let drops: Vec<_> = others.into_iter().map(|name| self.drop_one(name)).collect();
+        stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect().await
+    }
+
+    async fn drop_one(&self, name: &Namespace) -> Result<()> {
+        if self.tolerate(self.target.drop_collection(name).await)?.is_none() {
+            self.outcome().unfinished.insert(name.clone());
         }
         Ok(())
     }
@@ -147,13 +208,15 @@ impl Work {
     ) -> Result<()> {
         let work = Arc::clone(self);
         let spawn = move |step| AbortOnDropHandle::new(tokio::spawn(Arc::clone(&work).create(step)));
-        let mut creations =
-            stream::iter(steps.to_vec()).map(spawn).buffer_unordered(COLLECTIONS_AT_ONCE).boxed();
+        let undropped = self.outcome().unfinished.clone();
+        let due: Vec<_> =
+            steps.iter().filter(|step| !undropped.contains(step.namespace())).cloned().collect();
+        let mut creations = stream::iter(due).map(spawn).buffer_unordered(COLLECTIONS_AT_ONCE).boxed();
         let (made, groups) = unbounded();
         let make = async move {
             while let Some(step) = creations.next().await {
                 // The receiver is gone only after an error, which ends the restore.
-                let _ = made.unbounded_send(step??);
+                let _ = step??.map(|step| made.unbounded_send(step));
             }
             Ok(())
         };
@@ -176,76 +239,117 @@ impl Work {
         try_join(make, record).await.map(drop)
     }
 
-    async fn create(self: Arc<Self>, step: Arc<Step>) -> Result<Arc<Step>> {
-        match step.start {
-            Start::InUse | Start::Resume(_) => return Ok(step),
-            Start::Empty => self.target.create_indexes(step.namespace(), &step.first_indexes()).await?,
-            Start::Absent | Start::Replace(_) => {
-                let kept = self.target.create(&step.definition, &step.first_indexes()).await?;
-                if let Some(index) = kept {
-                    let name = step.namespace().logical();
-                    self.context.warn(format!("the server gave {name} the index {index}, which the backup lacks and this user may not drop"));
-                }
+    /// `None` if it could not be made.
+    async fn create(self: Arc<Self>, step: Arc<Step>) -> Result<Option<Arc<Step>>> {
+        let name = step.namespace();
+        if self.tolerate(self.define(&step).await)?.is_none() {
+            self.outcome().unfinished.insert(name.clone());
+            return Ok(None);
+        }
+        if let (Some(spreader), Some(sharding), None) = (&self.spreader, &step.sharding, step.resumed()) {
+            // Unsharded documents are better than none.
+            let omitted = self.tolerate(spreader.spread(name, &step.spec, sharding, &self.context).await)?;
+            self.outcome().report.omissions.extend(omitted.flatten());
+        }
+        Ok(Some(step))
+    }
+
+    async fn define(&self, step: &Step) -> Result<()> {
+        let name = step.namespace();
+        if step.is_created() {
+            if let Some(index) = self.target.create(&step.definition, &step.first_indexes()).await? {
+                let words = format!(
+                    "the server gave {} the index {index}, which the backup lacks and this user may not drop",
+                    name.logical()
+                );
+                self.context.warn(&words);
+                self.outcome().report.warnings.push(words);
             }
+        } else if matches!(step.start, Start::Empty) {
+            // The target's own indexes can be in the way, which need not keep the documents out.
+            self.build(name, step.first_indexes(), &Semaphore::new(1)).await?;
         }
-        if let (Some(spreader), Some(sharding)) = (&self.spreader, &step.sharding) {
-            spreader.spread(step.namespace(), &step.spec, sharding, &self.context).await?;
+        match step.cap.filter(|_| step.final_cap.is_some()) {
+            Some(cap) => self.target.set_cap(name, cap.bytes, cap.documents).await,
+            None => Ok(()),
         }
-        Ok(step)
     }
 
     async fn load_all(
         self: &Arc<Self>,
         steps: UnboundedReceiver<Arc<Step>>,
-        builds: &mut JoinSet<Vec<Error>>,
+        builds: &mut JoinSet<Result<()>>,
+        turns: &Arc<Semaphore>,
     ) -> Result<HashMap<Namespace, Loaded>> {
         let work = Arc::clone(self);
         let spawn = move |step: Arc<Step>| {
             let task = AbortOnDropHandle::new(tokio::spawn(load(Arc::clone(&work), Arc::clone(&step))));
             async move { (step, task.await) }
         };
-        let mut loads = steps.map(spawn).buffer_unordered(COLLECTIONS_AT_ONCE).boxed();
-        let (turns, mut all) = (Arc::new(Semaphore::new(BUILDS_AT_ONCE)), HashMap::new());
+        let (mut loads, mut all) =
+            (steps.map(spawn).buffer_unordered(COLLECTIONS_AT_ONCE).boxed(), HashMap::new());
         while let Some((step, loaded)) = loads.next().await {
             let name = step.namespace().logical();
-            let loaded = loaded?.map_err(|error| error.context(format!("cannot restore {name}")))?;
+            let Some(loaded) =
+                self.tolerate(loaded?.map_err(|error| error.context(format!("cannot restore {name}"))))?
+            else {
+                self.outcome().unfinished.insert(step.namespace().clone());
+                continue;
+            };
             all.insert(name, loaded);
-            builds.spawn(Arc::clone(self).finish(step, Arc::clone(&turns)));
+            builds.spawn(Arc::clone(self).finish(step, Arc::clone(turns)));
         }
         Ok(all)
     }
 
-    /// Builds the remaining indexes and turns on expiry. Returns what failed.
-    async fn finish(self: Arc<Self>, step: Arc<Step>, turns: Arc<Semaphore>) -> Vec<Error> {
-        if !step.is_defined_here() || step.resumed().is_some_and(|(stage, _)| stage == Stage::Finished) {
-            return Vec::new();
+    /// Builds the remaining indexes, and lowers a cap that was raised.
+    async fn finish(self: Arc<Self>, step: Arc<Step>, turns: Arc<Semaphore>) -> Result<()> {
+        if !step.is_defined_here() {
+            return Ok(());
         }
         let mut builds = Vec::new();
         for indexes in step.later_indexes() {
             builds.push(self.build(step.namespace(), indexes, &turns));
         }
-        let mut failures: Vec<Error> = join_all(builds).await.into_iter().flatten().collect();
-        if let Some(seconds) = step.definition.expiry {
-            failures.extend(self.target.set_expiry(step.namespace(), seconds).await.err());
+        join_all(builds).await.into_iter().collect::<Result<()>>()?;
+        if let Some(cap) = step.final_cap {
+            self.tolerate(self.target.set_cap(step.namespace(), cap.bytes, cap.documents).await)?;
         }
-        if failures.is_empty() {
-            self.journal.update(step.namespace(), |entry| entry.stage = Stage::Finished);
-        }
-        failures
+        Ok(())
     }
 
-    async fn build(&self, namespace: &Namespace, indexes: Vec<&Index>, turns: &Semaphore) -> Vec<Error> {
+    /// Documents can have come due since the plan was made, so the clock is read again.
+    async fn start_expiry(&self, step: &Step, turns: &Semaphore) -> Result<()> {
+        let (name, now) = (step.namespace(), self.target.clock().await?);
+        let mut indexes = Vec::new();
+        for expiry in &step.expiry {
+            let is_held = expiry.is_due(now) && !self.expires;
+            if is_held {
+                let report = &mut self.outcome().report;
+                let on = expiry.describe(name);
+                report.warnings.retain(|warning| !warning.starts_with(&format!("{on} deletes")));
+                report.note_held(expiry, name, false, self.target.connection().version())?;
+            }
+            match &expiry.index {
+                Some(index) => indexes.push(if is_held { index.without_expiry()? } else { index.clone() }),
+                None if is_held => {}
+                None => drop(self.tolerate(self.target.set_expiry(name, expiry.seconds).await)?),
+            }
+        }
+        self.build(name, indexes.iter().collect(), turns).await
+    }
+
+    async fn build(&self, namespace: &Namespace, indexes: Vec<&Index>, turns: &Semaphore) -> Result<()> {
         let _turn = turns.acquire().await;
         match self.target.create_indexes(namespace, &indexes).await {
             // One index fails the whole command, so the others get a build of their own.
             Err(error) if indexes.len() > 1 && error.kind() == ErrorKind::Failed => {
-                let mut failures = Vec::new();
                 for index in indexes {
-                    failures.extend(self.target.create_indexes(namespace, &[index]).await.err());
+                    self.tolerate(self.target.create_indexes(namespace, &[index]).await)?;
                 }
-                failures
+                Ok(())
             }
-            outcome => outcome.err().into_iter().collect(),
+            outcome => self.tolerate(outcome).map(drop),
         }
     }
 

@@ -1,13 +1,15 @@
 //! What a restore does for one collection or view.
 
-use bson::RawDocumentBuf;
-use serde_json::json;
-use tidemark_cluster::target::{Definition, Index};
-use tidemark_cluster::{Rights, Version};
-use tidemark_model::{CollectionSpec, Error, Namespace, Result, Sharding};
+use std::sync::Arc;
 
-use super::journal::{Entry, Position, Stage};
+use tidemark_cluster::Rights;
+use tidemark_cluster::target::{Definition, Index};
+use tidemark_model::{Batch, CollectionSpec, Namespace, Result, Sharding};
+
+use super::expiry::Expiry;
+use super::journal::Entry;
 use super::tuning::{BUILDS_AT_ONCE, INDEXES_FIRST_DOCUMENTS_MAX, SEPARATE_BUILDS_DOCUMENTS_MIN};
+use super::undelete::LastWrites;
 
 /// What the target has under the name, and so where the work begins.
 #[derive(Clone, Debug)]
@@ -19,8 +21,18 @@ pub(super) enum Start {
     Empty,
     /// It is in use, and gets nothing but the documents that it lacks.
     InUse,
-    /// An earlier run made it.
-    Resume(Entry),
+    /// An earlier run made it. If it could not be checked, that run's documents are sent again.
+    Resume {
+        entry: Entry,
+        is_checked: bool,
+    },
+}
+
+/// The limits of a capped collection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Cap {
+    pub bytes: u64,
+    pub documents: Option<u64>,
 }
 
 pub(super) struct Step {
@@ -29,17 +41,35 @@ pub(super) struct Step {
     pub source: Namespace,
     /// Under the target's name.
     pub spec: CollectionSpec,
+    /// What is made before or right after the load.
     pub definition: Definition,
     /// Only if the target is sharded too.
     pub sharding: Option<Sharding>,
     pub documents: u64,
     pub bytes: u64,
+    /// Whether the plan has read its documents, and so counted them.
+    pub was_read: bool,
+    /// What the target had under the name when the plan was made.
+    pub found: Option<CollectionSpec>,
     pub start: Start,
     pub bypass_validation: bool,
-    /// Whether two of its documents can have one `_id`.
+    /// Whether the user may run `collMod` on it.
+    pub may_modify: bool,
+    /// Whether two of its documents can rightly have one `_id`.
     pub may_repeat_ids: bool,
-    /// Whether a duplicate is expected and left out, rather than a failure.
+    /// Whether a duplicate is expected and left out, rather than a problem.
     pub merges: bool,
+    pub is_undelete: bool,
+    /// Whether each `_id` is looked for first, since it could be on another shard.
+    pub looks_first: bool,
+    pub last_writes: Option<Arc<LastWrites>>,
+    /// Turned on once all else is done, unless it is due by then.
+    pub expiry: Vec<Expiry>,
+    pub target_expiry: Vec<Expiry>,
+    /// The cap during the load.
+    pub cap: Option<Cap>,
+    /// The cap afterwards, if that is lower.
+    pub final_cap: Option<Cap>,
 }
 
 impl Step {
@@ -48,9 +78,9 @@ impl Step {
     }
 
     /// How far an earlier run got.
-    pub fn resumed(&self) -> Option<(Stage, Position)> {
+    pub fn resumed(&self) -> Option<&Entry> {
         match &self.start {
-            Start::Resume(entry) => Some((entry.stage, entry.position)),
+            Start::Resume { entry, .. } => Some(entry),
             _ => None,
         }
     }
@@ -60,12 +90,33 @@ impl Step {
         !matches!(self.start, Start::InUse)
     }
 
+    pub fn is_created(&self) -> bool {
+        matches!(self.start, Start::Absent | Start::Replace(_))
+    }
+
+    /// Whether it has nothing that a server could refuse.
+    pub fn is_bare(&self) -> bool {
+        self.definition.is_plain() && self.definition.indexes.is_empty() && self.definition.expiry.is_none()
+    }
+
+    /// False for the state of Queryable Encryption, which no query or transform may touch.
+    pub fn holds_user_documents(&self) -> bool {
+        self.source.encrypted_owner().is_none()
+    }
+
+    pub fn observe(&self, batch: &Batch) -> Result<()> {
+        self.expiry.iter().chain(&self.target_expiry).try_for_each(|expiry| expiry.observe(batch))
+    }
+
+    /// Unless it exists first, `shardCollection` makes an index of its own, under another name.
+    pub fn is_shard_index(&self, index: &Index) -> bool {
+        self.sharding.as_ref().is_some_and(|sharding| index.supports(&sharding.key))
+    }
+
     fn is_built_first(&self, index: &Index) -> bool {
         let is_cheaper_first = self.documents <= INDEXES_FIRST_DOCUMENTS_MAX && !index.refuses_duplicates();
-        // Otherwise `shardCollection` would make an index of its own, under another name.
-        let is_shard_index = self.sharding.as_ref().is_some_and(|sharding| index.supports(&sharding.key));
         // A merge that is run again finds the collection in use, and would never add the index.
-        self.merges || is_shard_index || (is_cheaper_first && index.expiry().is_none())
+        self.merges || self.is_shard_index(index) || is_cheaper_first
     }
 
     /// The indexes to create while the collection is empty.
@@ -82,57 +133,18 @@ impl Step {
         later.chunks(later.len().div_ceil(builds).max(1)).map(<[_]>::to_vec).collect()
     }
 
-    pub fn has_expiry(&self) -> bool {
-        self.definition.expiry.is_some()
-            || self.definition.indexes.iter().any(|index| index.expiry().is_some())
-    }
-
-    /// Takes every expiry out of the definition, and returns the mongosh commands that put it back.
-    pub fn remove_expiry(&mut self, server: Version) -> Result<Vec<String>> {
-        let name = self.spec.namespace.logical();
-        let collection = name.collection();
-        let mut commands = Vec::new();
-        if let Some(seconds) = self.definition.expiry.take() {
-            commands.push(json!({ "collMod": collection, "expireAfterSeconds": seconds }));
-        }
-        for index in &mut self.definition.indexes {
-            let Some(seconds) = index.expiry() else { continue };
-            if server >= Version::new(5, 1, 0) {
-                commands.push(json!({ "collMod": collection, "index": { "name": index.name, "expireAfterSeconds": seconds } }));
-            } else {
-                commands.push(json!({ "dropIndexes": collection, "index": index.name }));
-                commands.push(json!({ "createIndexes": collection, "indexes": [to_json(&index.spec)?] }));
-            }
-            *index = index.without_expiry()?;
-        }
-        let database = json!(name.database());
-        let to_shell = |command: &serde_json::Value| match command.get("createIndexes") {
-            Some(_) => format!("db.getSiblingDB({database}).runCommand(EJSON.deserialize({command}))"),
-            None => format!("db.getSiblingDB({database}).runCommand({command})"),
-        };
-        Ok(commands.iter().map(to_shell).collect())
-    }
-
     pub fn require_rights(&self, rights: &Rights) -> Result<()> {
         let (is_view, is_defined_here) = (self.spec.is_view(), self.is_defined_here());
-        let is_created = matches!(self.start, Start::Absent | Start::Replace(_));
         let needs = [
             ("insert", !is_view),
-            ("createCollection", is_view && is_created),
+            ("createCollection", is_view && self.is_created()),
             ("dropCollection", matches!(self.start, Start::Replace(_))),
-            ("convertToCapped", is_created && self.spec.is_capped()),
+            ("convertToCapped", self.is_created() && self.spec.is_capped()),
             ("createIndex", is_defined_here && !self.definition.indexes.is_empty()),
-            ("collMod", is_defined_here && self.definition.expiry.is_some()),
-            ("bypassDocumentValidation", self.bypass_validation),
         ];
         needs
             .iter()
             .filter(|(_, is_needed)| *is_needed)
             .try_for_each(|(action, _)| rights.require(action, self.namespace()))
     }
-}
-
-fn to_json(document: &RawDocumentBuf) -> Result<serde_json::Value> {
-    let document = bson::Document::try_from(&**document).map_err(Error::from)?;
-    Ok(bson::Bson::Document(document).into_relaxed_extjson())
 }

@@ -10,10 +10,11 @@ use tidemark_model::{
     CollectionSpec, Error, ErrorKind, Namespace, Purpose, Renames, Result, is_server_database,
 };
 
+use super::documents::Documents;
 use super::journal::{Entry, Record};
 use super::step::{Start, Step};
 use super::tuning::COLLECTIONS_AT_ONCE;
-use super::{RestoreOptions, some_of};
+use super::{RestoreOptions, resume, some_of};
 use crate::naming;
 
 /// The target's collections and views, by the names that users know.
@@ -67,6 +68,7 @@ impl Survey {
     pub async fn place(
         &self,
         target: &Target,
+        documents: &Documents,
         steps: &mut [Step],
         options: &RestoreOptions,
         earlier: Option<&Record>,
@@ -76,10 +78,11 @@ impl Survey {
             resumed.iter().map(|entry| (&entry.namespace, entry)).collect();
         let verdicts: Vec<_> = steps
             .iter()
-            .map(|step| self.judge(target, step, options, entries.get(step.namespace()).copied()))
+            .map(|step| self.judge(target, documents, step, options, entries.get(step.namespace()).copied()))
             .collect();
-        let verdicts: Vec<Verdict> =
-            stream::iter(verdicts).buffered(COLLECTIONS_AT_ONCE).try_collect().await?;
+        // Checking a resumed collection holds hashes and a reply beside the budget.
+        let at_once = if options.resume { 1 } else { COLLECTIONS_AT_ONCE };
+        let verdicts: Vec<Verdict> = stream::iter(verdicts).buffered(at_once).try_collect().await?;
 
         let mut conflicts = Vec::new();
         for (step, verdict) in steps.iter_mut().zip(verdicts) {
@@ -87,7 +90,8 @@ impl Survey {
                 Ok(start) => step.start = start,
                 Err(reason) => conflicts.push(format!("{} {reason}", step.namespace().logical())),
             }
-            if let (Start::InUse, Some(found)) = (&step.start, self.get(step.namespace())) {
+            step.found = self.get(step.namespace()).cloned();
+            if let (Start::InUse, Some(found)) = (&step.start, &step.found) {
                 step.bypass_validation = Definition::new(found)?.validates();
             }
         }
@@ -109,9 +113,28 @@ impl Survey {
         Err(Error::refused(format!("the target is not empty: {}", some_of(&conflicts))).with_hint(hint))
     }
 
+    /// Refuses if a collection that `steps` write to has come, gone, been replaced or been filled.
+    pub async fn check_unchanged(&self, target: &Target, steps: &[Step]) -> Result<()> {
+        for step in steps {
+            let found = self.get(step.namespace());
+            let was_filled = matches!(step.start, Start::Empty)
+                && !step.spec.is_view()
+                && target.holds_documents(step.namespace()).await? != Some(false);
+            if was_filled || found.map(|spec| spec.id) != step.found.as_ref().map(|spec| spec.id) {
+                let name = step.namespace().logical();
+                return Err(Error::refused(format!(
+                    "{name} has changed on the target since the plan was made"
+                ))
+                .with_hint("nothing was changed; run the restore again"));
+            }
+        }
+        Ok(())
+    }
+
     async fn judge(
         &self,
         target: &Target,
+        documents: &Documents,
         step: &Step,
         options: &RestoreOptions,
         entry: Option<&Entry>,
@@ -124,9 +147,16 @@ impl Survey {
         }
         let mut doubt = None;
         if let Some(entry) = entry {
-            doubt = doubt_about(target, step, found, entry).await?;
-            if doubt.is_none() {
-                return Ok(Ok(Start::Resume(entry.clone())));
+            doubt = Some("has been replaced since the restore stopped");
+            if found.id == Some(entry.id) {
+                match resume::is_untouched(target, documents, step, entry.position).await? {
+                    Some(false) => {
+                        doubt = Some("has had documents added, changed or deleted since the restore stopped")
+                    }
+                    checked => {
+                        return Ok(Ok(Start::Resume { entry: entry.clone(), is_checked: checked.is_some() }));
+                    }
+                }
             }
         }
         if options.drop {
@@ -134,7 +164,7 @@ impl Survey {
             return Ok(Ok(Start::Replace(documents)));
         }
         let holds_documents =
-            if found.is_view() { Some(false) } else { target.holds_more_than(&found.namespace, 0).await? };
+            if found.is_view() { Some(false) } else { target.holds_documents(&found.namespace).await? };
         let reason = match holds_documents {
             Some(true) => "holds documents".into(),
             None => "exists, and this user may not see whether it holds documents".into(),
@@ -162,23 +192,4 @@ fn check_droppable(target: &Target, steps: &[Step]) -> Result<()> {
     }
     Err(Error::refused(format!("a sharded cluster cannot drop collections in admin: {}", some_of(&stuck)))
         .with_hint("leave them out with --exclude, or drop them on the primary of the config servers first"))
-}
-
-/// Why `found` may not be what the earlier run left.
-async fn doubt_about(
-    target: &Target,
-    step: &Step,
-    found: &CollectionSpec,
-    entry: &Entry,
-) -> Result<Option<&'static str>> {
-    if found.id != Some(entry.id) {
-        return Ok(Some("has been replaced since the restore stopped"));
-    }
-    let restored = entry.position.documents;
-    // The estimate is free, but a crash can leave it wrong.
-    let has_shrunk = !step.has_expiry()
-        && !step.spec.is_capped()
-        && target.estimate(&found.namespace).await?.is_some_and(|estimate| estimate < restored)
-        && target.holds_more_than(&found.namespace, restored - 1).await? == Some(false);
-    Ok(has_shrunk.then_some("has lost documents since the restore stopped"))
 }

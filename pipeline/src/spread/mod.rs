@@ -74,18 +74,18 @@ impl Spreader {
     }
 
     /// Shards `namespace`, which exists and is empty, as `sharding` says. One that is sharded already
-    /// keeps its chunks, and gets the zones if it has the same key and no others.
+    /// keeps its chunks, and gets the zones if it has the same key and no others. Returns what the
+    /// target does not get.
     pub async fn spread(
         &self,
         namespace: &Namespace,
         spec: &CollectionSpec,
         sharding: &Sharding,
         context: &Context,
-    ) -> Result<()> {
+    ) -> Result<Option<String>> {
         let name = namespace.logical();
         if namespace.is_buckets() && self.connection.version() < Version::new(5, 1, 0) {
-            context.warn(format!("{name} is left unsharded: this server cannot shard a time series"));
-            return Ok(());
+            return Ok(Some(format!("the sharding of {name}: this server cannot shard a time series")));
         }
         let work = async {
             match self.layout(namespace).await? {
@@ -94,13 +94,17 @@ impl Spreader {
                     self.lay_out(namespace, sharding).await?;
                 }
                 Some(found) if found.key != sharding.key => {
-                    context.notice(format!("{name} is sharded by another key on the target, and keeps it"));
-                    return Ok(());
+                    return Ok(Some(format!(
+                        "the shard key of {name}: it keeps the one that it has on the target"
+                    )));
                 }
-                Some(found) if found.zones.iter().any(|zone| !sharding.zones.contains(zone)) => return Ok(()),
+                Some(found) if found.zones.iter().any(|zone| !sharding.zones.contains(zone)) => {
+                    let words = format!("the zones of {name}: it keeps those that it has on the target");
+                    return Ok(Some(words).filter(|_| !sharding.zones.is_empty()));
+                }
                 Some(_) => {}
             }
-            self.add_zones(namespace, sharding).await
+            self.add_zones(namespace, sharding).await.map(|()| None)
         };
         context.interruptible(work).await.map_err(|error| error.context(format!("cannot shard {name}")))
     }

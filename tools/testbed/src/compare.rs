@@ -122,7 +122,8 @@ async fn parts(
 ) -> BTreeMap<String, RawDocumentBuf> {
     let mut parts = BTreeMap::new();
     let mut add = |owner: &str, fields: &RawDocument| {
-        for (name, value) in fields.iter().map(Result::unwrap) {
+        // A restore leaves an index's version to the target.
+        for (name, value) in fields.iter().map(Result::unwrap).filter(|(name, _)| *name != "v") {
             let mut holder = rawdoc! {};
             holder.append(name, value);
             parts.insert(format!("{owner} {name}"), holder);

@@ -29,6 +29,7 @@ pub struct Args {
 impl Args {
     pub fn options(&self) -> Result<DrillOptions> {
         let mut options = DrillOptions::default();
+        options.deployment = self.state.deployment.clone();
         (options.backup, options.to) = (self.state.backup.clone(), self.state.to);
         options.selection = self.selection.selection()?;
         options.mongod = self.mongod.clone();
@@ -51,14 +52,20 @@ impl Args {
 fn text(report: &DrillReport) -> String {
     let restore = report.restore_seconds.map(|seconds| format!(", of which {seconds:.1} s to restore"));
     let mut text = format!(
-        "Drill     {}\nBackup    {}\nPoint     {}\nCompared  {}\nTime      {:.1} s{}\n",
+        "Drill       {}\nDeployment  {}\nBackup      {}\nPoint       {}\nCompared    {}\nTime        {:.1} s{}\n",
         if report.ok { "passed" } else { "FAILED" },
+        format::escaped(&report.deployment),
         report.backup,
         report.point.map_or("none".into(), format::point),
         format::contents(report.documents, report.collections),
         report.seconds,
         restore.unwrap_or_default(),
     );
-    text.extend(report.problems.iter().map(|problem| format!("Problem   {problem}\n")));
+    if report.accounts > 0 {
+        text +=
+            &format!("Compared    {}\n", format::counted(report.accounts, "user or role", "users and roles"));
+    }
+    text += &format::labelled("Left out    ", &report.omissions);
+    text += &format::labelled("Problem     ", &report.problems);
     text
 }

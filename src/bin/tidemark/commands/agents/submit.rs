@@ -24,7 +24,7 @@ impl Args {
         let deployment = match &self.command {
             work::Command::Restore(args) => {
                 let target = session.target().await?;
-                context.interruptible(settle_restore(&mut work, args.yes, &target, session)).await?;
+                prepare_restore(&mut work, args.yes, &target, session).await?;
                 target
             }
             _ => session.source().await?,
@@ -47,8 +47,9 @@ impl Args {
     }
 }
 
-/// Fixes the point and gets a drop confirmed. Only these need the repository.
-async fn settle_restore(
+/// Fixes the point, holds the restore to the database of the URI, and gets a drop confirmed. Only these
+/// need the repository.
+async fn prepare_restore(
     work: &mut Work,
     is_confirmed: bool,
     target: &Deployment,
@@ -56,25 +57,28 @@ async fn settle_restore(
 ) -> Result<()> {
     let must_ask =
         !is_confirmed && matches!(work, Work::Restore(options) if options.drop && !options.dry_run);
-    if !must_ask && !work.restores_latest() {
+    let must_plan = must_ask || target.database().is_some();
+    if !must_plan && !work.restores_latest() {
         return Ok(());
     }
-    let repository = repository_of(target, session).await.map_err(|error| {
-        error.context("without --backup or --to, and for --drop without --yes, this reads the repository")
+    let context = session.context();
+    let repository = context.interruptible(repository_of(target, session)).await.map_err(|error| {
+        error.context("without --backup or --to, with a database in the URI, and for --drop without --yes, this reads the repository")
     })?;
-    if let Some(registered) = target
-        .queue()
-        .repository_location()
-        .await?
-        .filter(|theirs| !is_same_place(theirs, repository.location()))
-    {
+    let registered = context.interruptible(target.queue().repository_location()).await?;
+    if let Some(registered) = registered.filter(|theirs| !is_same_place(theirs, repository.location())) {
         return Err(Agent::refusal(&registered, repository.location()));
     }
-    work.fix_point(&repository, session.context()).await?;
-    match work {
-        Work::Restore(options) if must_ask => confirm_drop(session, &repository, target, options).await,
-        _ => Ok(()),
+    let (true, Work::Restore(options)) = (must_plan, &mut *work) else {
+        return work.fix_point(&repository, context).await;
+    };
+    let plan = repository.plan_restore(target, options, context).await?;
+    options.fix_state(&plan.report().deployment, &plan.report().backup, plan.report().point);
+    if must_ask {
+        // With nothing to confirm, the job must not drop what comes into being while it waits.
+        options.drop = confirm_drop(session, plan.report()).await?;
     }
+    Ok(())
 }
 
 fn conclude(job: JobInfo, session: &Session) -> Result<Outcome> {
@@ -103,7 +107,7 @@ fn text(fields: &Map<String, Value>) -> String {
                 (_, _, Some(number)) => format!("{number:.1}"),
                 _ => item.to_string(),
             };
-            lines.push_str(&format!("{:<14} {shown}\n", name.replace('_', " ")));
+            lines += &format::labelled(&format!("{:<14} ", name.replace('_', " ")), [shown]);
         }
     }
     lines

@@ -35,7 +35,7 @@ pub struct Args {
     /// Only the documents that match: equality, $in and ranges, in Extended JSON
     #[arg(long, value_name = "JSON")]
     query: Option<String>,
-    /// Also write the users and roles
+    /// Also write the users and roles of the selected databases
     #[arg(long)]
     users: bool,
     /// Compress as `mongodump --gzip` does
@@ -61,6 +61,7 @@ impl Args {
             Form::Directory => ExportFormat::Directory,
             Form::Jsonl => ExportFormat::Jsonl,
         };
+        options.deployment = self.state.deployment.clone();
         (options.backup, options.to) = (self.state.backup.clone(), self.state.to);
         options.selection = self.selection.selection()?;
         options.renames = Renames::new(&self.rename)?;
@@ -78,7 +79,7 @@ impl Args {
             return session.print(&report, || text(&report));
         }
         session.clear_progress();
-        session.notice(text(&report));
+        text(&report).lines().for_each(|line| session.notice(line));
         Ok(Outcome::Done)
     }
 
@@ -100,11 +101,13 @@ impl Args {
 
 fn text(report: &ExportReport) -> String {
     format!(
-        "Backup    {}\nPoint     {}\nExported  {}, {}, in {:.1} s",
+        "Deployment  {}\nBackup      {}\nPoint       {}\nExported    {}, {}, in {:.1} s\n{}",
+        format::escaped(&report.deployment),
         report.backup,
         report.point.map_or("none".into(), format::point),
         format::contents(report.documents, report.collections),
         format::bytes(report.bytes),
         report.seconds,
+        format::labelled("Left out    ", &report.omissions),
     )
 }

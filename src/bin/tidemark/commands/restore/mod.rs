@@ -3,7 +3,7 @@
 mod text;
 
 use text::text;
-use tidemark::{Deployment, Error, ErrorKind, Moment, Renames, Repository, RestoreOptions, Result};
+use tidemark::{Error, Moment, Renames, RestoreOptions, RestoreReport, Result};
 
 use crate::flags::{self, SelectionFlags, StateFlags};
 use crate::session::{Outcome, Session};
@@ -31,12 +31,18 @@ pub struct Args {
     /// Do not ask before dropping
     #[arg(long, short)]
     pub yes: bool,
-    /// Also restore users and roles
+    /// Also restore the users and roles of the selected databases
     #[arg(long)]
     users: bool,
     /// Leave out expiry (TTL), and print the commands that add it
     #[arg(long)]
     no_expiry: bool,
+    /// Turn expiry on even where it deletes restored documents
+    #[arg(long)]
+    expire: bool,
+    /// Load the documents without the options and indexes that the target refuses, and list those
+    #[arg(long)]
+    skip_refused: bool,
     /// Only the documents that match: equality, $in and ranges on plain fields
     #[arg(long, value_name = "JSON")]
     query: Option<String>,
@@ -60,12 +66,15 @@ pub struct Args {
 impl Args {
     pub fn options(&self) -> Result<RestoreOptions> {
         let mut options = RestoreOptions::default();
+        options.deployment = self.state.deployment.clone();
         (options.backup, options.to) = (self.state.backup.clone(), self.state.to);
         options.selection = self.selection.selection()?;
         options.renames = Renames::new(&self.rename)?;
         options.drop = self.drop;
         options.users = self.users;
         options.no_expiry = self.no_expiry;
+        options.expire = self.expire;
+        options.skip_refused = self.skip_refused;
         options.query = self.query.clone();
         options.only_missing = self.only_missing;
         options.deleted_between = self.deleted_between.first_chunk().map(|&[from, to]| (from, to));
@@ -77,44 +86,32 @@ impl Args {
     }
 
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let mut options = self.options()?;
+        let (options, context) = (self.options()?, session.context());
         let target = session.target().await?;
         let repository = session.repository().await?;
-        if options.drop && !options.dry_run && !self.yes {
-            confirm_drop(session, &repository, &target, &mut options).await?;
-        }
-        let report = repository.restore(&target, &options, session.context()).await?;
+        let report = if options.drop && !options.dry_run && !self.yes {
+            let plan = repository.plan_restore(&target, &options, context).await?;
+            confirm_drop(session, plan.report()).await?;
+            plan.run(context).await?
+        } else {
+            repository.restore(&target, &options, context).await?
+        };
         session.print(&report, || text(&report))?;
-        Ok(if report.clashes > 0 { Outcome::Problems } else { Outcome::Done })
+        Ok(if report.is_complete() { Outcome::Done } else { Outcome::Problems })
     }
 }
 
-/// Shows what a drop would remove and asks. Then narrows `options` to the plan that was shown.
-pub async fn confirm_drop(
-    session: &Session,
-    repository: &Repository,
-    target: &Deployment,
-    options: &mut RestoreOptions,
-) -> Result<()> {
-    let mut trial = options.clone();
-    trial.dry_run = true;
-    let plan = repository.restore(target, &trial, session.context()).await?;
-    if options.backup.is_none() && !options.resume {
-        // By the time of the answer, `latest` may be a later point.
-        match plan.point {
-            Some(point) => options.to = Some(Moment::At(point)),
-            None => (options.backup, options.to) = (Some(plan.backup.clone()), None),
-        }
-    }
+/// Shows what `plan` would replace, and with what, and asks. Returns whether there is anything.
+pub async fn confirm_drop(session: &Session, plan: &RestoreReport) -> Result<bool> {
     if plan.dropped.is_empty() && plan.accounts.replaced.is_empty() {
-        options.drop = false;
-        return Ok(());
+        return Ok(false);
     }
-    let losses = text::losses(&plan);
-    match session.confirm(&format!("{losses}\nGo on?")).await? {
-        Some(true) => Ok(()),
-        Some(false) => Err(Error::new(ErrorKind::Refused, "the drop was declined, and nothing was changed")),
-        None => Err(Error::new(ErrorKind::Refused, format!("there is no terminal to confirm on. {losses}"))
+    let plan = text(plan);
+    match session.confirm(&format!("{plan}\nGo on?")).await? {
+        Some(true) => Ok(true),
+        Some(false) => Err(Error::refused("the drop was declined, and nothing was changed")),
+        None => Err(Error::refused("there is no terminal to confirm this on:")
+            .with_lines(plan.lines())
             .with_hint("add --yes to go on")),
     }
 }

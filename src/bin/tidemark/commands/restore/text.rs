@@ -10,8 +10,9 @@ const LINES_MAX: usize = 20;
 pub fn text(report: &RestoreReport) -> String {
     let point = report.point.map_or("none: the copy is not of one moment".into(), format::point);
     let mut text = format!(
-        "Target       {}\nPoint        {point}\nBackup       {}\n{}{}, {}\n",
-        report.target,
+        "Target       {}\nDeployment   {}\nPoint        {point}\nBackup       {}\n{}{}, {}\n",
+        format::escaped(&report.target),
+        format::escaped(&report.deployment),
         report.backup,
         if report.dry_run { "Would load   about " } else { "Restored     " },
         format::contents(report.documents, report.collections.len() as u64),
@@ -46,21 +47,19 @@ pub fn text(report: &RestoreReport) -> String {
         );
         text += &lines("", report.clash_examples.iter().cloned());
     }
-    text += &lines("Added", report.accounts.added.iter().cloned());
-    text += &lines("Replaced", report.accounts.replaced.iter().cloned());
+    let (add, update) = if report.dry_run { ("Would add", "Would update") } else { ("Added", "Updated") };
+    text += &lines(add, report.accounts.added.iter().cloned());
+    text += &lines(update, report.accounts.replaced.iter().cloned());
     text += &lines("Left alone", report.accounts.kept.iter().cloned());
-    text.extend(report.omissions.iter().map(|omission| format!("Not restored {omission}\n")));
+    let others = report.accounts.target_only.iter();
+    text += &lines("Left alone", others.map(|user| format!("{user}, which only the target has")));
+    text += &format::labelled("Not restored ", &report.omissions);
+    text += &format::labelled("Problem      ", &report.problems);
     if !report.expiry_commands.is_empty() {
-        text += &format!("\nTo turn expiry on, run in mongosh:\n{}\n", report.expiry_commands.join("\n"));
+        text += "\nTo turn expiry on, run in mongosh:\n";
+        text += &format::labelled("", &report.expiry_commands);
     }
     text
-}
-
-/// What `--drop` removes.
-pub fn losses(plan: &RestoreReport) -> String {
-    let losses = lines("Drop", plan.dropped.iter().map(dropped))
-        + &lines("Replace", plan.accounts.replaced.iter().cloned());
-    format!("On {}, this will:\n{}", plan.target, losses.trim_end())
 }
 
 fn dropped(collection: &DroppedCollection) -> String {
@@ -71,7 +70,7 @@ fn dropped(collection: &DroppedCollection) -> String {
 }
 
 fn lines(label: &str, mut items: impl Iterator<Item = String>) -> String {
-    let mut text: String = items.by_ref().take(LINES_MAX).map(|item| format!("{label:13}{item}\n")).collect();
+    let mut text = format::labelled(&format!("{label:13}"), items.by_ref().take(LINES_MAX));
     match items.count() {
         0 => {}
         more => text += &format!("{label:13}and {more} more\n"),
