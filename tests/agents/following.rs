@@ -11,8 +11,10 @@ async fn capture_has_no_gap_across_the_deaths_of_agents() {
     let mut fleet = Fleet::start(&source, 2, &SHORT_LEASE).await;
     fleet.cli.json(&["schedule", "follow", "on", "--interval", "500ms"]).await;
     let first = fleet.holder("shard0", "follow", None).await;
-    // Beside the capture.
-    fleet.cli.json(&["submit", "backup", "--wait"]).await;
+    // Beside the capture, and of less than that.
+    let backup =
+        fleet.cli.json(&["submit", "--wait", "backup", "--exclude", "logs", "--deployment", "prod"]).await;
+    assert_eq!(backup["deployment"], fleet.cli.json(&["deployment", "list"]).await["deployments"][0]["name"]);
 
     let writes = traffic::start(&source, &[traffic::Kind::Edits]);
     writes.advance(20).await;
@@ -30,7 +32,10 @@ async fn capture_has_no_gap_across_the_deaths_of_agents() {
     assert_eq!(items(&fleet.cli.json(&["list"]).await["ranges"]).len(), 1);
     fleet.cli.json(&["restore", "--uri", target.uri(), "--to", &format_point(unattended)]).await;
     assert_same_at(&source, &target, unattended).await;
-    assert_eq!(fleet.cli.json(&["status", "--max-oplog-lag", "5m"]).await["follow"], true);
+    assert_eq!(
+        fleet.cli.json(&["status", "--exclude", "logs", "--max-oplog-lag", "5m"]).await["follow"],
+        true
+    );
 
     fleet.cli.json(&["schedule", "follow", "off"]).await;
     fleet.wait_for_free_locks().await;

@@ -34,10 +34,10 @@ async fn a_rename_into_the_selection_ends_the_range(source: &Deployment, cli: &C
     let (good, kept) = (source.now().await, held(source, "app.kept").await);
     source.admin(doc! { "renameCollection": "app.secret", "to": "app.public" }).await;
     let bad = source.now().await;
-    cli.json(&[&["follow", "--once"], &saving[..]].concat()).await;
+    cli.fails(1, &[&["follow", "--once"], &saving[..]].concat()).await;
 
     assert_eq!(saved(cli, "app.kept", good).await, kept);
-    assert!(!cli.text(&["log"]).await.contains("app.secret"));
+    assert!(!cli.text(&["log", "--until", &format_point(good)]).await.contains("app.secret"));
     let stderr = assert_refused(source, cli, bad).await;
     assert!(stderr.contains("renamed to app.public"), "{stderr}");
 }
@@ -55,14 +55,18 @@ async fn a_gap_is_never_bridged(source: &Deployment, cli: &Cli) {
     .await;
     source.run("noise", doc! { "dropDatabase": 1 }).await;
     let stranded = write(source, 3).await;
-    let stderr = cli.run(&["follow", "--uri", source.uri(), "--once"]).await.stderr;
+    let stderr = cli.fails(1, &["follow", "--uri", source.uri(), "--once"]).await;
     assert!(stderr.contains("gap"), "{stderr}");
     for point in [lost, stranded] {
         assert_refused(source, cli, point).await;
     }
-    let latest =
-        cli.json(&["restore", "--uri", source.uri(), "--include", "shop", "--rename", "shop.*=old.*"]).await;
-    assert!((before..lost).contains(&parse_point(&latest["point"])));
+    assert!(cli.text(&["verify"]).await.contains("Gap"));
+    cli.fails(4, &["log"]).await;
+    let restore = ["restore", "--uri", source.uri(), "--include", "shop", "--rename", "shop.*=old.*"];
+    let refusal = cli.fails(4, &restore).await;
+    let offered = refusal.split("add --to ").nth(1).unwrap().trim();
+    let last = cli.json(&[&restore[..], &["--to", offered]].concat()).await;
+    assert!((before..lost).contains(&parse_point(&last["point"])));
     assert_eq!(held(source, "old.orders").await, [rawdoc! { "_id": 1 }]);
 
     cli.json(&["backup", "--uri", source.uri()]).await;

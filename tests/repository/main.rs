@@ -3,7 +3,10 @@
 //! The cases that need no server are in the storage crate's tests.
 
 mod damage;
+mod deployments;
 mod encryption;
+mod last_good;
+mod latest;
 mod retention;
 
 use std::path::{Path, PathBuf};
@@ -40,4 +43,17 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 
 fn ids(verdicts: &Value) -> Vec<&str> {
     verdicts.as_array().unwrap().iter().map(|verdict| verdict["id"].as_str().unwrap()).collect()
+}
+
+/// Restores into the emptied `target`, and counts what [`hire`] wrote.
+async fn restored(cli: &Cli, target: &Deployment, flags: &[&str]) -> usize {
+    target.wipe().await;
+    cli.json(&[&["restore", "--uri", target.uri()], flags].concat()).await;
+    tidemark_testbed::documents(target, "payroll.salaries", None).await.len()
+}
+
+/// Oldest first.
+fn segments(cli: &Cli) -> Vec<PathBuf> {
+    let is_segment = |path: &PathBuf| !path.file_name().unwrap().to_str().unwrap().starts_with("start-");
+    files(&cli.repo().join("oplog")).into_iter().filter(is_segment).collect()
 }

@@ -54,7 +54,7 @@ async fn what_a_prune_keeps_restores_though_it_ran_beside_follow() {
     cli.text(&["restore", "--uri", target.uri(), "--drop", "--yes"]).await;
     assert_same(&source, &target).await;
 
-    assert!(cli.text(&["delete", &third]).await.contains("No longer restorable"));
+    assert!(cli.text(&["delete", &third, "--yes"]).await.contains("No longer restorable"));
     assert!(cli.fails(1, &["delete", "20200101-000000-0000000000"]).await.contains("no backup"));
     assert!(cli.fails(2, &["prune", "--keep-within", "7"]).await.contains("unit"));
 }

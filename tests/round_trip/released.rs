@@ -43,6 +43,8 @@ async fn assert_restores(folder: &Path) {
             std::fs::copy(file, copy).unwrap();
         }
         assert_eq!(cli.json(&["verify"]).await["ok"], true);
+        let first = &cli.json(&["list"]).await["backups"][0];
+        assert_eq!(first["deployment"], first["source"]);
 
         target.wipe().await;
         cli.text(&["restore", "--uri", target.uri(), "--backup", &cli.backups().await[0]]).await;

@@ -86,3 +86,30 @@ impl Cipher for Spill {
         self.0.open(serial, block)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tidemark_model::Point;
+
+    use super::*;
+
+    fn stretch(entries: &[(u32, i64)]) -> Batch {
+        let mut stored = Vec::new();
+        for &(second, hash) in entries {
+            let point = Point::new(second, 1);
+            EntryDigest { point, hash }
+                .store(bson::rawdoc! { "ts": bson::Timestamp::from(point) }.as_bytes(), &mut stored);
+        }
+        Batch::from_stream(stored).unwrap()
+    }
+
+    #[test]
+    fn stretches_that_overlap_must_be_of_one_history() {
+        let mut digests = Digests::default();
+        digests.check(&stretch(&[(1, 10), (2, 20), (4, 40)])).unwrap();
+        digests.check(&stretch(&[(2, 20), (3, 30), (4, 40), (5, 50)])).unwrap();
+        assert!(
+            digests.check(&stretch(&[(5, 51), (6, 60)])).unwrap_err().to_string().contains("two histories")
+        );
+    }
+}

@@ -28,7 +28,7 @@ async fn a_mirror_gets_only_what_it_lacks_and_brings_nothing_back() {
     for after in [20, 30] {
         follow(&repository, after, after + 10).await;
     }
-    assert_eq!(copy(&repository, &mirror).await.unwrap().objects, 5);
+    assert_eq!(copy(&repository, &mirror).await.unwrap().objects, 6);
     prune(&repository, |options| options.keep_last = Some(1)).await;
     let (stale, pruned) = (open(&mirror, Some("secret")).await, keys(&store, "").await);
     assert_eq!(copy(&stale, &store).await.unwrap().objects, 0);
@@ -37,7 +37,10 @@ async fn a_mirror_gets_only_what_it_lacks_and_brings_nothing_back() {
     assert_eq!(copy(&repository, &mirror).await.unwrap().deleted, [first]);
     assert_eq!(ranges(&stale).await, [(20, 40)]);
     prune(&stale, |_| ()).await;
-    assert_eq!(keys(&mirror, "").await, pruned);
+    // Each side has the result of its own reading back.
+    let without_checks =
+        |keys: Vec<String>| keys.into_iter().filter(|key| !key.contains("/checks/")).collect::<Vec<_>>();
+    assert_eq!(without_checks(keys(&mirror, "").await), without_checks(pruned));
 }
 
 #[tokio::test]
@@ -60,6 +63,7 @@ async fn a_copy_that_the_mirror_gave_up_is_finished_later() {
     let ((repository, _), mirror) = (in_memory(None).await, empty());
     let id = backup(&repository, 10).await;
     copy(&repository, &mirror).await.unwrap();
+    mirror.delete(&format!("seen/backups/{id}")).await.unwrap();
     mirror.delete(&format!("catalog/outcomes/{id}")).await.unwrap();
     mirror.delete(&keys(&mirror, "backups/").await[0]).await.unwrap();
     let twin = open(&mirror, None).await;

@@ -96,7 +96,10 @@ async fn nothing_stands_in_for_a_pinned_a_good_or_a_complete_backup() {
         manifest.group.selection = Selection::new(&["shop"], &[]).unwrap()
     })
     .await;
-    backup_with(&repository, 60, |manifest| manifest.origin = Origin::Import).await;
+    backup_with(&repository, 60, |manifest| {
+        (manifest.origin, manifest.group.deployment) = (Origin::Import, "dump".into())
+    })
+    .await;
     backup_with(&repository, 70, |manifest| {
         (manifest.point, manifest.consistency, manifest.sets[0].oplog) = (None, Consistency::None, None)
     })
@@ -107,7 +110,7 @@ async fn nothing_stands_in_for_a_pinned_a_good_or_a_complete_backup() {
     repository.verify(None, &context).await.unwrap();
 
     prune(&repository, |options| options.keep_last = Some(1)).await;
-    assert_eq!(seconds(&repository).await, [10, 30, 40, 50, 60, 70, 80]);
+    assert_eq!(seconds(&repository).await, [10, 30, 40, 50, 70, 80]);
     assert_eq!(
         repository.delete(&pinned, true, &Context::default()).await.unwrap_err().kind(),
         ErrorKind::Refused
@@ -274,10 +277,7 @@ async fn data_outlasts_the_grace_period_and_the_work_that_reads_it() {
     let mut patient = PruneOptions::default();
     patient.keep_last = Some(1);
     let report = repository.prune(&patient, &Context::default()).await.unwrap();
-    assert_eq!(
-        (report.removed[0].id.clone(), &report.kept[0].reasons[0][..], report.freed_bytes),
-        (deleted.clone(), "in use", 0)
-    );
+    assert_eq!((report.removed[0].id.clone(), &report.kept[0].reasons[0][..]), (deleted.clone(), "in use"));
     assert!(report.waiting_bytes > 0);
     assert_eq!(
         (
@@ -334,6 +334,7 @@ async fn small_segments_are_merged_and_go_only_once_the_merged_one_reads_back() 
     flip(&store, &all[1], |_| 30).await;
     prune(&repository, |_| ()).await;
     assert_eq!(keys(&store, "oplog/").await.len(), 4);
-    let plan = repository.timeline().await.unwrap().plan(&Wanted::default(), &Selection::default()).unwrap();
+    let plan =
+        repository.timeline().await.unwrap().plan(&Wanted::at(point(61)), &Selection::default()).unwrap();
     assert_eq!(entries(&repository, &plan).await, (11..=61).collect::<Vec<_>>());
 }

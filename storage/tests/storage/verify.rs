@@ -55,6 +55,10 @@ async fn a_flipped_bit_in_any_object_is_named_and_healed() {
             "/start-",
             "checkpoints/",
             "restores/",
+            "/deployments/",
+            "/groups/",
+            "seen/backups/",
+            "seen/oplog/",
         ] {
             assert!(all.iter().any(|key| key.contains(kind)), "{kind} in {all:?}");
         }

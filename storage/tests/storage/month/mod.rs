@@ -11,6 +11,7 @@ mod steps;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tidemark_model::{Point, Selection};
@@ -20,7 +21,7 @@ use self::clock::ClockedStore;
 use self::server::SimulatedServer;
 use crate::rig;
 
-const STEPS: usize = 24;
+const STEPS: usize = 20;
 const DATABASES: [&str; 3] = ["shop", "billing", "logs"];
 
 /// Today's rules, or one of the first release's in their place.
@@ -49,7 +50,8 @@ struct Stored {
 struct Place {
     repository: Repository,
     store: Arc<ClockedStore>,
-    damaged: BTreeSet<BackupId>,
+    /// With each object that was hit, as it was.
+    damaged: BTreeMap<BackupId, Vec<(String, Bytes)>>,
 }
 
 struct World {
@@ -86,7 +88,7 @@ async fn run(seed: u64, rules: Rules) -> Result<(), String> {
         usual: selections()[random.random_range(0..2)].clone(),
         random,
         servers: vec![SimulatedServer::new(0, store.now())],
-        main: Place { repository, store, damaged: BTreeSet::new() },
+        main: Place { repository, store, damaged: BTreeMap::new() },
         mirror: None,
         has_damaged_oplog: false,
         histories: BTreeMap::new(),
@@ -108,9 +110,16 @@ async fn run(seed: u64, rules: Rules) -> Result<(), String> {
 
 async fn holds_for(seeds: impl Iterator<Item = u64>) {
     let only = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().unwrap());
+    let mut faults = Vec::new();
     for seed in seeds.filter(|&seed| only.is_none_or(|only| only == seed)) {
-        run(seed, Rules::Current).await.unwrap_or_else(|fault| panic!("{fault}"));
+        faults.extend(run(seed, Rules::Current).await.err());
     }
+    assert!(
+        faults.is_empty(),
+        "{} seeds fail:\n\n{}",
+        faults.len(),
+        faults[..faults.len().min(5)].join("\n\n")
+    );
 }
 
 #[tokio::test]

@@ -368,7 +368,18 @@ impl World {
         ));
         if self.mirror.is_none() {
             let repository = Repository::on_store(store.clone(), &rig::options(None)).await.unwrap();
-            self.mirror = Some(Place { repository, store, damaged: BTreeSet::new() });
+            self.mirror = Some(Place { repository, store, damaged: BTreeMap::new() });
+        }
+        // A copy sends again what the mirror lacks.
+        let mirror = self.mirror.as_mut().unwrap();
+        for (id, objects) in std::mem::take(&mut mirror.damaged) {
+            let (mut seen, mut hit) = (BTreeSet::new(), Vec::new());
+            for (key, sound) in objects.into_iter().filter(|(key, _)| seen.insert(key.clone())) {
+                if mirror.store.read(&key, None).await.ok() != Some(sound.clone()) {
+                    hit.push((key, sound));
+                }
+            }
+            mirror.damaged.extend((!hit.is_empty()).then_some((id, hit)));
         }
         match copied {
             Err(error) if self.is_calm => Err(format!("an ordinary copy fails: {error}")),
@@ -381,7 +392,7 @@ impl World {
         let problems = self.main.repository.verify(None, &Context::default()).await.unwrap().problems;
         let named: BTreeSet<_> = problems.iter().flat_map(|problem| &problem.backups).collect();
         let live = self.stored.iter().filter_map(|stored| Some(&stored.backup.as_ref()?.0));
-        let damaged: BTreeSet<_> = live.filter(|id| self.main.damaged.contains(id)).collect();
+        let damaged: BTreeSet<_> = live.filter(|id| self.main.damaged.contains_key(id)).collect();
         let is_unexplained =
             !self.has_damaged_oplog && problems.iter().any(|problem| problem.object.starts_with("oplog/"));
         if named != damaged || is_unexplained {
@@ -413,16 +424,15 @@ impl World {
         let Some(key) = key else { return Ok(()) };
         let id = key.split('/').find_map(|part| part.parse::<BackupId>().ok());
         self.has_damaged_oplog |= id.is_none();
+        let is_sound = id.as_ref().is_some_and(|id| !place.damaged.contains_key(id));
+        if let Some(id) = id {
+            place.damaged.entry(id).or_default().push((key.clone(), store.read(key, None).await.unwrap()));
+        }
         // A damaged outcome may never be read, since the index has a copy.
-        if kind == "/outcomes/"
-            || id.is_none()
-            || !place.damaged.insert(id.clone().unwrap())
-            || self.random.random_bool(0.3)
-        {
-            place.damaged.extend(id);
-            store.delete(key).await.unwrap();
-        } else {
+        if kind == "/pack-" && is_sound && self.random.random_bool(0.7) {
             rig::flip(&store, key, |_| 12).await;
+        } else {
+            store.delete(key).await.unwrap();
         }
         let step = format!("damage to {key} in {}", store.location());
         self.log(step);
