@@ -37,7 +37,11 @@ async fn damage_is_named_and_a_mirror_on_s3_heals_it_with_the_right_to_read_alon
             report["ok"] == false && problem["message"].as_str().unwrap().contains(key),
             "{key}: {report}"
         );
-        assert_eq!(problem["backups"] == json!([id]), key.contains(&id), "{key}: {report}");
+        assert_eq!(
+            problem["backups"] == json!([id]),
+            key.contains(&id) && !key.starts_with("seen/"),
+            "{key}: {report}"
+        );
         if key.starts_with("backups/") || (key.starts_with("oplog/") && !key.contains("start")) {
             assert_eq!(problem["ranges"].as_array().unwrap().len(), 1, "{key}: {report}");
         }
