@@ -137,6 +137,12 @@ pub struct CollectionCopy {
     pub sharding: Option<Sharding>,
 }
 
+impl CollectionCopy {
+    pub fn new(spec: CollectionSpec, frames: Vec<FrameRef>) -> Self {
+        Self { spec, frames, sharding: None }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SetOplog {
     /// The copy and its catalog hold every write up to this point, and perhaps some later ones.

@@ -105,7 +105,7 @@ async fn a_busy_source_is_compared_as_it_was_at_the_point() {
         "shop.items extra_documents",
         "shop.seen extra_collection",
     ];
-    assert_eq!(found, expected[if source.version() >= (7, 0) { 0 } else { 2 }..]);
+    assert_eq!(found, expected[if source.version() >= (7, 0) { 0 } else { 1 }..]);
 
     cli.fails(2, &["verify", "--at-point"]).await;
     cli.fails(2, &["verify", "--against", source.uri(), "--against-file", "uri"]).await;

@@ -50,7 +50,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         sets: vec![SetCopy {
             name: "a".into(),
             role: SetRole::Shard,
-            collections: vec![CollectionCopy { spec, frames: frames.clone(), sharding }],
+            collections: vec![CollectionCopy { sharding, ..CollectionCopy::new(spec, frames.clone()) }],
             oplog: Some(SetOplog { copy_start: point, span, frames }),
         }],
         omissions: vec!["a search index".into()],

@@ -133,7 +133,7 @@ fn present(sets: &Sets, Found { spec, sharding, shares }: Found) -> (StateCollec
     let estimates = shares.iter().map(|share| sets.estimate(share.place));
     let (documents, bytes) = estimates.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
     let is_count_exact = shares.iter().all(|share| share.wanted.is_none() && share.ownership.is_none());
-    (StateCollection { spec, sharding, documents, bytes, is_count_exact }, shares)
+    (StateCollection { spec, sharding, search_indexes: Vec::new(), documents, bytes, is_count_exact }, shares)
 }
 
 /// A capped collection's deletes are evictions: to undo them would evict what is newer.
@@ -146,6 +146,15 @@ fn deleted(
     shares.iter_mut().for_each(|share| share.wanted = Some(Yield::Deleted));
     let documents = shares.iter().map(deletes).sum();
     let is_wanted = documents > 0 && !spec.is_capped() && spec.purpose() == Purpose::Data;
-    is_wanted
-        .then_some((StateCollection { spec, sharding, documents, bytes: 0, is_count_exact: false }, shares))
+    is_wanted.then_some((
+        StateCollection {
+            spec,
+            sharding,
+            search_indexes: Vec::new(),
+            documents,
+            bytes: 0,
+            is_count_exact: false,
+        },
+        shares,
+    ))
 }

@@ -38,6 +38,8 @@ struct Inner {
 pub struct StateCollection {
     pub spec: CollectionSpec,
     pub sharding: Option<Sharding>,
+    /// Each as `createSearchIndexes` takes it, as of when the backup began.
+    pub search_indexes: Vec<bson::RawDocumentBuf>,
     /// An estimate unless `is_count_exact`: even 0 does not then mean that there are none.
     pub documents: u64,
     pub bytes: u64,

@@ -135,7 +135,7 @@ pub async fn manifest(repository: &Repository, second: u32) -> Manifest {
         sets: vec![SetCopy {
             name: SET.into(),
             role: SetRole::Whole,
-            collections: vec![CollectionCopy { spec, frames, sharding: None }],
+            collections: vec![CollectionCopy::new(spec, frames)],
             oplog: Some(SetOplog {
                 copy_start: point(second - 1),
                 span: span(second - 1, second),

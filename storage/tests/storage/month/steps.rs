@@ -135,15 +135,12 @@ impl World {
         let span = OplogSpan { after: last.time, last: last.time, settled: last.time };
         let oplog =
             Some(SetOplog { copy_start: last.time.point, span, frames: Vec::from_iter(frames.pop()) });
-        let copy = |(database, frame)| CollectionCopy {
-            spec: CollectionSpec {
-                namespace: Namespace::new(database, "c"),
-                id: None,
-                options: rawdoc! {},
-                indexes: vec![],
-            },
-            frames: vec![frame],
-            sharding: None,
+        let copy = |(database, frame)| {
+            let namespace = Namespace::new(database, "c");
+            CollectionCopy::new(
+                CollectionSpec { namespace, id: None, options: rawdoc! {}, indexes: vec![] },
+                vec![frame],
+            )
         };
         let collections = contents.into_keys().zip(frames).map(copy).collect();
         let now = self.main.store.now();
