@@ -37,10 +37,10 @@ pub enum Event {
     Warning(String),
 }
 
-/// The settings that every operation shares. Clones share the listener and the cancellation.
+/// The settings that every operation shares. Clones share the memory, the listener and the cancellation.
 #[derive(Clone)]
 pub struct Context {
-    memory_bytes: usize,
+    budget: Budget,
     temp_dir: PathBuf,
     listener: Arc<dyn Fn(Event) + Send + Sync>,
     cancellation: CancellationToken,
@@ -49,7 +49,7 @@ pub struct Context {
 impl Default for Context {
     fn default() -> Self {
         Self {
-            memory_bytes: MEMORY_BYTES_DEFAULT,
+            budget: Budget::new(MEMORY_BYTES_DEFAULT),
             temp_dir: std::env::temp_dir(),
             listener: Arc::new(|_| ()),
             cancellation: CancellationToken::new(),
@@ -58,10 +58,10 @@ impl Default for Context {
 }
 
 impl Context {
-    /// Sets the budget for all buffers of one operation. The default is 256 MiB.
+    /// Sets a new budget for all buffers of the operations that use this context. The default is 256 MiB.
     #[must_use]
     pub fn with_memory(mut self, bytes: usize) -> Self {
-        self.memory_bytes = bytes;
+        self.budget = Budget::new(bytes);
         self
     }
 
@@ -94,9 +94,9 @@ impl Context {
 /// The side that Tidemark's own crates use.
 #[doc(hidden)]
 impl Context {
-    /// A new budget of the full size, for one operation to divide among its stages.
+    /// The whole budget. Each stage takes a part of it.
     pub fn budget(&self) -> Budget {
-        Budget::new(self.memory_bytes)
+        self.budget.clone()
     }
 
     pub fn temp_dir(&self) -> &Path {

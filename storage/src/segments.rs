@@ -146,14 +146,14 @@ impl Repository {
 
     /// The segments' entries, in order and checked. Where segments overlap, entries repeat.
     ///
-    /// Batches count against `budget` as in [`read_frames`](Self::read_frames). Segments that are
-    /// fetched ahead take another quarter of it.
+    /// Batches count against `budget` as in [`read_frames`](Self::read_frames), and so do the
+    /// segments that are fetched ahead.
     pub fn read_segments(
         &self,
         segments: Vec<SegmentRef>,
         budget: Budget,
     ) -> BoxStream<'static, Result<Batch>> {
-        let (repository, ahead) = (self.clone(), budget.part(1, 4));
+        let (repository, ahead, budget) = (self.clone(), budget.part(1, 4), budget.part(3, 4));
         stream::iter(segments)
             .then(move |segment| {
                 let ahead = ahead.clone();

@@ -104,8 +104,12 @@ impl Crew {
         let span = tracing::info_span!("task", task = task.name(), lock = key.name, epoch);
         let progress = Arc::<Mutex<Progress>>::default();
         let (heard, heard_in) = (Arc::clone(&progress), span.clone());
-        let context =
-            self.context.child().with_listener(move |event| heard_in.in_scope(|| hear(event, &heard)));
+        // `--memory` is for each task.
+        let context = self
+            .context
+            .child()
+            .with_memory(self.context.budget().bytes())
+            .with_listener(move |event| heard_in.in_scope(|| hear(event, &heard)));
         let (sender, candidates) = unbounded_channel();
         self.running.insert(key.clone(), Running { context: context.clone(), candidates: sender, progress });
 

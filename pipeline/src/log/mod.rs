@@ -50,7 +50,8 @@ pub async fn changes(
     filter: &LogOptions,
     context: &Context,
 ) -> Result<BoxStream<'static, Result<Change>>> {
-    let sorter = Sorter::new(&entries::scratch(repository, context)?, context.budget().part(1, 2).bytes());
+    let sorting = context.budget().part(1, 2);
+    let sorter = Sorter::new(&entries::scratch(repository, context)?, sorting.bytes());
     let (sorter, unsafe_points) = context.interruptible(scan(repository, filter, sorter, context)).await?;
     let cursor = blocking(move || sorter.finish()?.read(0)).await?;
     let next = |(mut cursor, unsafe_points): (Cursor, UnsafePoints)| {

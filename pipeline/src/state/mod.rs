@@ -155,10 +155,10 @@ impl State {
     pub fn read(&self, index: usize, budget: Budget) -> BoxStream<'static, Result<Batch>> {
         let state = self.clone();
         let read_share = move |share: Share| {
-            let documents = state.0.sets.read(share.place, share.wanted, budget.clone());
+            let read = |budget| state.0.sets.read(share.place, share.wanted, budget);
             match share.ownership {
-                Some(ownership) => stream::owned(documents, ownership, budget.part(1, 4)),
-                None => documents,
+                Some(ownership) => stream::owned(read(budget.part(3, 4)), ownership, budget.part(1, 4)),
+                None => read(budget.clone()),
             }
         };
         futures::stream::iter(self.0.shares[index].clone()).flat_map(read_share).boxed()

@@ -150,7 +150,8 @@ impl Search {
     async fn repeats_at_the_point(&self, sets: &Sets, place: Place) -> Result<Option<String>> {
         let budget = self.context.budget();
         let mut batches = sets.read(place, sets.present(place), budget.part(1, 2));
-        let mut ids = Sorter::new(&self.scratch, budget.part(1, 4).bytes());
+        let sorting = budget.part(1, 4);
+        let mut ids = Sorter::new(&self.scratch, sorting.bytes());
         while let Some(batch) = batches.try_next().await? {
             ids = blocking(move || {
                 for_each_id(&batch, |key, id| ids.push(0, key, &[id.kind], id.value)).map(|()| ids)

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use tidemark_model::{Batch, Budget, Context, Error, Namespace, Point, Purpose, Result, Selection};
+use tidemark_model::{
+    Batch, Budget, Context, Error, Namespace, Point, Purpose, Reservation, Result, Selection,
+};
 use tidemark_oplog::{Bounds, Folded, FoldedCollection, Window, Yield};
 use tidemark_storage::{
     Activity, CollectionCopy, Consistency, FrameRef, Layout, Manifest, Origin, Plan, Repository, SetCopy,
@@ -27,6 +29,7 @@ pub struct Sets {
     /// In the manifest's order.
     pub folded: Vec<Arc<Folded>>,
     markers: Vec<Markers>,
+    _memory: Reservation,
 }
 
 /// One collection on one replica set.
@@ -99,8 +102,8 @@ impl Sets {
                 let point = point.unwrap_or(Point::MAX);
                 let bounds = Bounds { copy_start, mark: deleted_after.unwrap_or(point), point };
                 let specs = set.collections.iter().map(|copy| &copy.spec);
-                let window =
-                    Window::new(specs, bounds, selection, scratch, budget.part(1, 2 * count).bytes());
+                let sorting = budget.part(1, 2 * count);
+                let window = Window::new(specs, bounds, selection, scratch, sorting.bytes());
                 let segments = plan.map_or(&[][..], |plan| plan.segments(&set.name));
                 let stored =
                     entries::read(repository, set, segments, &budget.part(1, 4 * count.min(SETS_AT_ONCE)));
@@ -113,8 +116,19 @@ impl Sets {
             })
             .collect();
         let (folded, markers) = stream::iter(folds).buffered(SETS_AT_ONCE).try_collect().await?;
+        // A finished window keeps half of what it had.
+        let _memory = budget.part(1, 4).reserve(usize::MAX).await;
         let followed = plan.map(|plan| plan.selections.clone()).unwrap_or_default();
-        Ok(Self { repository: repository.clone(), manifest, point, followed, deleted_after, folded, markers })
+        Ok(Self {
+            repository: repository.clone(),
+            manifest,
+            point,
+            followed,
+            deleted_after,
+            folded,
+            markers,
+            _memory,
+        })
     }
 
     async fn span_around(

@@ -26,8 +26,8 @@ pub fn folded(
     wanted: Yield,
     budget: &Budget,
 ) -> Batches {
-    let memory_bytes = budget.part(1, 2).bytes();
-    let step = move |phase| async move {
+    let sorting = budget.part(1, 2);
+    let advance = move |phase, memory_bytes| async move {
         match phase {
             Phase::Waiting(copy, folded) => {
                 let fold = blocking(move || folded.fold(position, wanted, memory_bytes)).await?;
@@ -44,6 +44,7 @@ pub fn folded(
             }
         }
     };
+    let step = move |phase| advance(phase, sorting.bytes());
     paid(filled(stream::try_unfold(Phase::Waiting(copy, folded), step)), budget.part(1, 4))
 }
 

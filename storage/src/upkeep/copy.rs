@@ -152,8 +152,9 @@ impl Copier<'_> {
         })
         .await?;
         let budget = self.context.budget().part(3, 4);
-        let share = budget.part(1, BACKUPS_AT_ONCE.min(backups.len()));
-        let sending: Vec<_> = backups.iter().map(|id| self.send_backup(id, share.part(1, 1))).collect();
+        let at_once = BACKUPS_AT_ONCE.min(backups.len());
+        let sending: Vec<_> =
+            backups.iter().map(|id| self.send_backup(id, budget.part(1, at_once))).collect();
         let copied: Vec<_> = stream::iter(sending).buffered(BACKUPS_AT_ONCE).try_collect().await?;
         each(segments, |track: Vec<Listed>| self.send_in_order(track, &budget)).await?;
         self.damage().extend(source.hole_flaws().into_iter().map(|flaw| flaw.error));

@@ -89,11 +89,11 @@ impl Repository {
         }
 
         let budget = context.budget().part(3, 4);
-        let share = budget.part(1, BACKUPS_AT_ONCE.min(scope.backups.len()));
+        let at_once = BACKUPS_AT_ONCE.min(scope.backups.len());
         let backups: Vec<_> = scope
             .backups
             .iter()
-            .map(|id| self.examine_backup(survey, id, share.part(1, 1), inspector, context))
+            .map(|id| self.examine_backup(survey, id, budget.part(1, at_once), inspector, context))
             .collect();
         flaws.extend(stream::iter(backups).buffered(BACKUPS_AT_ONCE).try_concat().await?);
 
@@ -130,14 +130,15 @@ impl Repository {
         flaws.extend(
             flaw_in(packs.as_ref().map_err(Error::clone))?.map(|error| Flaw::new(&manifest, error, Some(id))),
         );
+        let inspecting = budget.part(1, 2);
         let inspection = match inspector.filter(|_| packs.is_ok()) {
-            Some(inspector) => inspector.begin(id, budget.part(1, 2).bytes()).await,
+            Some(inspector) => inspector.begin(id, inspecting.bytes()).await,
             None => Ok(None),
         };
         // The backup was deleted since its manifest was read.
         let inspection = inspection
             .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })?;
-        let budget = if inspection.is_some() { budget.part(1, 2) } else { budget };
+        let _inspecting = inspection.is_some().then_some(inspecting);
         for pack in packs.unwrap_or_default() {
             let checked = match take(&pack.key) {
                 Some(length) => {
