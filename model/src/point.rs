@@ -140,10 +140,24 @@ pub struct Break {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Moment {
-    /// The newest point that can be restored.
+    /// The newest state that is known to have existed.
     Latest,
     /// Exactly this point.
     At(Point),
+    /// The start of this second of Unix time. If that cannot be restored and a backup is of this
+    /// second, that backup, since listings give times to the second.
+    Second(u32),
+}
+
+impl Moment {
+    /// The point that it names; `None` for the latest.
+    pub fn point(self) -> Option<Point> {
+        match self {
+            Self::Latest => None,
+            Self::At(point) => Some(point),
+            Self::Second(second) => Some(Point::new(second, 0)),
+        }
+    }
 }
 
 impl FromStr for Moment {
@@ -166,7 +180,7 @@ impl FromStr for Moment {
         let seconds = u32::try_from(parse_clock_time(text)?.as_second()).map_err(|_| {
             Error::usage(format!("{text:?} is outside the years 1970 to 2106 that a cluster time can hold"))
         })?;
-        Ok(Self::At(Point::new(seconds, 0)))
+        Ok(Self::Second(seconds))
     }
 }
 

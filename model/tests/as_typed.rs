@@ -19,10 +19,10 @@ fn every_spelling_of_a_point_reads_alike() {
         assert_eq!(text.parse::<Moment>().unwrap(), Moment::At(Point::new(1_769_860_800, 7)), "{text}");
     }
     for text in ["2026-01-31T12:00:00Z", "2026-01-31 13:00:00+01:00", "2026-01-31T12:00:00.900Z"] {
-        assert_eq!(text.parse::<Moment>().unwrap(), Moment::At(Point::new(1_769_860_800, 0)), "{text}");
+        assert_eq!(text.parse::<Moment>().unwrap(), Moment::Second(1_769_860_800), "{text}");
     }
     let seconds = |text: &str| match text.parse().unwrap() {
-        Moment::At(point) => point.seconds(),
+        Moment::Second(second) => second,
         other => panic!("{other:?}"),
     };
     let (earlier, later) = (seconds("2h ago"), seconds("60m ago"));

@@ -177,8 +177,8 @@ impl Queue {
                 Consistency::None
             });
         }
-        if let Work::Compact(CompactOptions { to: Some(Moment::At(_)), .. })
-        | Work::Drill(DrillOptions { to: Some(Moment::At(_)), .. }) = work
+        if let Work::Compact(CompactOptions { to: Some(Moment::At(_) | Moment::Second(_)), .. })
+        | Work::Drill(DrillOptions { to: Some(Moment::At(_) | Moment::Second(_)), .. }) = work
         {
             return Err(Error::usage("--to names one fixed moment, also if it is written with \"ago\"")
                 .with_hint("leave it out, and each run takes the latest"));

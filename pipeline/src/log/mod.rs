@@ -139,14 +139,14 @@ async fn scan<S: Sink>(
 /// Plans that cover each restorable point of the wanted time once, each with the point after which it counts.
 fn stretches(timeline: &Timeline, filter: &LogOptions, context: &Context) -> Result<Vec<(Point, Plan)>> {
     let since = filter.since.unwrap_or(Moment::At(Point::MIN));
-    if let (Moment::At(since), Some(Moment::At(until))) = (since, filter.until)
+    if let (Some(since), Some(until)) = (since.point(), filter.until.and_then(Moment::point))
         && since > until
     {
         return Err(Error::usage(format!("--since {since} is after --until {until}")));
     }
     let wanted = Wanted::new(filter.backup.clone(), filter.until).of(filter.deployment.clone());
     let stretches = timeline.stretches(&wanted, &filter.selection, since)?;
-    let mut covered = if let Some(Moment::At(since)) = filter.since { Some(since) } else { None };
+    let mut covered = filter.since.and_then(Moment::point);
     for (after, plan) in &stretches {
         if let Some(covered) = covered.filter(|covered| covered < after) {
             context.notice(format!("No oplog can be searched from {} to {}", covered.utc(), after.utc()));
@@ -154,7 +154,7 @@ fn stretches(timeline: &Timeline, filter: &LogOptions, context: &Context) -> Res
         covered = plan.point;
     }
     let end = stretches.last().and_then(|(_, plan)| Some((&plan.deployment, plan.point?)));
-    match end.filter(|&(_, end)| filter.until != Some(Moment::At(end))) {
+    match end.filter(|&(_, end)| filter.until.and_then(Moment::point) != Some(end)) {
         Some((deployment, end)) => context.notice(format!(
             "The saved oplog of {deployment} ends at {end} ({}); `tidemark follow --once` saves what the server has since",
             end.utc()

@@ -32,7 +32,11 @@ pub(super) async fn earlier_run(
         )
     })?;
     let names_another = options.backup.as_ref().is_some_and(|backup| *backup != record.backup)
-        || matches!(options.to, Some(Moment::At(point)) if Some(point) != record.point);
+        || match options.to {
+            Some(Moment::At(point)) => Some(point) != record.point,
+            Some(Moment::Second(second)) => record.point.is_some_and(|point| point.seconds() != second),
+            _ => false,
+        };
     if names_another {
         let point = record.point.map(|point| format!(" at {point}")).unwrap_or_default();
         return Err(Error::refused(format!(
@@ -63,13 +67,15 @@ pub(super) async fn open_state(
         return State::open(repository, wanted.of(deployment), selection, context).await;
     };
     save_recent_deletes(repository, target, to, options, context).await?;
-    let to = match to {
-        Moment::At(point) => Some(point),
-        _ => latest(&repository.timeline().await?, options)?.point,
+    let timeline = repository.timeline().await?;
+    let to = match to.point() {
+        Some(point) => Some(point),
+        None => latest(&timeline, options)?.point,
     };
+    let from = timeline.plan(&Wanted::new(None, Some(from)).of(deployment.clone()), selection)?.point;
     match (from, to) {
         (_, None) => Err(Error::refused("the latest backup has no oplog, so its deletes are unknown")),
-        (Moment::At(from), Some(to)) if from < to => {
+        (Some(from), Some(to)) if from < to => {
             State::open_deleted(repository, deployment, from, to, selection, context).await
         }
         _ => Err(Error::usage("the first moment of --deleted-between is not before the second")
@@ -113,7 +119,7 @@ async fn save_recent_deletes(
     }
     let members = target.whole().members;
     let now = target.connection().backoff().retry(|| members.now()).await?;
-    let needed = if let Moment::At(point) = to { point.min(now) } else { now };
+    let needed = to.point().map_or(now, |point| point.min(now));
     if saved >= needed {
         return Ok(());
     }

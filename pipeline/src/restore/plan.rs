@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_cluster::target::{Account, Definition, Target};
 use tidemark_cluster::{Connection, Rights, Source, Topology, Version};
-use tidemark_model::{Context, Error, ErrorKind, Moment, Purpose, Result, Sharding, raw, text};
+use tidemark_model::{Context, Error, ErrorKind, Purpose, Result, Sharding, raw, text};
 use tidemark_storage::{Consistency, Origin, Repository};
 
 use super::documents::Documents;
@@ -111,7 +111,7 @@ impl Restore {
 
         let mut report = RestoreReport::new(&state, connection.label());
         let mut steps = steps_of(&state, options, query.as_ref(), &mut report.omissions)?;
-        if let Some((Moment::At(from), _)) = options.deleted_between {
+        if let Some(from) = state.deleted_after() {
             undelete::examine(repository, &state, from, &options.selection, &mut steps, context).await?;
         }
         let rights = Rights::of(connection).await?;

@@ -133,6 +133,11 @@ impl State {
         &self.0.deployment
     }
 
+    /// For a state of deleted documents, the point after which they were deleted.
+    pub fn deleted_after(&self) -> Option<Point> {
+        self.0.sets.deleted_after
+    }
+
     /// The backup that the state starts from.
     pub fn manifest(&self) -> &Manifest {
         &self.0.sets.manifest

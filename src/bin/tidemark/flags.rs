@@ -139,12 +139,8 @@ fn deployment_name(text: &str) -> Result<String, String> {
 
 /// A time, to the second.
 pub fn time(text: &str) -> Result<jiff::Timestamp, String> {
-    match moment(text)? {
-        Moment::At(point) => {
-            jiff::Timestamp::from_second(point.seconds().into()).map_err(|error| error.to_string())
-        }
-        _ => Err("write a time with its zone, such as 2026-01-31T02:00:00Z".into()),
-    }
+    let point = moment(text)?.point().ok_or("write a time with its zone, such as 2026-01-31T02:00:00Z")?;
+    jiff::Timestamp::from_second(point.seconds().into()).map_err(|error| error.to_string())
 }
 
 pub fn moment(text: &str) -> Result<Moment, String> {

@@ -25,11 +25,13 @@ impl Timeline {
         wanted: &Wanted,
         needed: &'a Selection,
     ) -> Result<(&'a BackupSummary, Option<Point>)> {
-        let moment = wanted.to.unwrap_or(Moment::Latest);
-        let request = self.request(wanted, needed, point_of(moment))?;
+        let point = wanted.to.and_then(Moment::point);
+        let second = if let Some(Moment::Second(second)) = wanted.to { Some(second) } else { None };
+        let request =
+            self.request(wanted, needed, second.map(|second| Point::new(second, u32::MAX)).or(point))?;
         match (&wanted.backup, wanted.to, &request.bases[..]) {
             (Some(_), None, [base]) => Ok((base, base.point)),
-            _ => request.state_at(point_of(moment)),
+            _ => request.state_at(point).or_else(|refusal| request.backup_in(second).ok_or(refusal)),
         }
     }
 
@@ -97,10 +99,6 @@ impl Timeline {
     }
 }
 
-pub(super) fn point_of(moment: Moment) -> Option<Point> {
-    if let Moment::At(point) = moment { Some(point) } else { None }
-}
-
 impl<'a> Request<'a> {
     /// At `point`, or else the newest state that is known to have existed.
     pub fn state_at(&self, point: Option<Point>) -> Result<(&'a BackupSummary, Option<Point>)> {
@@ -115,6 +113,18 @@ impl<'a> Request<'a> {
             self.check_is_latest(best)?;
         }
         Ok((best, best.point.map(|_| target)))
+    }
+
+    /// The state of the first backup that a listing dates to `second`, if there is no doubt which that is.
+    fn backup_in(&self, second: Option<u32>) -> Option<(&'a BackupSummary, Option<Point>)> {
+        let second = i64::from(second?);
+        let mut dated = self.bases.iter().filter(|base| base.time().as_second() == second);
+        let first = *dated.next()?;
+        if first.point.is_some() {
+            return self.state_at(first.point).ok();
+        }
+        let is_complete = self.complete_at(first.position()).iter().any(|base| base.id == first.id);
+        (is_complete && dated.next().is_none()).then_some((first, None))
     }
 
     fn check_is_latest(&self, best: &BackupSummary) -> Result<(), Error> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tidemark_model::{Error, Moment, Point, Result, Selection};
 
 use super::chain::Chain;
-use super::choice::{Request, point_of};
+use super::choice::Request;
 use super::{Range, Timeline, refusals};
 use crate::{BackupId, BackupSummary, SegmentRef};
 
@@ -114,7 +114,7 @@ impl Timeline {
         needed: &Selection,
         since: Moment,
     ) -> Result<Vec<(Point, Plan)>> {
-        let until = wanted.to.and_then(point_of);
+        let until = wanted.to.and_then(Moment::point);
         let mut request = self.request(wanted, needed, until)?;
         request.bases =
             request.known_backups().filter(|base| base.is_base() && self.backup(&base.id).is_ok()).collect();
@@ -130,7 +130,7 @@ impl Timeline {
                 error.with_hint(format!("--until {end} searches the time before that; take a new backup"))
             })?;
         }
-        let (since, until) = (point_of(since).unwrap_or(end), until.unwrap_or(end));
+        let (since, until) = (since.point().unwrap_or(end), until.unwrap_or(end));
         request.stretches(since.previous(), until)
     }
 }

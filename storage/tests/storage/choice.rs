@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidemark_model::{Context, ErrorKind, Result, Selection};
+use tidemark_model::{Context, ErrorKind, Moment, Point, Result, Selection};
 use tidemark_storage::{BackupId, Consistency, Layout, Manifest, Origin, Plan, Repository, SetCopy, Wanted};
 
 use crate::rig::*;
@@ -197,4 +197,15 @@ async fn the_only_base_of_the_newest_oplog_and_of_an_unfinished_restore_are_not_
     assert_eq!(prune(&repository, |options| options.keep_last = Some(1)).await.removed.len(), 0);
     repository.remove_restore_record("target").await.unwrap();
     repository.delete(&before_gap, false, &context).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_time_that_a_listing_prints_means_its_backup_and_a_point_only_itself() {
+    let (repository, _) = in_memory(None).await;
+    let (exact, loose) = (backup(&repository, 10).await, backup_with(&repository, 20, without_a_point).await);
+    let timeline = repository.timeline().await.unwrap();
+    let base =
+        |to| timeline.plan(&Wanted::new(None, Some(to)), &Selection::default()).ok().map(|plan| plan.base.id);
+    assert_eq!([Moment::Second(10), Moment::Second(20)].map(base), [Some(exact), Some(loose)]);
+    assert_eq!([Moment::Second(9), Moment::At(Point::new(10, 0))].map(base), [None, None]);
 }
