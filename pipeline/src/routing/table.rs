@@ -88,7 +88,7 @@ impl Routing {
         let chunks = sorted(chunks.cloned().unwrap_or_default(), |chunk| &chunk.min)?;
         if !covers_every_key(&chunks)? {
             return Err(Error::damaged(format!("the chunks of {namespace} leave a gap or overlap"))
-                .with_hint(format!("the rest can be restored with --exclude {}", namespace.logical())));
+                .with_hint(format!("the rest can be restored with --exclude {}", namespace.as_argument())));
         }
         let zones = sorted(self.zones.get(namespace).cloned().unwrap_or_default(), |zone| &zone.min)?;
         Ok(Sharding { key: tracked.key.clone(), unique: tracked.unique, chunks, zones })
