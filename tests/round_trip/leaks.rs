@@ -89,12 +89,15 @@ async fn names_stay_text(source: &Deployment) {
     source.insert(&namespace, [rawdoc! { "_id": NAME }]).await;
     cli.text(&["follow", "--once"]).await;
     source.run("shop", doc! { "dropIndexes": NAME, "index": NAME }).await;
-    let absent = format!("{namespace}2");
-    let commands: [&[&str]; 7] = [
+    let (absent, rename) = (format!("{namespace}2"), format!("{namespace}=copy.{NAME}"));
+    let commands: [&[&str]; 10] = [
         &["show"],
         &["log"],
+        &["verify", "--against", uri],
         &["restore", "--uri", uri],
         &["restore", "--uri", uri, "--drop"],
+        &["restore", "--uri", uri, "--drop", "--dry-run"],
+        &["restore", "--uri", uri, "--include", &namespace, "--rename", &rename],
         &["backup", "--include", &absent],
         &["backup", "--include", &namespace, "--verbose"],
         &["list"],
