@@ -108,7 +108,8 @@ impl Purpose {
             ) => Self::Routing,
             _ if is_server_database(database)
                 || database.starts_with("__mdb_internal")
-                || is_control(collection) =>
+                || is_control(collection)
+                || is_trial(logical) =>
             {
                 Self::Internal
             }
@@ -130,6 +131,15 @@ pub fn is_server_database(name: &str) -> bool {
 
 fn is_control(collection: &str) -> bool {
     collection.strip_prefix(Namespace::CONTROL_PREFIX).is_some_and(|name| CONTROL_COLLECTIONS.contains(&name))
+}
+
+/// A scratch collection on which a restore tries a definition.
+fn is_trial(collection: &str) -> bool {
+    let rest =
+        collection.strip_prefix(Namespace::CONTROL_PREFIX).and_then(|name| name.strip_prefix("trial."));
+    rest.and_then(|rest| rest.split_once('.')).is_some_and(|(id, number)| {
+        bson::oid::ObjectId::parse_str(id).is_ok() && number.parse::<u32>().is_ok()
+    })
 }
 
 /// The names are matched in full, so that a user's `tmp_old.renameCollection` stays data.
