@@ -122,11 +122,7 @@ async fn store(
         let (copy_start, span) = oplog.bounds();
         SetOplog { copy_start, span, frames: frames_of(Slot::Oplog) }
     });
-    let copy = |(position, spec)| CollectionCopy {
-        spec,
-        frames: frames_of(Slot::Collection(position)),
-        sharding: None,
-    };
+    let copy = |(position, spec)| CollectionCopy::new(spec, frames_of(Slot::Collection(position)));
     let collections = specs.into_iter().enumerate().map(copy).collect();
     // A dump does not say whether it is complete, so it is a group of its own and stands in for no other backup.
     let deployment = format!("{:032x}", rand::random::<u128>());
