@@ -1,9 +1,15 @@
 //! Connection strings as people paste them from mongodump, mongosh and other drivers.
 
+mod oidc;
+pub(crate) mod tls;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use mongodb::options::ClientOptions;
 use tidemark_model::{Error, Result};
+
+use crate::driver_error;
 
 const URI_BYTES_MAX: usize = 64 << 10;
 
@@ -20,6 +26,10 @@ const DRIVER_OPTIONS: &[&str] = &[
     "heartbeatfrequencyms",
     "loadbalanced",
     "localthresholdms",
+    "proxyhost",
+    "proxypassword",
+    "proxyport",
+    "proxyusername",
     "readpreference",
     "replicaset",
     "serverselectiontimeoutms",
@@ -79,6 +89,18 @@ impl Uri {
             return Err(Error::usage("the URI gives the client's certificate and key as two files")
                 .with_hint("join them into one PEM file and name it in tlsCertificateKeyFile"));
         }
+        if options.get("authmechanism").is_some_and(|name| name.eq_ignore_ascii_case("GSSAPI"))
+            && !cfg!(feature = "kerberos")
+        {
+            return Err(Error::usage("this build of Tidemark has no Kerberos")
+                .with_hint("build it with `cargo install --locked --path . --features kerberos`"));
+        }
+        let properties = options.remove("gssapiservicename").map(|name| {
+            let others = options.get("authmechanismproperties").map(|others| format!(",{others}"));
+            format!("SERVICE_NAME:{name}{}", others.unwrap_or_default())
+        });
+        options
+            .extend(properties.as_deref().map(|properties| ("authmechanismproperties".into(), properties)));
         let limit = |key: &str| match options.get(key).map(|value| value.parse::<u32>()) {
             None | Some(Ok(0)) => Ok(None),
             Some(Ok(milliseconds)) => Ok(Some(Duration::from_millis(milliseconds.into()))),
@@ -90,6 +112,20 @@ impl Uri {
         let kept = options.iter().filter(|(key, _)| DRIVER_OPTIONS.contains(&key.as_str()));
         let query: Vec<String> = kept.map(|(key, value)| format!("{key}={value}")).chain(tags).collect();
         Ok(Self { text: format!("{base}?{}", query.join("&")), reply_limit, retry_limit })
+    }
+
+    /// What the driver connects with.
+    #[allow(dead_code)]
+    pub async fn options(&self) -> Result<ClientOptions> {
+        let mut options = ClientOptions::parse(&self.text).await.map_err(|error| match &*error.kind {
+            mongodb::error::ErrorKind::InvalidArgument { message, .. } => {
+                Error::usage(format!("the URI is not valid: {message}")).with_hint(ESCAPE_HINT)
+            }
+            _ => driver_error(error),
+        })?;
+        tls::prepare(&mut options)?;
+        options.credential.as_mut().map(oidc::prepare).transpose()?;
+        Ok(options)
     }
 }
 

@@ -1,0 +1,86 @@
+//! TLS set-ups that mongodump takes and the driver does not, as they stand.
+
+use mongodb::options::{ClientOptions, ServerAddress, Tls};
+use tidemark_model::text::shell_word;
+use tidemark_model::{Error, Result};
+
+pub fn prepare(options: &mut ClientOptions) -> Result<()> {
+    let Some(Tls::Enabled(tls)) = &mut options.tls else { return Ok(()) };
+    // The driver's own list of authorities has no company's. It serves where the system has none.
+    if tls.ca_file_path.is_none() {
+        tls.ca_file_path = openssl_probe::probe().cert_file;
+    }
+    // The driver reports a file that cannot be read.
+    let Some(Ok(pem)) = tls.cert_key_file_path.as_ref().map(std::fs::read_to_string) else { return Ok(()) };
+    if pem.contains("Proc-Type: 4,ENCRYPTED") {
+        return Err(Error::usage(
+            "the key in tlsCertificateKeyFile is encrypted in the traditional PEM form",
+        )
+        .with_hint(convert_key(options)));
+    }
+    if !pem.contains("BEGIN ENCRYPTED PRIVATE KEY") {
+        tls.tls_certificate_key_file_password = None;
+    } else if tls.tls_certificate_key_file_password.is_none() {
+        return Err(Error::usage("the key in tlsCertificateKeyFile is encrypted")
+            .with_hint("add tlsCertificateKeyFilePassword to the URI"));
+    }
+    Ok(())
+}
+
+/// Gives a failure to connect the command that mends it, if rustls refused a certificate or key.
+#[allow(dead_code)]
+pub fn explain(error: Error, options: &ClientOptions) -> Error {
+    let said = error.to_string();
+    let is_from_server = said.contains("no suitable server answered");
+    let hint = if said.contains("CaUsedAsEndEntity") {
+        let host = match options.hosts.first() {
+            Some(ServerAddress::Tcp { host, .. }) => host,
+            _ => "HOST",
+        };
+        let kind = if host.parse::<std::net::IpAddr>().is_ok() { "IP" } else { "DNS" };
+        format!(
+            "the server's certificate is its own authority, which rustls does not take. Let it sign one for the server, \
+             and make new-server.pem the server's certificateKeyFile; clients keep their tlsCAFile:\n\
+             (umask 077; (openssl req -x509 -config /dev/null -key server.pem -CA server.pem -days 825 \
+             -subj /O=MongoDB/CN=server -addext {} && openssl pkey -in server.pem) > new-server.pem)",
+            shell_word(&format!("subjectAltName={kind}:{host}"))
+        )
+    } else if said.contains("UnsupportedCertVersion") && is_from_server {
+        "the server's certificate is of version 1; have it issued again with a subjectAltName".into()
+    } else if said.contains("UnsupportedCertVersion") {
+        let client = client_file(options);
+        format!(
+            "the client's certificate is of version 1, which rustls does not take. Have its authority (ca.pem, ca.key) \
+             sign it again, with the same name and key, and give new-client.pem as tlsCertificateKeyFile:\n\
+             (umask 077; (echo extendedKeyUsage=clientAuth | openssl x509 -in {client} -CA ca.pem -CAkey ca.key -days 825 \
+             -extfile /dev/stdin && sed -n '/BEGIN.*KEY/,/END.*KEY/p' {client}) > new-client.pem)"
+        )
+    } else if said.contains("Failed to decrypt private key") || said.contains("Invalid encrypted private key")
+    {
+        format!(
+            "check tlsCertificateKeyFilePassword. If it is right, the key has an old cipher; {}",
+            convert_key(options)
+        )
+    } else if said.contains("UnknownIssuer") {
+        "the server's certificate is from an unknown authority: name that authority's PEM file in tlsCAFile, or add it to the system's store".into()
+    } else {
+        return error;
+    };
+    error.with_hint(hint)
+}
+
+fn convert_key(options: &ClientOptions) -> String {
+    let client = client_file(options);
+    format!(
+        "convert it, and give new-client.pem as tlsCertificateKeyFile:\n\
+         (umask 077; (sed -n '/BEGIN CERT/,/END CERT/p' {client} && openssl pkcs8 -topk8 -v2 aes-256-cbc -in {client}) > new-client.pem)"
+    )
+}
+
+fn client_file(options: &ClientOptions) -> String {
+    let path = match &options.tls {
+        Some(Tls::Enabled(tls)) => tls.cert_key_file_path.as_ref(),
+        _ => None,
+    };
+    path.map_or("client.pem".into(), |path| shell_word(&path.to_string_lossy()))
+}
