@@ -20,12 +20,23 @@ pub struct Presence {
     pub lease_ms: u64,
     /// Set by the server at every write.
     pub seen: DateTime,
+    /// Why it cannot reach its repository. It is written apart from the signs of life.
+    #[serde(default, skip_serializing)]
+    pub store_failure: Option<String>,
 }
 
 impl Presence {
     pub fn new(id: String, only: Option<String>, lease: Duration) -> Self {
         let (pid, version) = (std::process::id(), env!("CARGO_PKG_VERSION").into());
-        Self { id, pid, version, only, lease_ms: lease.as_millis() as u64, seen: DateTime::MIN }
+        Self {
+            id,
+            pid,
+            version,
+            only,
+            lease_ms: lease.as_millis() as u64,
+            seen: DateTime::MIN,
+            store_failure: None,
+        }
     }
 
     pub fn lease(&self) -> Duration {

@@ -14,6 +14,8 @@ use crate::{Context, Deployment, Error, Repository, Result};
 
 const LEASE_MIN: Duration = Duration::from_secs(2);
 const LEASE_MAX: Duration = Duration::from_secs(3600);
+const PING_INTERVAL_MIN: Duration = Duration::from_secs(5);
+const PING_INTERVAL_MAX: Duration = Duration::from_secs(30);
 /// How old the deployment's copy of the backup list may grow.
 const LIST_LIFETIME: Duration = Duration::from_secs(60);
 
@@ -108,6 +110,32 @@ impl Agent {
         tokio::select! {
             served = serve(hub, me, &self.registration, worker.clone(), pulse, context, work) => served,
             () = self.keep_list(&worker) => Ok(()),
+            () = self.watch_store() => Ok(()),
+        }
+    }
+
+    /// Tells `status`, which may run on a machine that does reach the repository, when this one does not.
+    async fn watch_store(&self) {
+        let (hub, interval) =
+            (self.deployment.hub(), self.me.lease().clamp(PING_INTERVAL_MIN, PING_INTERVAL_MAX));
+        let mut reported = None;
+        let mut ping = Box::pin(self.repository.storage.ping());
+        loop {
+            // A ping that is overdue is kept, since each one on a frozen mount holds a thread.
+            let answer = tokio::time::timeout(interval, &mut ping).await;
+            let failure = match &answer {
+                Ok(answer) => answer.as_ref().err().map(ToString::to_string),
+                Err(_) => Some(format!("no answer in {interval:?}")),
+            };
+            if failure != reported
+                && matches!(hub.report_store(&self.me.id, failure.as_deref()).await, Ok(true))
+            {
+                reported = failure;
+            }
+            if answer.is_ok() {
+                tokio::time::sleep(interval).await;
+                ping = Box::pin(self.repository.storage.ping());
+            }
         }
     }
 

@@ -165,6 +165,9 @@ impl Status {
         let has_work = view.has_work();
         let View { registration, agents, follow_leases, mut jobs, schedules, follow, .. } = view;
         let alive = agents.into_iter().filter(|agent| agent.is_alive(now));
+        self.warnings.extend(alive.clone().filter_map(|agent| {
+            Some(format!("the agent {} cannot reach the repository: {}", agent.id, agent.store_failure?))
+        }));
         self.agents.extend(alive.map(|agent| AgentInfo {
             id: agent.id,
             pid: agent.pid,

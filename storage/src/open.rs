@@ -64,6 +64,11 @@ impl Repository {
         locked.initialize(options).await
     }
 
+    /// Asks the store for one small object, to see whether it answers.
+    pub async fn ping(&self) -> Result<()> {
+        self.store.read(&Key::Marker.to_string(), None).await.map(drop)
+    }
+
     async fn undelete_keys(&self) -> Result<()> {
         // A place that was emptied on purpose stays empty.
         if self.store.list("").try_next().await?.is_none() {

@@ -6,6 +6,7 @@ mod credentials;
 mod full_disk;
 mod network;
 mod parsers;
+mod signals;
 
 use std::collections::BTreeSet;
 

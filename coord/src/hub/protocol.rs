@@ -70,6 +70,11 @@ impl Hub {
         self.stamp(AGENTS, &me.id, fields).await
     }
 
+    /// Records why the agent cannot reach its repository, or that it can. `false` if it is not listed.
+    pub async fn report_store(&self, agent: &str, failure: Option<&str>) -> Result<bool> {
+        self.update(AGENTS, doc! { "_id": agent }, doc! { "$set": { "store_failure": failure } }, false).await
+    }
+
     pub(crate) async fn withdraw(&self, me: &Presence) -> Result<()> {
         self.delete(AGENTS, &me.id).await.map(drop)
     }

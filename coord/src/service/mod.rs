@@ -14,7 +14,7 @@ pub use self::crew::{Assignment, Worker};
 use crate::{Agent, Clocks, Command, Hub, Presence, Registration, View, Write};
 
 /// After this long, a leaving agent lets what it still holds lapse.
-const LEAVE_LIMIT: Duration = Duration::from_secs(15);
+const LEAVE_LIMIT: Duration = Duration::from_secs(8);
 /// After a lost race, until the winner's write can be read.
 const PAUSE_AFTER_LOSS: Duration = Duration::from_millis(25);
 

@@ -7,6 +7,7 @@ mod format;
 mod process_list;
 mod progress;
 mod session;
+mod signals;
 mod usage;
 
 use std::ffi::OsString;
@@ -14,8 +15,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches};
-use tidemark::{Context, Error, ErrorKind, Repository, Result};
-use tokio::signal::unix::{SignalKind, signal};
+use tidemark::{Error, Repository, Result};
 
 use crate::session::{Outcome, Session};
 
@@ -65,8 +65,8 @@ fn run(arguments: &[OsString]) -> Result<Outcome> {
     let session = Session::new(cli.globals, matches);
     let cannot_start = |error| Error::failed(format!("cannot start: {error}"));
     let runtime = tokio::runtime::Runtime::new().map_err(cannot_start)?;
+    signals::watch(session.context().clone()).map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
-        tokio::spawn(cancel_on_signal(session.context().clone()).map_err(cannot_start)?);
         let outcome = Box::pin(cli.command.run(&session)).await;
         Repository::settle().await;
         outcome
@@ -75,17 +75,6 @@ fn run(arguments: &[OsString]) -> Result<Outcome> {
     // What still runs is only a read that nobody waits for, such as of the terminal.
     runtime.shutdown_background();
     outcome
-}
-
-/// The first signal lets the command tidy up, and the second does not wait for that.
-fn cancel_on_signal(context: Context) -> std::io::Result<impl Future<Output = ()>> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-        context.cancel();
-        tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-        std::process::exit(session::status_of(ErrorKind::Interrupted).into());
-    })
 }
 
 fn report(error: &Error, as_json: bool) {

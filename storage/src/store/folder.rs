@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -22,6 +23,9 @@ use crate::buffers::Buffer;
 
 /// Files are written here, and renamed once they are whole and synced.
 const PARTIAL: &str = ".partial";
+const UPLOADING: &str = "writing to";
+/// A call on a frozen mount cannot be given up, only reported.
+const WARN_AFTER: Duration = Duration::from_secs(20);
 /// What a timeout on a soft NFS mount gives, and a bad sector too.
 const EIO: i32 = 5;
 /// What a hard link gives on a file system that has none.
@@ -70,7 +74,20 @@ impl FolderStore {
             return Err(Error::damaged(format!("the key {key:?} leads out of the repository")));
         }
         let (store, path) = (self.clone(), self.root.join(key));
-        let result = tokio::task::spawn_blocking(move || work(&store, &path)).await?;
+        let mut task = tokio::task::spawn_blocking(move || work(&store, &path));
+        let result = match tokio::time::timeout(WARN_AFTER, &mut task).await {
+            Ok(result) => result?,
+            Err(_) => {
+                // An upload lasts as long as its pieces take to come.
+                if doing != UPLOADING {
+                    tracing::warn!(
+                        "{} is held up: {doing} {key} has not ended in {WARN_AFTER:?}",
+                        self.location
+                    );
+                }
+                task.await?
+            }
+        };
         result.map_err(|error| explain(&error).context(format!("{doing} {}/{key}", self.location)))
     }
 
@@ -144,7 +161,7 @@ impl Store for FolderStore {
     async fn upload(&self, key: &str, mut pieces: Pieces) -> Result<()> {
         // `None` ends the file. A channel that closes without it was given up.
         let (sender, mut queue) = mpsc::channel::<Option<Bytes>>(PIECES_AT_ONCE);
-        let write = self.on_path("writing", key, move |store, path| {
+        let write = self.on_path(UPLOADING, key, move |store, path| {
             let file = store.begin_file()?;
             store.write_pieces(file.as_file(), &mut queue)?;
             store.commit(file, path, true)

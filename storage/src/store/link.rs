@@ -10,6 +10,8 @@ const PAUSE_FIRST: Duration = Duration::from_millis(50);
 const PAUSE_MAX: Duration = Duration::from_secs(5);
 /// A server that has never answered is more likely a wrong address than an outage.
 const RETRY_UNANSWERED_FOR: Duration = Duration::from_secs(4);
+/// A request that is held up for less is not worth a warning.
+const WARN_AFTER: Duration = Duration::from_secs(5);
 const OPTION_MAX: Duration = Duration::from_secs(86_400);
 
 /// What a link is taken to carry until it has shown more: 1 Mbit/s.
@@ -59,6 +61,7 @@ impl Limits {
 /// What all requests to one store share.
 pub struct Link {
     pub limits: Limits,
+    location: String,
     /// What to check when the store does not answer.
     hint: &'static str,
     state: Mutex<State>,
@@ -67,14 +70,15 @@ pub struct Link {
 #[derive(Default)]
 struct State {
     answered: bool,
+    is_held_up: bool,
     uploads: u32,
     /// What the last large upload got, which the link carries at least.
     bytes_per_second: f64,
 }
 
 impl Link {
-    pub fn new(limits: Limits, hint: &'static str) -> Self {
-        Self { limits, hint, state: Mutex::default() }
+    pub fn new(location: &str, limits: Limits, hint: &'static str) -> Self {
+        Self { limits, location: location.into(), hint, state: Mutex::default() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -82,7 +86,7 @@ impl Link {
     }
 
     pub fn attempts(&self) -> Attempts<'_> {
-        Attempts { link: self, first_failure: None, pause: PAUSE_FIRST, timeouts: 0 }
+        Attempts { link: self, began: Instant::now(), first_failure: None, pause: PAUSE_FIRST, timeouts: 0 }
     }
 
     /// Notes that the server has answered, if only with a refusal.
@@ -136,6 +140,7 @@ impl Drop for Uploading<'_> {
 /// The failures of one request so far.
 pub struct Attempts<'a> {
     link: &'a Link,
+    began: Instant,
     first_failure: Option<Instant>,
     pause: Duration,
     timeouts: u32,
@@ -160,16 +165,19 @@ impl Attempts<'_> {
         };
         let silent = async {
             sleep(limit).await;
-            // Boxed, as the request is, since the clients' futures are large.
+            // Boxed, since the clients' futures are large.
             while timeout(limit.max(PROBE_LIMIT_MIN), Box::pin(probe())).await.is_ok() {
                 sleep(limit).await;
             }
         };
         tokio::select! {
             biased;
-            reply = Box::pin(request) => {
+            reply = request => {
                 if reply.is_ok() && sent_bytes >= MEASURED_BYTES_MIN {
                     link.state().bytes_per_second = sent_bytes as f64 / began.elapsed().as_secs_f64();
+                }
+                if reply.is_ok() && std::mem::take(&mut link.state().is_held_up) {
+                    tracing::info!("{} answers again", link.location);
                 }
                 return Ok(reply);
             }
@@ -194,7 +202,10 @@ impl Attempts<'_> {
         if error.kind() != ErrorKind::Unavailable || failing_for >= retry_for {
             return Err(error);
         }
-        tracing::debug!(%error, "trying the store again");
+        if self.began.elapsed() >= WARN_AFTER && !std::mem::replace(&mut self.link.state().is_held_up, true) {
+            tracing::warn!(%error, "{} is held up; trying on", self.link.location);
+        }
+        tracing::debug!(%error, store = self.link.location, "trying again");
         sleep(self.pause.mul_f64(rand::random_range(0.5..1.0))).await;
         self.pause = PAUSE_MAX.min(self.pause * 2);
         Ok(())

@@ -109,7 +109,8 @@ impl CloudStore {
             Error::usage(format!("cannot use {location}: {}", without_queries(&error)))
                 .with_hint(format!("check {login}"))
         })?;
-        let link = Link::new(limits, "check the network, the store's address and the service's health");
+        let link =
+            Link::new(&location, limits, "check the network, the store's address and the service's health");
         Ok(Self { objects: Box::new(objects), prefix, location, login, link })
     }
 

@@ -55,10 +55,15 @@ impl S3Store {
         settings: impl Fn() -> ConfigLoader + Send + Sync + 'static,
     ) -> Result<Self> {
         let location = Location::parse(location)?;
+        let shown = format!("s3://{}/{}", location.bucket, location.prefix).trim_end_matches('/').to_owned();
         Ok(Self(Arc::new(Bucket {
-            client: Client::new(&location, Box::new(settings)).await?,
-            shown: format!("s3://{}/{}", location.bucket, location.prefix).trim_end_matches('/').into(),
-            link: Link::new(location.limits, "check the network, AWS_ENDPOINT_URL and the server's health"),
+            client: Box::pin(Client::new(&location, Box::new(settings))).await?,
+            link: Link::new(
+                &shown,
+                location.limits,
+                "check the network, AWS_ENDPOINT_URL and the server's health",
+            ),
+            shown,
             location,
         })))
     }
@@ -120,7 +125,7 @@ impl S3Store {
         };
         let request = self.client().get_object().bucket(&self.0.location.bucket).key(self.path(key));
         let request = request.set_range(range.clone()).set_if_match(download.version.clone());
-        let mut reply = self.reply(attempts, 0, request.send()).await?;
+        let mut reply = self.reply(attempts, 0, Box::pin(request.send())).await?;
         if range.is_some() && reply.content_range.is_none() {
             return Err(Error::failed("the server ignores ranges"));
         }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use tidemark::{Deployment, ErrorKind, JobInfo, LockInfo, Repository, Result, Status, StatusOptions};
+use tidemark::{Deployment, Error, ErrorKind, JobInfo, LockInfo, Repository, Result, Status, StatusOptions};
 
 use super::{is_same_place, repository_of, schedule};
 use crate::flags::{self, SelectionFlags};
@@ -9,6 +9,7 @@ use crate::session::{Outcome, Session};
 
 /// A server on this machine answers at once, if there is one.
 const DEFAULT_SERVER_LIMIT: Duration = Duration::from_secs(1);
+const STORE_LIMIT: Duration = Duration::from_secs(20);
 
 /// Show the agents, their jobs and the age of the last good backup
 #[derive(clap::Args)]
@@ -42,16 +43,31 @@ impl Args {
                 tokio::time::timeout(DEFAULT_SERVER_LIMIT, session.source()).await.ok().and_then(Result::ok)
             }
         };
-        let repository = repository(deployment.as_ref(), session).await?;
-        let status = Status::read(deployment.as_ref(), repository.as_ref(), &options).await?;
+        let mut warnings = Vec::new();
+        let read = async {
+            let repository = repository(deployment.as_ref(), &mut warnings, session).await?;
+            Status::read(deployment.as_ref(), repository.as_ref(), &options).await
+        };
+        let mut status = session.context().interruptible(Box::pin(read)).await?;
+        status.warnings.append(&mut warnings);
         session.print(&status, || text(&status, deployment.is_some()))?;
         Ok(if status.problems.is_empty() { Outcome::Done } else { Outcome::Problems })
     }
 }
 
-async fn repository(deployment: Option<&Deployment>, session: &Session) -> Result<Option<Repository>> {
-    let Some(deployment) = deployment else { return session.repository().await.map(Some) };
-    match repository_of(deployment, session).await {
+/// Gives up on a repository that takes too long to open: a monitor needs an answer.
+async fn in_time(open: impl Future<Output = Result<Repository>>) -> Result<Repository> {
+    let stalled = |_| Error::unavailable(format!("the repository gave no answer in {STORE_LIMIT:?}"));
+    tokio::time::timeout(STORE_LIMIT, open).await.map_err(stalled)?
+}
+
+async fn repository(
+    deployment: Option<&Deployment>,
+    warnings: &mut Vec<String>,
+    session: &Session,
+) -> Result<Option<Repository>> {
+    let Some(deployment) = deployment else { return in_time(Box::pin(session.repository())).await.map(Some) };
+    match in_time(Box::pin(repository_of(deployment, session))).await {
         Ok(repository) => Ok(Some(repository)),
         Err(error) => {
             // The agents' copy of the list must not vouch for some other repository.
@@ -59,7 +75,12 @@ async fn repository(deployment: Option<&Deployment>, session: &Session) -> Resul
             match (session.given_repo(), registered) {
                 (_, None) if error.kind() == ErrorKind::NotFound => session.notice(error.to_string()),
                 (given, Some(registered)) if given.is_none_or(|given| is_same_place(given, &registered)) => {
-                    session.notice(format!("showing the agents' copy of the backup list, since {error}"));
+                    let reason = format!("showing the agents' copy of the backup list, since {error}");
+                    // A login that was never meant to read the repository is nothing to act on.
+                    match error.kind() {
+                        ErrorKind::Unavailable => warnings.push(reason),
+                        _ => session.notice(reason),
+                    }
                 }
                 _ => return Err(error),
             }
