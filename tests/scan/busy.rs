@@ -6,6 +6,34 @@ use tidemark_testbed::{Deployment, Process, assert_same, documents};
 
 use crate::{assert_whole, cli, items, report, wait_for_split, wait_for_words};
 
+#[tokio::test]
+async fn a_transaction_larger_than_memory_is_listed_whole_at_its_commit() {
+    const COUNT: i32 = 30_000;
+    let source =
+        Deployment::builder().parameter("maxNumberOfTransactionOperationsInSingleOplogEntry", "1000");
+    let (source, cli) = (source.replica_set(1).await, cli());
+    source.insert("shop.jobs", (0..COUNT).map(|id| rawdoc! { "_id": id })).await;
+    cli.text(&["backup", "--uri", source.uri()]).await;
+    let mut session = source.client().start_session().await.unwrap();
+    session.start_transaction().await.unwrap();
+    let jobs = source.client().database("shop").collection::<()>("jobs");
+    jobs.delete_many(doc! {}).session(&mut session).await.unwrap();
+    session.commit_transaction().await.unwrap();
+    cli.text(&["follow", "--uri", source.uri(), "--once"]).await;
+
+    let log = ["log", "--op", "delete", "--memory", "8MiB"];
+    let changes = cli.json(&log).await;
+    let changes = changes.as_array().unwrap();
+    assert!(changes.iter().map(|change| change["id"].as_i64().unwrap()).eq(0..COUNT.into()));
+    assert!(changes.iter().all(|change| change["point"] == changes[0]["point"]));
+    // The summary sorts nothing, so only the open transaction needs the folder.
+    assert!(
+        cli.fails(1, &[&log[..], &["--summary", "--temp-dir", "absent"]].concat())
+            .await
+            .contains("--temp-dir")
+    );
+}
+
 /// Repeats `step` until the backup has ended, and returns its report.
 async fn report_while(mut backup: Process, mut step: impl AsyncFnMut()) -> Value {
     let work = async {

@@ -104,7 +104,8 @@ async fn scan<S: Sink>(
     sink: S,
     context: &Context,
 ) -> Result<(S, UnsafePoints)> {
-    let mut search = Search::new(filter, sink)?;
+    let held = context.budget().part(1, 16);
+    let mut search = Search::new(filter, sink, entries::scratch(repository, context)?, held.bytes())?;
     let stretches = stretches(&repository.timeline().await?, filter, context)?;
     let _activity = repository
         .begin_activity("log", stretches.iter().map(|(_, plan)| plan.base.id.clone()).collect())

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use bson::{Bson, RawDocumentBuf, doc, oid::ObjectId};
 use tidemark_model::{Batch, Error, Namespace, OpTime, Point, Purpose, Result, Selection, raw};
-use tidemark_oplog::{Action, Command, Entry, Operation, Step, Transactions, push_key};
+use tidemark_oplog::{Action, Command, Entry, Operation, Scratch, Sorter, Step, Transactions, push_key};
 use tidemark_storage::SetCopy;
 
 use super::{ChangeKind, Found, LogOptions};
@@ -21,7 +21,10 @@ pub(super) trait Sink: Send + 'static {
 pub(super) struct Search<S> {
     sink: S,
     matcher: Matcher,
-    transactions: Transactions<Vec<Found>>,
+    /// The changes of each open transaction. One can be larger than memory, so they spill.
+    transactions: Transactions<Option<Sorter>>,
+    scratch: Scratch,
+    transaction_bytes: usize,
     /// Changes count after the first of these, and through the second.
     bounds: (Point, Point),
 }
@@ -39,7 +42,8 @@ struct Matcher {
 }
 
 impl<S: Sink> Search<S> {
-    pub fn new(filter: &LogOptions, sink: S) -> Result<Self> {
+    /// Each open transaction may use `transaction_bytes`.
+    pub fn new(filter: &LogOptions, sink: S, scratch: Scratch, transaction_bytes: usize) -> Result<Self> {
         let matcher = Matcher {
             selection: filter.selection.clone(),
             kinds: filter.kinds.clone(),
@@ -52,6 +56,8 @@ impl<S: Sink> Search<S> {
             sink,
             matcher,
             transactions: Transactions::new(OpTime::default()),
+            scratch,
+            transaction_bytes,
             bounds: Default::default(),
         })
     }
@@ -64,25 +70,38 @@ impl<S: Sink> Search<S> {
     }
 
     pub fn accept(&mut self, entries: &Batch) -> Result<()> {
-        let ((after, through), mut found) = (self.bounds, Vec::new());
+        let (after, through) = self.bounds;
         for bytes in entries.documents() {
             let entry = Entry::parse(bytes)?;
             let (at, matcher) = (entry.time.point, &mut self.matcher);
             let point = match self.transactions.step(&entry)? {
                 Some(Step::Hold(held)) if at <= through => {
-                    entry.operation.for_each(&mut |operation| matcher.add(operation, at, held))?;
+                    entry.operation.for_each(&mut |operation| {
+                        let Some(found) = matcher.find(operation, at)? else { return Ok(()) };
+                        let held =
+                            held.get_or_insert_with(|| Sorter::new(&self.scratch, self.transaction_bytes));
+                        held.push(0, &[0], &[], &bson::serialize_to_vec(&found)?)
+                    })?;
                     continue;
                 }
                 Some(Step::Apply) if at <= through => at,
                 Some(Step::Commit { held, point, .. }) if point <= through => {
-                    found = held;
-                    found.iter_mut().for_each(|one| (one.point, one.before) = (point, point.previous()));
+                    if let Some(held) = held.filter(|_| point > after) {
+                        let mut held = held.finish()?.read(0)?;
+                        while let Some((_, found)) = held.record()? {
+                            let found: Found = bson::deserialize_from_slice(found)?;
+                            self.sink.take(&Found { point, before: point.previous(), ..found })?;
+                            held.advance()?;
+                        }
+                    }
                     point
                 }
                 _ => continue,
             };
-            entry.operation.for_each(&mut |operation| matcher.add(operation, point, &mut found))?;
-            found.drain(..).filter(|_| point > after).try_for_each(|one| self.sink.take(&one))?;
+            entry.operation.for_each(&mut |operation| {
+                let found = matcher.find(operation, point)?.filter(|_| point > after);
+                found.map_or(Ok(()), |found| self.sink.take(&found))
+            })?;
         }
         Ok(())
     }
@@ -97,9 +116,9 @@ impl<S: Sink> Search<S> {
 }
 
 impl Matcher {
-    fn add(&mut self, operation: &Operation<'_>, point: Point, found: &mut Vec<Found>) -> Result<()> {
+    fn find(&mut self, operation: &Operation<'_>, point: Point) -> Result<Option<Found>> {
         if operation.is_migration {
-            return Ok(());
+            return Ok(None);
         }
         let before = self.before(operation, point);
         let (kind, view_command) = match operation.action {
@@ -107,26 +126,24 @@ impl Matcher {
             Action::Update => (ChangeKind::Update, Command::Modify),
             Action::Delete => (ChangeKind::Delete, Command::Drop),
             Action::Command(command) => {
-                found.extend(self.command(command, operation.namespace(), point, before));
-                return Ok(());
+                return Ok(self.command(command, operation.namespace(), point, before));
             }
-            _ => return Ok(()),
+            _ => return Ok(None),
         };
-        match Purpose::of(operation.database, operation.collection) {
+        Ok(match Purpose::of(operation.database, operation.collection) {
             Purpose::Views => {
                 let view = Namespace::parse(operation.document_id()?.as_str().unwrap_or_default());
-                found.extend(self.command(view_command, view, point, before));
+                self.command(view_command, view, point, before)
             }
             Purpose::Data | Purpose::Auth if self.wants(kind) && self.is_of_wanted_document(operation)? => {
                 let id = raw::document_of(self.wants_ids.then(|| operation.document_id()))?;
                 let name = operation.namespace().logical();
                 let namespace = name.to_string();
                 self.names.insert(name);
-                found.push(Found { point, before, kind, namespace, id, command: None, renamed_to: None });
+                Some(Found { point, before, kind, namespace, id, command: None, renamed_to: None })
             }
-            _ => {}
-        }
-        Ok(())
+            _ => None,
+        })
     }
 
     fn wants(&self, kind: ChangeKind) -> bool {
