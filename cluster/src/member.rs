@@ -66,7 +66,7 @@ impl Member {
                     self.host
                 ))
                 .with_hint(
-                    "bring back enough data-bearing members for a majority, or use --consistency none",
+                    "bring back enough data-bearing members for a majority; a backup can do without one, with --consistency none",
                 ));
             }
             tokio::time::sleep(pause).await;

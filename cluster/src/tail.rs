@@ -11,6 +11,8 @@ use crate::{Cursor, Member, ReplicaSet};
 const AWAIT_DATA: Duration = Duration::from_millis(500);
 /// A member that is cut off from its set keeps answering, with nothing new for ever.
 const RECHECK_MEMBER: Duration = Duration::from_secs(15);
+/// A set that has lost its majority looks as idle as one with no writes.
+const RECHECK_MAJORITY: Duration = Duration::from_secs(3);
 const BATCH_ENTRIES_MAX: u32 = 16_384;
 
 pub enum Tailed {
@@ -26,6 +28,8 @@ pub struct Tailer {
     /// Of `last`, once it has been read.
     digest: Option<EntryDigest>,
     open: Option<Open>,
+    /// When the set last gave entries, or showed that it had none to give.
+    advanced: Instant,
 }
 
 struct Open {
@@ -36,13 +40,18 @@ struct Open {
 
 impl Tailer {
     pub fn new(set: ReplicaSet, after: OpTime) -> Self {
-        Self { set, last: after, digest: None, open: None }
+        Self { set, last: after, digest: None, open: None, advanced: Instant::now() }
     }
 
     /// Returns within about a second while the set is healthy. After an error, call it again: it
     /// continues from the last entry that it returned.
     pub async fn next(&mut self) -> Result<Tailed> {
-        let Some(mut open) = self.open.take() else {
+        let open = self.open.take();
+        if self.advanced.elapsed() > RECHECK_MAJORITY {
+            self.require_majority().await?;
+            self.advanced = Instant::now();
+        }
+        let Some(mut open) = open else {
             return self.reopen().await;
         };
         if open.checked.elapsed() > RECHECK_MEMBER {
@@ -58,9 +67,19 @@ impl Tailer {
             .ok_or_else(|| Error::unavailable("the server closed the cursor on its oplog"))?;
         if let Some(entry) = batch.documents().last() {
             (self.last, self.digest) = (OpTime::of(entry)?, Some(EntryDigest::of(entry)?));
+            self.advanced = Instant::now();
         }
         self.open = Some(open);
         Ok(Tailed::Entries(batch))
+    }
+
+    /// Fails if the set has a write after the last entry, and no majority confirms it in time.
+    async fn require_majority(&self) -> Result<()> {
+        let member = self.set.pick_member().await?;
+        if self.set.newest_write(&member).await?.point > self.last.point {
+            member.catch_up(self.last.point.next()).await?;
+        }
+        Ok(())
     }
 
     async fn reopen(&mut self) -> Result<Tailed> {

@@ -2,11 +2,11 @@
 
 use bson::doc;
 use serde_json::json;
-use tidemark_testbed::{Deployment, assert_same, namespaces};
+use tidemark_testbed::{Deployment, assert_same, namespaces, wait_until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::{cli, items, wait_for_split};
+use crate::{cli, items, wait_for_split, wait_for_words};
 
 #[tokio::test]
 async fn refusals_of_a_managed_service_and_its_settings_are_named() {
@@ -48,10 +48,14 @@ async fn refusals_of_a_managed_service_and_its_settings_are_named() {
 }
 
 #[tokio::test]
-async fn a_backup_without_a_majority_gives_up_and_says_why() {
+async fn without_a_majority_commands_give_up_and_a_follower_warns() {
     let source = Deployment::replica_set(2).await;
     source.insert("shop.items", items(0..2000)).await;
     let (cli, uri) = (cli(), format!("{}&timeoutMS=2000", source.uri()));
+
+    cli.text(&["backup", "--uri", &uri]).await;
+    let mut following = cli.spawn(&["follow", "--uri", &uri]);
+    wait_for_words(&mut following, "saving the oplog", 1).await;
 
     // The majority is lost during one backup's copy, and before the next begins.
     let mut backup = cli.spawn(&["backup", "--uri", &uri, "--limit-rate", "512KiB"]);
@@ -60,15 +64,24 @@ async fn a_backup_without_a_majority_gives_up_and_says_why() {
     source.run("shop", doc! { "insert": "items", "documents": [{}], "writeConcern": { "w": 1 } }).await;
     let before = ["oplog", "snapshot"]
         .map(|consistency| cli.spawn(&["backup", "--uri", &uri, "--consistency", consistency]));
-    for mut backup in [backup].into_iter().chain(before) {
+    let once = cli.spawn(&["follow", "--once", "--uri", &uri]);
+    for mut backup in [backup, once].into_iter().chain(before) {
         let ended = backup.wait().await;
         assert_eq!(ended.status, Some(1), "{}", ended.stderr);
         assert!(ended.stderr.contains("have not reached a majority"), "{}", ended.stderr);
     }
     let doctor = cli.run(&["doctor", "--uri", &uri, "--node", &source.primary().await.host()]).await;
     assert!(doctor.status != Some(0) && doctor.stdout.contains("a majority"), "{}", doctor.stdout);
-    assert!(cli.backups().await.is_empty());
-    assert_eq!(cli.json(&["backup", "--uri", &uri, "--consistency", "none"]).await["consistency"], "none");
+    assert_eq!(cli.backups().await.len(), 1);
+
+    wait_for_words(&mut following, "have not reached a majority", 1).await;
+    assert_eq!(
+        crate::cli().json(&["backup", "--uri", &uri, "--consistency", "none"]).await["consistency"],
+        "none"
+    );
+    source.set().secondaries().await[0].fail_point("stopReplProducer", "off", doc! {}).await;
+    let point = source.now().await;
+    wait_until("the follower to go on", || cli.covers(point)).await;
 }
 
 /// Passes one connection on to `host`, and makes the server's version start with 99.

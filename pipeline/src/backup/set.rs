@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use tidemark_cluster::scan::ReadAt;
-use tidemark_cluster::{Connection, Member, ReplicaSet, SetKind, Source, SourceSet, Topology, code};
+use tidemark_cluster::{Connection, Member, SetKind, Source, SourceSet, Topology, code};
 use tidemark_model::{Error, ErrorKind, OplogSpan, Point, Result};
 use tidemark_storage::{Consistency, SetOplog, SetRole};
 
@@ -174,7 +174,6 @@ impl SetBackup {
             loop {
                 backoff.retry(|| self.source.push_past(&self.set, candidate)).await?;
                 tokio::time::sleep(PUSH_AGAIN).await;
-                backoff.retry(|| require_majority(members, candidate)).await?;
             }
         };
         let reached = tokio::select! {
@@ -233,12 +232,6 @@ impl SetBackup {
         self.resources.repository.save_checkpoint(&self.plan.id, &name, &checkpoint).await?;
         Ok(name)
     }
-}
-
-/// Only what a majority holds is saved, so without one the oplog would never reach `point`.
-async fn require_majority(set: &ReplicaSet, point: Point) -> Result<()> {
-    let member = set.pick_member().await?;
-    member.catch_up(set.newest_write(&member).await?.point.min(point)).await
 }
 
 async fn start(
