@@ -47,6 +47,8 @@ pub struct Tally {
     pub inserts: u64,
     pub inserted_bytes: u64,
     pub deletes: u64,
+    /// Of every write, whatever it does.
+    pub written_bytes: u64,
 }
 
 /// A set of serial numbers.
@@ -106,6 +108,7 @@ impl Recorder {
         }
         let (tally, object) = (&mut self.tallies[collection], operation.object);
         tally.writes += 1;
+        tally.written_bytes += object.len() as u64;
         let (kind, object) = match operation.action {
             Action::Insert => {
                 tally.inserts += 1;

@@ -191,6 +191,16 @@ impl State {
             .await
     }
 
+    /// All that a fold of the collection reads, and so a bound on any of its documents. `None` if it needs no fold.
+    pub fn fold_bytes(&self, index: usize) -> Option<u64> {
+        let shares = &self.0.shares[index];
+        let written = shares.iter().map(|share| self.0.sets.collection(share.place).tally.written_bytes);
+        shares
+            .iter()
+            .any(|share| share.wanted.is_some())
+            .then(|| written.chain(self.frames(index).map(|frame| frame.bytes)).sum())
+    }
+
     fn frames(&self, index: usize) -> impl Iterator<Item = &FrameRef> {
         self.0.shares[index].iter().flat_map(|share| self.0.sets.frames(share.place))
     }
