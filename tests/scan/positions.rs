@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bson::{RawBson, doc, rawdoc};
 use tidemark_storage::{OpenOptions, Repository};
-use tidemark_testbed::{Cli, Deployment, wait_for, wait_until};
+use tidemark_testbed::{Cli, Deployment, Process, wait_for, wait_until};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
@@ -29,6 +29,11 @@ async fn crash(source: &Deployment) {
     source.primary().await;
 }
 
+/// Older servers cannot seek to a record, so their scans go by `_id` and need none.
+async fn wait_for_rescan(backup: &mut Process, source: &Deployment) {
+    wait_for_words(backup, AGAIN, usize::from(source.version() >= (7, 0))).await;
+}
+
 async fn wait_for_checkpoint(cli: &Cli) {
     wait_until("a checkpoint", || async {
         let opened = Repository::open(cli.repo().to_str().unwrap(), &OpenOptions::default()).await;
@@ -49,15 +54,16 @@ async fn a_scan_outlives_crashes_while_it_runs_and_before_it_resumes() {
     crash(&source).await;
 
     let mut second = cli.spawn(&[&backup[..], &["--resume", "--limit-rate", "1MiB"]].concat());
-    wait_for_words(&mut second, AGAIN, 1).await;
+    let rescans = if source.version() >= (7, 0) { 2 } else { 0 };
+    wait_for_words(&mut second, AGAIN, rescans / 2).await;
     wait_for_split(&mut second).await;
     crash(&source).await;
     // From here it reads by `_id`, and so goes on after a crash.
-    wait_for_words(&mut second, AGAIN, 2).await;
+    wait_for_words(&mut second, AGAIN, rescans).await;
     wait_for_words(&mut second, "large collections", 2).await;
     crash(&source).await;
     wait_until("the end", || ready(!second.is_running())).await;
-    assert_eq!(second.stderr().matches(AGAIN).count(), 2, "{}", second.stderr());
+    assert_eq!(second.stderr().matches(AGAIN).count(), rescans, "{}", second.stderr());
     let backup = report(second).await;
     assert_eq!(backup["documents"], COUNT + 2);
     assert_whole(&cli, &backup, &source, &target).await;
@@ -80,7 +86,7 @@ async fn an_agent_that_takes_over_after_a_crash_scans_again() {
     crash(&source).await;
 
     let mut heir = cli.spawn(&["agent", "--lease", "3s"]);
-    wait_for_words(&mut heir, AGAIN, 1).await;
+    wait_for_rescan(&mut heir, &source).await;
     let listed = async || cli.json(&["list"]).await["backups"].get(0).cloned();
     assert_whole(&cli, &wait_for("the backup", listed).await, &source, &target).await;
 }
@@ -133,7 +139,7 @@ async fn a_name_that_moves_between_members_costs_no_document() {
     current.store(1, Ordering::SeqCst);
     let dropped = doc! { "failCommands": ["getMore"], "closeConnection": true, "appName": "tidemark", "namespace": "shop.items" };
     source.members()[0].fail_point("failCommand", doc! { "times": 1 }, dropped).await;
-    wait_for_words(&mut backup, AGAIN, 1).await;
+    wait_for_rescan(&mut backup, &source).await;
     source.members()[0].fail_point("failCommand", "off", doc! {}).await;
     assert_whole(&cli, &report(backup).await, &source, &target).await;
 
@@ -172,7 +178,7 @@ async fn a_rollback_of_the_member_starts_the_scan_again() {
     wait_until("a new primary", || async { others[0].is_primary().await || others[1].is_primary().await })
         .await;
     old.resume();
-    wait_for_words(&mut backup, AGAIN, 1).await;
+    wait_for_rescan(&mut backup, &source).await;
     let backup = report(backup).await;
     assert_eq!(backup["documents"], COUNT);
     assert_whole(&cli, &backup, &source, &target).await;
