@@ -1,10 +1,11 @@
 //! Lists what a server holds.
 
-use bson::{RawDocument, RawDocumentBuf, rawdoc};
+use bson::raw::cstr;
+use bson::{RawBson, RawDocument, RawDocumentBuf, rawdoc};
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_model::{CollectionId, CollectionSpec, Error, ErrorKind, Namespace, Result, raw};
+use tidemark_model::{CollectionId, CollectionSpec, ErrorKind, Namespace, Result, raw};
 
-use crate::{Connection, code};
+use crate::{Connection, Version, code};
 
 const LISTINGS_AT_ONCE: usize = 8;
 
@@ -57,19 +58,16 @@ pub async fn collections_of(
     {
         let namespace = Namespace::new(database, entry.get_str("name")?);
         let id = raw::path(entry.as_bytes(), "info.uuid")?.and_then(CollectionId::from_element);
-        if entry.get_str("type")? != "timeseries" {
-            specs.push(CollectionSpec {
-                namespace,
-                id,
-                options: entry.get_document("options")?.to_owned(),
-                indexes: Vec::new(),
-            });
-        } else if id.is_some() {
-            return Err(Error::refused(format!(
-                "{namespace} is a time series with no collection of buckets, as MongoDB 9.0 stores them"
-            ))
-            .with_hint("this release supports MongoDB 5.0 to 8.3"));
+        let mut options = entry.get_document("options")?.to_owned();
+        match (entry.get_str("type")?, id) {
+            // The view of buckets that are listed themselves.
+            ("timeseries", None) => continue,
+            ("timeseries", Some(_)) if options.get("clusteredIndex")?.is_none() => {
+                options.append(cstr!("clusteredIndex"), true);
+            }
+            _ => {}
         }
+        specs.push(CollectionSpec { namespace, id, options, indexes: Vec::new() }.under_stored_name());
     }
     Ok(specs)
 }
@@ -87,7 +85,7 @@ pub async fn add_indexes(connection: &Connection, specs: &mut [CollectionSpec]) 
 
 async fn add_indexes_of(connection: &Connection, spec: &mut CollectionSpec) -> Result<Vec<String>> {
     let mut command = command_on(connection, "listIndexes", spec)?;
-    command.append(bson::raw::cstr!("includeBuildUUIDs"), true);
+    command.append(cstr!("includeBuildUUIDs"), true);
     let entries = match connection.query(spec.namespace.database(), command).await {
         Err(error) if error.server_code() == Some(code::NAMESPACE_NOT_FOUND) => {
             // A rename can hide a collection from one command, and it must not lose its indexes to that.
@@ -127,12 +125,41 @@ pub(crate) fn command_on(
     verb: &str,
     spec: &CollectionSpec,
 ) -> Result<RawDocumentBuf> {
-    let (mut command, verb) = (RawDocumentBuf::new(), <&bson::raw::CStr>::try_from(verb)?);
     match spec.id.filter(|_| !connection.reads_by_name()) {
-        Some(id) => command.append(verb, id.to_binary()),
-        None => command.append(verb, spec.namespace.collection()),
+        Some(id) => start_command(connection, verb, spec, RawBson::from(id.to_binary())),
+        None => command_by_name(connection, verb, spec),
+    }
+}
+
+/// Starts a command on the collection that has the name of `spec` now. For a time series, it acts on the buckets.
+pub fn command_by_name(connection: &Connection, verb: &str, spec: &CollectionSpec) -> Result<RawDocumentBuf> {
+    let name =
+        if needs_raw_data(connection, spec) { spec.namespace.logical() } else { spec.namespace.clone() };
+    start_command(connection, verb, spec, name.collection().into())
+}
+
+fn start_command(
+    connection: &Connection,
+    verb: &str,
+    spec: &CollectionSpec,
+    subject: RawBson,
+) -> Result<RawDocumentBuf> {
+    let mut command = RawDocumentBuf::new();
+    command.append(<&bson::raw::CStr>::try_from(verb)?, subject);
+    if needs_raw_data(connection, spec) {
+        command.append(cstr!("rawData"), true);
     }
     Ok(command)
+}
+
+/// Without `rawData`, a time series with no view gives its measurements. An upgrade can make it one
+/// at any moment, and keeps its UUID. A user who reads by name may lack the right to the flag, and
+/// such a change is then found after the copy.
+fn needs_raw_data(connection: &Connection, spec: &CollectionSpec) -> bool {
+    spec.option("timeseries").is_some()
+        && connection.version() >= Version::new(8, 2, 0)
+        && (spec.is_viewless()
+            || (!connection.reads_by_name() && connection.version() >= Version::new(8, 3, 0)))
 }
 
 /// The search indexes on `specs`. They live outside the server, so a backup can only name them.

@@ -17,7 +17,7 @@ const SELECTION_LIMIT_DEFAULT: Duration = Duration::from_secs(10);
 const POOL_CONNECTIONS_MAX: u32 = 128;
 const OLDEST_SUPPORTED: Version = Version::new(5, 0, 0);
 /// A later series can store data or log writes in ways that this release would misread.
-const NEWEST_SERIES: (u32, u32) = (8, 3);
+const NEWEST_SERIES: (u32, u32) = (9, 0);
 
 /// Commands whose time grows with the data. They may take any time while the server answers others.
 const LONG_COMMANDS: &[&str] = &[

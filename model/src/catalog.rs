@@ -53,7 +53,8 @@ impl TryFrom<String> for CollectionId {
 /// All that defines a collection or a view, apart from its documents.
 ///
 /// A time series is its buckets: the name `system.buckets.X`, with the buckets' own options and
-/// index specs, as the oplog has them. Its view `X` is implied and never listed.
+/// index specs, as the oplog has them. Its view `X` is implied and never listed. That holds too for
+/// one that the server keeps as the single collection `X`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CollectionSpec {
     pub namespace: Namespace,
@@ -86,6 +87,22 @@ impl CollectionSpec {
 
     pub fn is_time_series(&self) -> bool {
         self.namespace.is_buckets()
+    }
+
+    /// Whether it is a time series as MongoDB 9.0 keeps them: one collection under the name that users
+    /// know, with no view. Only the older buckets have a validator.
+    pub fn is_viewless(&self) -> bool {
+        self.option("timeseries").is_some() && self.option("validator").is_none()
+    }
+
+    /// Gives a time series the name of its buckets, however the server keeps it. The server's own
+    /// `system.resharding.*` keeps its name, which marks it as temporary.
+    #[must_use]
+    pub fn under_stored_name(mut self) -> Self {
+        if self.option("timeseries").is_some() && !self.namespace.collection().starts_with("system.") {
+            self.namespace = self.namespace.buckets();
+        }
+        self
     }
 
     /// The server flags only some of its temporary collections.

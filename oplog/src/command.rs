@@ -72,10 +72,13 @@ pub(crate) fn parse<'a>(database: &'a str, object: &'a [u8]) -> Result<(Action<'
         | "abortIndexBuild"
         | "dbCheck"
         | "dropIdent"
+        | "invalidateCollectionMetadata"
         | "setMultikeyMetadata"
         | "createDatabaseMetadata"
         | "dropDatabaseMetadata"
         | "modifyCollectionShardingIndexCatalog" => Action::Nothing,
+        // A backup holds a time series in one form, whichever the server keeps it in.
+        "upgradeDowngradeViewlessTimeseries" => Action::Nothing,
         _ => Action::Unknown(name),
     };
     Ok((action, database, subject))

@@ -140,7 +140,7 @@ impl Window {
         let writes = writes.finish()?;
         let (lives, views) = catalog.finish();
         let collections = lives.map(|(number, life)| FoldedCollection {
-            spec: life.spec,
+            spec: life.spec.under_stored_name(),
             copy: if let Start::Copy(position) = life.start { Some(position) } else { None },
             is_missing: life.start == Start::Missing,
             tally: writes.tally(number),

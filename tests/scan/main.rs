@@ -5,6 +5,7 @@ mod positions;
 mod proof;
 mod selection;
 mod servers;
+mod viewless;
 
 use std::future::ready;
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Result, raw};
 
 use super::{Key, Part, Process, ReadAt, Stop, find, last_record, stop_after, token_at, with};
-use crate::{Connection, Member, Topology, Version, code};
+use crate::{Connection, Member, Topology, Version, catalog, code};
 
 /// A collection of up to this many documents, and 16 MiB, takes a single command.
 const FIRST_LOOK_DOCUMENTS: i32 = 1000;
@@ -82,10 +82,8 @@ pub async fn split(
 }
 
 async fn size(member: &Member, spec: &CollectionSpec) -> Result<Option<Size>> {
-    let stats = member
-        .connection
-        .command(spec.namespace.database(), rawdoc! { "collStats": spec.namespace.collection() })
-        .await;
+    let name = if spec.is_viewless() { spec.namespace.logical() } else { spec.namespace.clone() };
+    let stats = member.connection.command(name.database(), rawdoc! { "collStats": name.collection() }).await;
     let Some(stats) = unless_refused(stats)? else { return Ok(None) };
     let number = |path| raw::path(stats.as_bytes(), path).ok().flatten()?.as_integer()?.try_into().ok();
     Ok(number("count")
@@ -170,10 +168,10 @@ async fn by_key(member: &Member, spec: &CollectionSpec, at: ReadAt, count: u64) 
     if count > 1 {
         // The server sorts, since only it knows the collection's collation.
         let sample = rawdoc! {
-            "aggregate": spec.namespace.collection(),
             "pipeline": [{ "$sample": { "size": count as i64 * SAMPLES_PER_PART as i64 } }, { "$group": { "_id": "$_id" } }, { "$sort": { "_id": 1 } }],
             "cursor": {},
         };
+        let sample = with(catalog::command_by_name(connection, "aggregate", spec)?, sample)?;
         let keys: Vec<RawDocumentBuf> =
             unless_refused(connection.query(database, sample).await)?.unwrap_or_default();
         bounds.extend(keys.into_iter().skip(SAMPLES_PER_PART).step_by(SAMPLES_PER_PART).map(Key));

@@ -114,8 +114,12 @@ impl Catalog {
     }
 
     fn named(&self, namespace: &Namespace, fits: impl Fn(Option<CollectionId>) -> bool) -> Option<usize> {
-        let named = self.names.range((namespace.clone(), 0)..=(namespace.clone(), usize::MAX));
-        named.rev().map(|&(_, number)| number).find(|&number| fits(self.lives[number].spec.id))
+        let find = |name: Namespace| {
+            let named = self.names.range((name.clone(), 0)..=(name, usize::MAX));
+            named.rev().map(|&(_, number)| number).find(|&number| fits(self.lives[number].spec.id))
+        };
+        // The oplog of a time series with no view does not use the name of its buckets.
+        find(namespace.clone()).or_else(|| find(namespace.buckets()))
     }
 
     #[inline]

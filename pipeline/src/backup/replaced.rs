@@ -32,9 +32,14 @@ impl Replaced {
         let databases: BTreeSet<_> =
             suspects.iter().map(|spec| spec.namespace.database().to_owned()).collect();
         let mut now = catalog::collections(connection, &Vec::from_iter(databases)).await?;
-        let ids: HashMap<_, _> = now.iter().map(|spec| (&spec.namespace, spec.id)).collect();
-        let spoiled: Vec<_> =
-            suspects.iter().filter(|spec| ids.get(&spec.namespace) != Some(&spec.id)).cloned().collect();
+        // An upgrade keeps the UUID of a time series, and leaves nothing under the name of its buckets.
+        let identity = |spec: &CollectionSpec| (spec.id, spec.is_viewless());
+        let ids: HashMap<_, _> = now.iter().map(|spec| (&spec.namespace, identity(spec))).collect();
+        let spoiled: Vec<_> = suspects
+            .iter()
+            .filter(|spec| ids.get(&spec.namespace) != Some(&identity(spec)))
+            .cloned()
+            .collect();
         let old = Identities::of(&spoiled);
         now.retain(|spec| {
             old.include(spec)

@@ -8,6 +8,7 @@ mod past;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
+use bson::raw::cstr;
 use bson::{RawDocumentBuf, Timestamp, rawdoc};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
@@ -118,8 +119,9 @@ pub async fn listed(
 impl Comparer<'_> {
     /// Compares with what the deployment holds now.
     pub async fn run(&self) -> Result<Compared> {
-        let (mut compared, pairs) = self.compare_definitions(self.found().await?, &Redefined::default())?;
-        self.compare_documents(&pairs, None, &mut compared).await?;
+        let found = self.found().await?;
+        let (mut compared, pairs) = self.compare_definitions(found.clone(), &Redefined::default())?;
+        self.compare_documents(&pairs, &found, None, &mut compared).await?;
         Ok(compared)
     }
 
@@ -161,7 +163,7 @@ impl Comparer<'_> {
             false
         });
         self.find_unsaved(&redefined, &found, point, &mut compared).await?;
-        self.compare_documents(&pairs, Some(point), &mut compared).await?;
+        self.compare_documents(&pairs, &found, Some(point), &mut compared).await?;
         compared.omissions.sort();
         Ok(compared)
     }
@@ -245,8 +247,14 @@ impl Comparer<'_> {
             {
                 continue;
             }
-            let mut probe = find(name, Some(point));
-            probe.append(bson::raw::cstr!("limit"), 1);
+            if !found.contains_key(&name.logical()) && !self.reads_past_of_redefined(false) {
+                compared
+                    .omissions
+                    .push(format!("whether {} existed at the point: it is gone now", name.logical()));
+                continue;
+            }
+            let mut probe = whole_at(rawdoc! { "find": name.collection() }, Some(point));
+            probe.append(cstr!("limit"), 1);
             match self
                 .connection
                 .backoff()
@@ -273,6 +281,7 @@ impl Comparer<'_> {
     async fn compare_documents(
         &self,
         pairs: &[usize],
+        found: &BTreeMap<Namespace, CollectionSpec>,
         at: Option<Point>,
         compared: &mut Compared,
     ) -> Result<()> {
@@ -280,7 +289,8 @@ impl Comparer<'_> {
         self.context.phase("comparing", bytes);
         let budget = self.context.budget().part(3, 4);
         let at_once = (budget.bytes() / COLLECTION_BYTES_MIN).clamp(1, COLLECTIONS_AT_ONCE_MAX);
-        let work = pairs.iter().map(|&position| self.collection(position, at, budget.part(1, at_once)));
+        let work =
+            pairs.iter().map(|&position| self.collection(position, found, at, budget.part(1, at_once)));
         let mut results = stream::iter(work.collect::<Vec<_>>()).buffer_unordered(at_once);
         while let Some((documents, differences)) = results.try_next().await? {
             compared.documents += documents;
@@ -293,18 +303,22 @@ impl Comparer<'_> {
     async fn collection(
         &self,
         position: usize,
+        listed: &BTreeMap<Namespace, CollectionSpec>,
         at: Option<Point>,
         budget: Budget,
     ) -> Result<(u64, Vec<Difference>)> {
         let collection = &self.state.collections()[position];
         let name = &collection.spec.namespace;
+        // The deployment may keep a time series in another form than the backup's source did.
+        let theirs =
+            listed.get(&name.logical()).filter(|spec| spec.namespace == *name).unwrap_or(&collection.spec);
         let saved = || self.state.read(position, budget.part(1, 3));
         let progress =
             |batch: &Batch| self.context.progress(batch.len() as u64, batch.document_bytes() as u64);
         // A scan in natural order cannot resume, so one that fails starts again.
         let (expected, found) = tokio::try_join!(
             Summary::of(saved().inspect_ok(progress).boxed(), collection.documents),
-            self.connection.backoff().retry(|| Summary::of(self.scan(name, at), collection.documents)),
+            self.connection.backoff().retry(|| Summary::of(self.scan(theirs, at), collection.documents)),
         )?;
         if expected.has_same_documents(&found) {
             let is_disordered = collection.spec.is_capped() && !expected.has_same_order(&found);
@@ -312,7 +326,7 @@ impl Comparer<'_> {
             return Ok((expected.count(), is_disordered.then(order).into_iter().collect()));
         }
         let examine =
-            || Suspects::new(&expected, &found, budget.bytes() / 3).examine(saved(), self.scan(name, at));
+            || Suspects::new(&expected, &found, budget.bytes() / 3).examine(saved(), self.scan(theirs, at));
         let findings = self.connection.backoff().retry(examine).await?;
         let at_least = if findings.is_partial { "at least " } else { "" };
         let kinds = [
@@ -337,8 +351,12 @@ impl Comparer<'_> {
         Ok((expected.count(), differences))
     }
 
-    fn scan<'s>(&'s self, name: &'s Namespace, at: Option<Point>) -> Documents<'s> {
-        let opened = stream::once(self.connection.cursor(name.database(), find(name, at), 0));
+    fn scan<'s>(&'s self, spec: &'s CollectionSpec, at: Option<Point>) -> Documents<'s> {
+        let name = &spec.namespace;
+        let opened = stream::once(async move {
+            let find = whole_at(catalog::command_by_name(self.connection, "find", spec)?, at);
+            self.connection.cursor(name.database(), find, 0).await
+        });
         let batches = opened.map_ok(|cursor| stream::try_unfold(cursor, next_batch)).try_flatten();
         batches.map_err(move |error| cannot_read(name, error)).boxed()
     }
@@ -348,13 +366,16 @@ fn extra_collection(name: &Namespace) -> Difference {
     Difference::new(name, DifferenceKind::ExtraCollection, "not in the backup")
 }
 
-fn find(name: &Namespace, at: Option<Point>) -> RawDocumentBuf {
+/// Makes `find` read a whole collection, now or at a point.
+fn whole_at(mut find: RawDocumentBuf, at: Option<Point>) -> RawDocumentBuf {
     let concern = match at {
         Some(point) => rawdoc! { "level": "snapshot", "atClusterTime": Timestamp::from(point) },
         // Through mongos, `local` is the weakest level that leaves orphans out.
         None => rawdoc! { "level": "local" },
     };
-    rawdoc! { "find": name.collection(), "hint": { "$natural": 1 }, "readConcern": concern }
+    find.append(cstr!("hint"), rawdoc! { "$natural": 1 });
+    find.append(cstr!("readConcern"), concern);
+    find
 }
 
 fn cannot_read(name: &Namespace, error: Error) -> Error {

@@ -85,7 +85,7 @@ impl Builder {
         self
     }
 
-    /// Sets a server parameter on every `mongod`.
+    /// Sets a server parameter on every `mongod`, and a feature flag on `mongos` too.
     pub fn parameter(mut self, name: &str, value: &str) -> Self {
         self.parameters.insert(name.into(), value.into());
         self
@@ -138,7 +138,10 @@ impl Builder {
         let routing = async {
             let role = ["--configsvr", "--setParameter=reshardingMinimumOperationDurationMillis=0"];
             let config = site.replica_set("config", site.settings.config_servers, &role).await;
-            (site.server("mongos", "router", vec![format!("--configdb={}", config.address())]).await, config)
+            let flags = site.settings.parameters.iter().filter(|(name, _)| name.starts_with("featureFlag"));
+            let mut arguments = vec![format!("--configdb={}", config.address())];
+            arguments.extend(flags.map(|(name, value)| format!("--setParameter={name}={value}")));
+            (site.server("mongos", "router", arguments).await, config)
         };
         let ((router, config), mut sets) = join(routing, join_all((0..shards).map(|n| site.shard(n)))).await;
         if !router.is_reused {
