@@ -3,7 +3,7 @@
 use bson::raw::cstr;
 use bson::{RawBson, RawDocument, RawDocumentBuf, rawdoc};
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_model::{CollectionId, CollectionSpec, ErrorKind, Namespace, Result, raw};
+use tidemark_model::{CollectionId, CollectionSpec, Error, ErrorKind, Namespace, Purpose, Result, raw};
 
 use crate::{Connection, Version, code};
 
@@ -162,27 +162,41 @@ fn needs_raw_data(connection: &Connection, spec: &CollectionSpec) -> bool {
             || (!connection.reads_by_name() && connection.version() >= Version::new(8, 3, 0)))
 }
 
-/// The search indexes on `specs`. They live outside the server, so a backup can only name them.
-pub async fn search_indexes(connection: &Connection, specs: &[CollectionSpec]) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    let searchable = |spec: &&CollectionSpec| {
-        !spec.is_view() && !spec.is_time_series() && !matches!(spec.namespace.database(), "admin" | "config")
-    };
-    for CollectionSpec { namespace, .. } in specs.iter().filter(searchable) {
-        let command = rawdoc! { "aggregate": namespace.collection(), "pipeline": [{ "$listSearchIndexes": {} }], "cursor": {} };
-        match connection.query(namespace.database(), command).await {
-            Ok(indexes) => names.extend(
-                indexes
-                    .iter()
-                    .map(|index| format!("{} of {namespace}", index.get_str("name").unwrap_or("unnamed"))),
-            ),
+/// The definitions of the search and vector indexes of each of `specs`, as `createSearchIndexes`
+/// takes them. If the listing broke off, the error says where, and the rest have none.
+pub async fn search_indexes(
+    connection: &Connection,
+    specs: &[CollectionSpec],
+) -> Result<(Vec<Vec<RawDocumentBuf>>, Option<Error>)> {
+    let mut all = vec![Vec::new(); specs.len()];
+    for (spec, definitions) in specs.iter().zip(&mut all) {
+        let name = &spec.namespace;
+        if spec.is_view()
+            || spec.is_time_series()
+            || spec.purpose() != Purpose::Data
+            || name.database() == "admin"
+        {
+            continue;
+        }
+        let command = rawdoc! { "aggregate": name.collection(), "pipeline": [{ "$listSearchIndexes": {} }], "cursor": {} };
+        match connection.query(name.database(), command).await {
+            Ok(indexes) => *definitions = indexes.iter().map(search_definition).collect::<Result<_>>()?,
             Err(error) if error.server_code() == Some(code::NAMESPACE_NOT_FOUND) => {}
             Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
-            // A deployment with no search service refuses the stage itself, on every collection alike.
-            Err(_) => break,
+            Err(error) if error.server_code().is_some_and(|code| code::NO_SEARCH.contains(&code)) => break,
+            Err(error) => return Ok((all, Some(error.context(format!("from {name} on"))))),
         }
     }
-    Ok(names)
+    Ok((all, None))
+}
+
+fn search_definition(listed: &RawDocumentBuf) -> Result<RawDocumentBuf> {
+    let mut definition = rawdoc! { "name": listed.get_str("name")? };
+    if let Ok(kind) = listed.get_str("type") {
+        definition.append(cstr!("type"), kind);
+    }
+    definition.append(cstr!("definition"), listed.get_document("latestDefinition")?);
+    Ok(definition)
 }
 
 /// The cluster's settings that someone has changed, as far as the user may read them. They belong

@@ -17,6 +17,9 @@ pub mod code {
     pub const DUPLICATE_KEY: i32 = 11000;
     pub const UNKNOWN_FIELD: i32 = 40415;
 
+    /// How servers of different versions say that they have no search service.
+    pub const NO_SEARCH: [i32; 5] = [59, 115, 31082, 40324, 6047401];
+
     /// The cursor is gone and the server is well: CursorNotFound, CappedPositionLost,
     /// QueryPlanKilled, CursorKilled, Interrupted.
     pub const CURSOR_LOST: [i32; 5] = [43, 136, 175, 237, 11601];

@@ -116,7 +116,8 @@ async fn write_collection(
     let documents = (sets.read(place, sets.present(place), budget))
         .inspect_ok(move |batch| progress.progress(batch.len() as u64, batch.document_bytes() as u64));
     let frames = write_frames(documents.boxed(), writer).await?;
-    Ok((place, CollectionCopy { spec: sets.collection(place).spec.clone(), frames, sharding: None }))
+    let copy = CollectionCopy::new(sets.collection(place).spec.clone(), frames);
+    Ok((place, CollectionCopy { search_indexes: sets.search_indexes(place).to_vec(), ..copy }))
 }
 
 /// From the oldest transaction open at the point to the end of the last segment that was needed.

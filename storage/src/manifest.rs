@@ -1,7 +1,8 @@
 //! What a backup consists of.
 
+use bson::RawDocumentBuf;
 use serde::{Deserialize, Serialize};
-use tidemark_model::{CollectionSpec, OplogSpan, Point, Selection, Sharding};
+use tidemark_model::{CollectionSpec, OplogSpan, Point, Selection, Sharding, raw};
 
 use crate::format::cipher::Secrets;
 use crate::{BackupId, FrameRef};
@@ -135,11 +136,14 @@ pub struct CollectionCopy {
     pub frames: Vec<FrameRef>,
     /// Only for a copy read through mongos; elsewhere the folded routing says it.
     pub sharding: Option<Sharding>,
+    /// Each as `createSearchIndexes` takes it. The oplog does not show changes to them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty", with = "raw::opaque_list")]
+    pub search_indexes: Vec<RawDocumentBuf>,
 }
 
 impl CollectionCopy {
     pub fn new(spec: CollectionSpec, frames: Vec<FrameRef>) -> Self {
-        Self { spec, frames, sharding: None }
+        Self { spec, frames, sharding: None, search_indexes: Vec::new() }
     }
 }
 

@@ -1,7 +1,9 @@
 //! Servers that are managed, under pressure, short of a majority, or too new.
 
-use bson::doc;
+use bson::{doc, rawdoc};
 use serde_json::json;
+use tidemark_pipeline::state::State;
+use tidemark_storage::{OpenOptions, Repository};
 use tidemark_testbed::{Deployment, assert_same, namespaces, wait_until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -124,4 +126,81 @@ async fn a_server_newer_than_any_known_is_refused_before_any_change() {
     let restore = ["restore", "--uri", &uri, "--rename", "shop.*=copy.*"];
     assert!(cli.fails(4, &restore).await.contains("newer than"));
     assert_eq!(namespaces(&server).await, ["shop.items"]);
+}
+
+/// Passes one connection on to `host`, and answers `$listSearchIndexes` from the collection `mongot.indexes`.
+async fn relay_with_search(client: TcpStream, host: String) -> std::io::Result<()> {
+    /// The rest of a message's header, its flags, and the kind of its first section.
+    const BODY_AT: usize = 17;
+    let (mut requests, mut to_client) = client.into_split();
+    let (mut replies, mut to_server) = TcpStream::connect(host).await?.into_split();
+    let rewrite = async {
+        loop {
+            let mut request = vec![0; requests.read_u32_le().await? as usize - 4];
+            requests.read_exact(&mut request).await?;
+            let mut command = bson::Document::from_reader(&request[BODY_AT..]).unwrap();
+            if command.get("pipeline").is_some_and(|stages| stages.to_string().contains("$listSearchIndexes"))
+            {
+                let of = doc! { "$match": { "of": command.get_str("aggregate").unwrap() } };
+                command.extend(doc! { "aggregate": "indexes", "pipeline": [of], "$db": "mongot" });
+                request = [&request[..BODY_AT], &command.to_vec().unwrap()].concat();
+            }
+            to_server.write_all(&[&(request.len() as u32 + 4).to_le_bytes(), &request[..]].concat()).await?;
+        }
+    };
+    tokio::select! {
+        ended = tokio::io::copy(&mut replies, &mut to_client) => ended.map(drop),
+        failed = rewrite => failed,
+    }
+}
+
+#[tokio::test]
+async fn search_indexes_are_saved_and_follow_their_collection() {
+    let source = Deployment::replica_set(1).await;
+    for name in ["shop.items", "shop.plain"] {
+        source.insert(name, items(0..3)).await;
+    }
+    let text = || rawdoc! { "mappings": { "dynamic": true } };
+    let vector = || rawdoc! { "fields": [{ "type": "vector", "path": "v", "numDimensions": 2 }] };
+    let listed = [
+        rawdoc! { "of": "items", "name": "text", "status": "READY", "latestDefinition": text() },
+        rawdoc! { "of": "items", "name": "near", "type": "vectorSearch", "latestDefinition": vector() },
+    ];
+    source.insert("mongot.indexes", listed).await;
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let uri = format!("mongodb://{}/?directConnection=true", listener.local_addr().unwrap());
+    let host = source.members()[0].host();
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(relay_with_search(client, host.clone()));
+        }
+    });
+
+    let cli = cli();
+    assert_eq!(cli.json(&["backup", "--uri", &uri, "--include", "shop"]).await["omissions"], json!([]));
+    source.admin(doc! { "renameCollection": "shop.items", "to": "shop.goods" }).await;
+    cli.text(&["follow", "--uri", source.uri(), "--include", "shop", "--once"]).await;
+    let compacted = cli.json(&["compact"]).await;
+    let storage = Repository::open(cli.repo().to_str().unwrap(), &OpenOptions::default()).await.unwrap();
+    let manifest = storage.manifest(&compacted["id"].as_str().unwrap().parse().unwrap()).await.unwrap();
+    let state = State::of_manifest(&storage, manifest, &tidemark::Context::default()).await.unwrap();
+    let saved: Vec<_> = state
+        .collections()
+        .iter()
+        .map(|one| (one.spec.namespace.collection(), one.search_indexes.clone()))
+        .collect();
+    let expected = vec![
+        rawdoc! { "name": "text", "definition": text() },
+        rawdoc! { "name": "near", "type": "vectorSearch", "definition": vector() },
+    ];
+    assert_eq!(saved, [("goods", expected), ("plain", Vec::new())]);
+
+    let down = doc! { "failCommands": ["aggregate"], "errorCode": 125, "appName": "tidemark" };
+    source.fail_point("failCommand", "alwaysOn", down).await;
+    let backup = cli.json(&["backup", "--uri", source.uri(), "--include", "shop"]).await;
+    let omission = backup["omissions"][0].as_str().unwrap();
+    assert!(
+        omission.starts_with("any search indexes, which could not be listed from shop.goods on"),
+        "{omission}"
+    );
 }

@@ -1,9 +1,10 @@
 //! One set's progress as it is stored, and the manifest that the finished sets make up.
 
+use bson::RawDocumentBuf;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::scan::{Part, ReadAt, Size};
-use tidemark_model::{CollectionSpec, Error, Point, Result, Sharding};
+use tidemark_model::{CollectionSpec, Error, Point, Result, Sharding, raw};
 use tidemark_storage::{
     BackupId, CollectionCopy, Consistency, FrameRef, Manifest, Origin, Repository, SetCopy, SetOplog, SetRole,
 };
@@ -26,6 +27,8 @@ pub(super) struct Checkpoint {
 pub(super) struct Copying {
     pub spec: CollectionSpec,
     pub sharding: Option<Sharding>,
+    #[serde(default, with = "raw::opaque_list")]
+    pub search_indexes: Vec<RawDocumentBuf>,
     pub size: Size,
     /// `None` until the collection has been looked at.
     pub parts: Option<Vec<PartCopy>>,
@@ -50,6 +53,7 @@ impl Copying {
             parts: spec.is_view().then(Vec::new),
             spec,
             sharding: None,
+            search_indexes: Vec::new(),
             size: Size::default(),
             rescans: 0,
             is_dropped: false,
@@ -67,7 +71,12 @@ impl Copying {
     fn into_copy(self) -> Option<CollectionCopy> {
         let is_done = self.parts().all(|part| part.left.is_none());
         let frames = self.parts.filter(|_| is_done)?.into_iter().flat_map(|part| part.frames).collect();
-        Some(CollectionCopy { spec: self.spec, frames, sharding: self.sharding })
+        Some(CollectionCopy {
+            spec: self.spec,
+            frames,
+            sharding: self.sharding,
+            search_indexes: self.search_indexes,
+        })
     }
 }
 

@@ -89,9 +89,10 @@ impl Listing {
         read_at: ReadAt,
         seen: Point,
     ) -> Result<Checkpoint> {
-        let search_indexes = catalog::search_indexes(connection, &self.specs).await?;
-        let mut omissions: Vec<String> =
-            search_indexes.iter().map(|name| format!("the search index {name}")).collect();
+        let (search_indexes, failure) = catalog::search_indexes(connection, &self.specs).await?;
+        let mut omissions = Vec::from_iter(
+            failure.map(|error| format!("any search indexes, which could not be listed {error}")),
+        );
         omissions.extend(self.unreadable.iter().map(|name| format!("{name}, which this user may not read")));
         omissions.extend(self.left_out);
         if role != SetRole::Shard && selection.touches_database("config") {
@@ -115,7 +116,8 @@ impl Listing {
                 self.unfinished_indexes.iter().map(|name| format!("the index {name}, still being built")),
             );
         }
-        let collections = self.specs.into_iter().map(Copying::new).collect();
+        let copying = |(spec, search_indexes)| Copying { search_indexes, ..Copying::new(spec) };
+        let collections = self.specs.into_iter().zip(search_indexes).map(copying).collect();
         Ok(Checkpoint { role, read_at, seen, collections, oplog: None, omissions })
     }
 }

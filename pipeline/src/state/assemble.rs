@@ -132,8 +132,11 @@ async fn routed(
 fn present(sets: &Sets, Found { spec, sharding, shares }: Found) -> (StateCollection, Vec<Share>) {
     let estimates = shares.iter().map(|share| sets.estimate(share.place));
     let (documents, bytes) = estimates.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
+    // A shard that got the collection after the backup began has no copy, and so no definitions.
+    let mut saved = shares.iter().map(|share| sets.search_indexes(share.place));
+    let search_indexes = saved.find(|indexes| !indexes.is_empty()).unwrap_or_default().to_vec();
     let is_count_exact = shares.iter().all(|share| share.wanted.is_none() && share.ownership.is_none());
-    (StateCollection { spec, sharding, search_indexes: Vec::new(), documents, bytes, is_count_exact }, shares)
+    (StateCollection { spec, sharding, search_indexes, documents, bytes, is_count_exact }, shares)
 }
 
 /// A capped collection's deletes are evictions: to undo them would evict what is newer.

@@ -179,6 +179,10 @@ impl Sets {
         self.copy(place).map_or(&[], |copy| &copy.frames)
     }
 
+    pub fn search_indexes(&self, place: Place) -> &[bson::RawDocumentBuf] {
+        self.copy(place).map_or(&[], |copy| &copy.search_indexes)
+    }
+
     /// The documents and their bytes: exact if nothing wrote to the collection.
     pub fn estimate(&self, place: Place) -> (u64, u64) {
         let (frames, tally) = (self.frames(place), self.collection(place).tally);
