@@ -44,6 +44,7 @@ impl Repository {
         let comparer =
             Comparer { state: &state, connection, selection, ignore_expiry: *ignore_expiry, context };
         let compare = async {
+            comparer.require_visible().await?;
             if *at_point { comparer.run_at_point(&deployment.source).await } else { comparer.run().await }
         };
         let Compared { collections, documents, differences, omissions } =

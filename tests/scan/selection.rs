@@ -22,7 +22,7 @@ async fn nothing_is_left_out_in_silence() {
         &["--exclude", "admin"],
     ] {
         let error = cli.fails(4, &[&["backup", "--uri", &clerk], flags].concat()).await;
-        assert!(error.contains("would hold only shop."), "{error}");
+        assert!(error.contains("can read only shop."), "{error}");
     }
     source.insert("shop.secrets", items(0..3)).await;
     let find =
@@ -39,6 +39,10 @@ async fn nothing_is_left_out_in_silence() {
     assert!(cli.backups().await.is_empty());
     assert_eq!(cli.json(&["backup", "--uri", &clerk, "--include", "shop"]).await["documents"], 3);
     assert_eq!(cli.json(&["backup", "--uri", source.uri()]).await["omissions"], json!([]));
+
+    let against = ["verify", "--against", &clerk];
+    assert!(cli.fails(4, &against).await.contains("can read only shop."));
+    cli.text(&[&against[..], &["--include", "shop"]].concat()).await;
 
     let saved = ["app.tidemark.control.notes", "app.tmp_user.renameCollection", "app.tmpusers.rename"];
     let named =

@@ -123,7 +123,7 @@ impl Listing {
 }
 
 /// The server's databases. It is an error if the user may not see all that `selection` could hold.
-pub(super) async fn databases_for(connection: &Connection, selection: &Selection) -> Result<Vec<String>> {
+pub(crate) async fn databases_for(connection: &Connection, selection: &Selection) -> Result<Vec<String>> {
     let (databases, is_complete) = catalog::databases(connection).await?;
     if is_complete {
         return Ok(databases);
@@ -139,7 +139,7 @@ pub(super) async fn databases_for(connection: &Connection, selection: &Selection
         return Ok(databases);
     }
     Err(Error::refused(format!(
-        "the user may not list every database of {}, so a backup of {selection} would hold only {part}",
+        "the user may not list every database of {}, so of {selection} it can read only {part}",
         connection.label()
     ))
     .with_hint("log in as a user with the role backup, or name each database in full with --include"))

@@ -15,6 +15,7 @@ mod set;
 mod tail;
 
 pub use checkpoint::{next_epoch, publish};
+pub(crate) use listing::databases_for;
 pub use plan::{BackupPlan, BackupSettings};
 pub use resources::Resources;
 pub use set::SetBackup;

@@ -114,8 +114,12 @@ async fn run(
 }
 
 fn lost(set: &ReplicaSet, last: Point) -> Error {
-    Error::refused(format!("the oplog of {} no longer reaches back to {last}", set.connection().label()))
-        .with_hint(
-            "take a new backup; if this happens while one runs, enlarge the oplog with replSetResizeOplog",
-        )
+    Error::refused(format!(
+        "the oplog of {} lacks the backup's entry at {last}: it no longer reaches back that far, or the \
+         server's history has changed, as after a reverted disk",
+        set.connection().label()
+    ))
+    .with_hint(
+        "take a new backup; if the oplog rolls over while one runs, enlarge it with replSetResizeOplog",
+    )
 }

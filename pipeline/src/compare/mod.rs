@@ -19,6 +19,7 @@ use tidemark_model::{
     is_server_database,
 };
 
+use crate::backup::databases_for;
 use crate::state::State;
 use documents::{Documents, Finding, Summary, Suspects};
 use past::Redefined;
@@ -117,6 +118,18 @@ pub async fn listed(
 }
 
 impl Comparer<'_> {
+    /// Refuses a user who may not see every database that is to be compared, since one that the
+    /// backup lacks would go unnoticed.
+    pub async fn require_visible(&self) -> Result<()> {
+        let check =
+            |selection| self.connection.backoff().retry(move || databases_for(self.connection, selection));
+        // Only what both selections hold is compared, so seeing all of either is enough.
+        match check(self.selection).await {
+            Err(error) => check(&self.state.manifest().group.selection).await.map(drop).map_err(|_| error),
+            Ok(_) => Ok(()),
+        }
+    }
+
     /// Compares with what the deployment holds now.
     pub async fn run(&self) -> Result<Compared> {
         let found = self.found().await?;
