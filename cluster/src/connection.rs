@@ -8,7 +8,7 @@ use mongodb::Client;
 use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, ServerAddress};
 use tidemark_model::{Error, Point, Result, raw};
 
-use crate::uri::{ESCAPE_HINT, Uri};
+use crate::uri::{Uri, tls};
 use crate::{Backoff, Cursor, Rights, Version, driver_error, server_error};
 
 const REPLY_LIMIT_DEFAULT: Duration = Duration::from_secs(60);
@@ -59,12 +59,7 @@ pub struct Connection {
 impl Connection {
     pub async fn open(uri: &str) -> Result<Self> {
         let uri = Uri::parse(uri)?;
-        let mut options = ClientOptions::parse(&uri.text).await.map_err(|error| match &*error.kind {
-            mongodb::error::ErrorKind::InvalidArgument { message, .. } => {
-                Error::usage(format!("the URI is not valid: {message}")).with_hint(ESCAPE_HINT)
-            }
-            _ => driver_error(error),
-        })?;
+        let mut options = uri.options().await?;
         options.app_name.get_or_insert_with(|| "tidemark".into());
         options.server_selection_timeout.get_or_insert(SELECTION_LIMIT_DEFAULT);
         options.max_pool_size = Some(POOL_CONNECTIONS_MAX);
@@ -93,8 +88,10 @@ impl Connection {
             newest_seen: Arc::default(),
             options: Arc::new(options),
         };
-        let hello =
-            connection.identify().await.map_err(|error| error.context(format!("cannot use {host}")))?;
+        let hello = connection.identify().await;
+        let hello = hello.map_err(|error| {
+            tls::explain(error, &connection.options).context(format!("cannot use {host}"))
+        })?;
         if may_discover && hello.get_str("me").is_ok_and(|me| me == host) && hello.get_bool("hidden").is_err()
         {
             // The set's names do work here, so writes can follow the primary.
@@ -151,6 +148,7 @@ impl Connection {
         options.compressors = self.options.compressors.clone();
         options.credential = self.options.credential.clone();
         options.tls = self.options.tls.clone();
+        options.socks5_proxy = self.options.socks5_proxy.clone();
         options.connect_timeout = self.options.connect_timeout;
         options.server_selection_timeout = self.options.server_selection_timeout;
         options.max_pool_size = self.options.max_pool_size;
@@ -341,6 +339,6 @@ fn new_client(options: &ClientOptions) -> Result<Client> {
             Error::usage(format!("cannot read the URI's tlsCertificateKeyFile: {cause}"))
                 .with_hint("give the path of a PEM file with the certificate and its key")
         }
-        _ => driver_error(error),
+        _ => tls::explain(driver_error(error), options),
     })
 }
