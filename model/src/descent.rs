@@ -49,7 +49,7 @@ impl EntryDigest {
 #[derive(Clone, Copy, Debug)]
 pub struct KnownEntry {
     pub last: OpTime,
-    /// Of that entry, or of one in the same second.
+    /// Of the newest entry up to it that has one.
     pub digest: Option<EntryDigest>,
 }
 

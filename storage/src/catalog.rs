@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Break, Error, ErrorKind, OpTime, Point, Result};
 
+use crate::damaged::mark_of;
 use crate::format::keys::{self, Key};
 use crate::format::object;
 use crate::outcome::Outcome;
@@ -69,6 +70,8 @@ pub(crate) struct Catalog {
     pub groups: BTreeMap<String, Group>,
     /// The entries through which oplog was once saved, and is not trimmed.
     pub seen: BTreeMap<Track, BTreeSet<OpTime>>,
+    /// The keys of the marks on damaged segments.
+    pub damage_marks: BTreeSet<String>,
     pub last_checks: BTreeMap<(BackupId, CheckKind), Checked>,
     pub unreadable: Vec<(Key, Error)>,
 }
@@ -77,6 +80,12 @@ impl Catalog {
     /// Whether a prune has given up the group's oplog through `point`.
     pub fn is_trimmed(&self, group: &str, point: Point) -> bool {
         self.trims.get(group).is_some_and(|&through| point <= through)
+    }
+
+    /// Whether a check has found this segment damaged.
+    pub fn is_marked(&self, segment: &Listed) -> bool {
+        !self.damage_marks.is_empty()
+            && mark_of(segment).is_some_and(|mark| self.damage_marks.contains(&mark.to_string()))
     }
 
     /// Takes in the result of a check, whether or not it could be recorded.
@@ -118,6 +127,7 @@ impl Repository {
                 {
                     catalog.deployments.insert(token.clone(), (*serial, record));
                 }
+                (Key::Damaged { .. }, _) => drop(catalog.damage_marks.insert(info.key.clone())),
                 (Key::Group(token), Some(Record { group: Some(group), .. })) => {
                     catalog.groups.insert(token.clone(), group);
                 }

@@ -143,12 +143,17 @@ impl Repository {
             |backup: &crate::BackupSummary| Some(backup.sets.iter().find(|own| own.name == set)?.span?.last);
         let backup =
             timeline.backups_of(deployment).filter_map(|backup| Some((own_end(backup)?, &backup.id))).max();
-        let Some(last) = segment.map(|segment| segment.span.last).max(backup.map(|(end, _)| end)) else {
+        // An entry counts even if what held it is lost, or another history would fill the hole.
+        let tracks: Vec<_> = timeline.groups_of(deployment).map(|group| timeline.track(group, set)).collect();
+        let seen = timeline.seen_ends().filter(|(track, _)| tracks.contains(track)).map(|(_, end)| end);
+        let held = segment.map(|segment| segment.span.last).max(backup.map(|(end, _)| end));
+        let Some(last) = seen.chain(timeline.lost_of(deployment).filter_map(own_end)).chain(held).max()
+        else {
             return Ok(None);
         };
         let read = async {
             let budget = Budget::new(READ_BYTES);
-            let mut entries = match (segment.filter(|segment| segment.span.last == last), backup) {
+            let mut entries = match (segment.filter(|segment| Some(segment.span.last) == held), backup) {
                 (Some(segment), _) => self.read_segments(vec![segment.clone()], budget),
                 (None, Some((_, id))) => {
                     let sets = self.manifest(id).await?.sets.into_iter();

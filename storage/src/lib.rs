@@ -10,6 +10,7 @@ mod buffers;
 mod catalog;
 mod checkpoint;
 mod checks;
+mod damaged;
 mod deployments;
 mod descent;
 pub mod format;

@@ -134,8 +134,7 @@ impl Repository {
         let encoding: Vec<_> = batches.into_iter().enumerate().map(encode).collect();
         let content = envelope.wrap(&name, &try_join_all(encoding).await?);
         let stored_bytes = content.len() as u64;
-        // One that exists has the same span, and so the same entries.
-        self.create_object(&key, content).await?;
+        self.put_segment(&key, content).await?;
         Ok(SegmentRef { span, stored_bytes, track: track.clone() })
     }
 

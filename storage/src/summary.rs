@@ -26,6 +26,9 @@ pub struct BackupSummary {
     /// Whether it holds a user or a role of the deployment's.
     #[serde(default)]
     pub has_users: bool,
+    /// Only for an import, whose selection does not say what the dump was of.
+    #[serde(default)]
+    pub databases: BTreeSet<String>,
     /// Users' collections and views.
     pub collections: u64,
     /// Users' documents as they were copied, before the oplog and ownership are applied.
@@ -70,6 +73,9 @@ impl Manifest {
             has_users: (self.sets.iter().filter(|set| set.role != SetRole::Shard))
                 .flat_map(|set| &set.collections)
                 .any(|copy| copy.spec.purpose() == Purpose::Auth && !copy.frames.is_empty()),
+            databases: (data.clone().filter(|_| self.origin == Origin::Import))
+                .map(|copy| copy.spec.namespace.database().to_owned())
+                .collect(),
             collections: data.map(|copy| &copy.spec.namespace).collect::<BTreeSet<_>>().len() as u64,
             documents: frames.clone().map(|frame| frame.documents).sum(),
             bytes: frames.map(|frame| frame.bytes).sum(),

@@ -56,7 +56,7 @@ async fn survive(signal: Signal) {
     assert_restores_last(&fleet, &source, &target).await;
     let [backup] = &fleet.cli.backups().await[..] else { panic!("one job makes one backup") };
     if signal == Signal::STOP {
-        fleet.cli.text(&["delete", backup]).await;
+        fleet.cli.text(&["delete", backup, "--yes"]).await;
         fleet.agents[leader].signal(Signal::CONT);
         fleet.agents[leader].signal(Signal::TERM);
         assert_eq!(fleet.agents[leader].wait().await.status, Some(0));

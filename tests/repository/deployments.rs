@@ -80,6 +80,9 @@ async fn a_reverted_disk_starts_a_deployment_of_its_own() {
     an_entry_of_the_same_time_and_term_is_told_by_its_digest(&source).await;
     source.stop().await;
 
+    // With the newest segments lost, only the record of their end shows the fork.
+    cli.json(&["copy", "--to-repo", "mirror"]).await;
+    crate::segments(&cli).into_iter().for_each(|segment| std::fs::remove_file(segment).unwrap());
     let source = start(&snapshot).await;
     hire(&source, 100..101).await;
     assert!(cli.fails(1, &["follow", "--once", "--uri", source.uri()]).await.contains("stored as rs0-2"));
@@ -89,6 +92,7 @@ async fn a_reverted_disk_starts_a_deployment_of_its_own() {
     catch_up(&cli, &source).await;
     assert_eq!(deployments(&cli).await[1]["forked_from"], "rs0");
     cli.fails(4, &["restore", "--uri", target.uri()]).await;
+    cli.json(&["repair", "--from-repo", "mirror"]).await;
     assert_eq!(restored(&cli, &target, &["--deployment", "rs0"]).await, 9);
     assert_eq!(restored(&cli, &target, &["--deployment", "rs0-2"]).await, 6);
 }

@@ -37,6 +37,7 @@ async fn the_last_sound_backup_stays_in_the_repository_and_in_its_mirror() {
     let empty = cli.json(&["backup", "--uri", server.uri()]).await;
     assert_eq!(empty["shrunk_from"], damaged);
     assert!(ids(&cli.json(&["prune", "--keep-last", "1"]).await["removed"]).is_empty());
+    assert!(cli.fails(4, &["delete", &damaged]).await.contains("under half"));
     cli.json(&["delete", empty["id"].as_str().unwrap()]).await;
     cli.json(&["delete", &damaged, "--yes"]).await;
     assert!(cli.exits(0, &["copy", "--to-repo", "mirror"]).await.stderr.contains("stays in the mirror"));

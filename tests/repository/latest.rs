@@ -40,6 +40,7 @@ async fn selections_match_by_cover(source: &Deployment, target: &Deployment, cli
     assert_eq!(restored(cli, target, &["--include", "payroll.salaries"]).await, 3);
     cli.fails(4, &["restore", "--uri", target.uri(), "--exclude", "logs", "--dry-run"]).await;
     cli.fails(4, &["log"]).await;
+    cli.fails(4, &["log", "--exclude", "logs"]).await;
 
     // Wider oplog continues them all.
     hire(source, 3..4).await;

@@ -146,24 +146,25 @@ fn stretches(timeline: &Timeline, filter: &LogOptions, context: &Context) -> Res
         return Err(Error::usage(format!("--since {since} is after --until {until}")));
     }
     let wanted = Wanted::new(filter.backup.clone(), filter.until).of(filter.deployment.clone());
-    let stretches = timeline.stretches(&wanted, &filter.selection, since)?;
+    let (stretches, end) = timeline.stretches(&wanted, &filter.selection, since)?;
+    let until = filter.until.and_then(Moment::point).unwrap_or(Point::MAX);
     let mut covered = filter.since.and_then(Moment::point);
-    for (after, plan) in &stretches {
-        if let Some(covered) = covered.filter(|covered| covered < after) {
-            context.notice(format!("No oplog can be searched from {} to {}", covered.utc(), after.utc()));
+    let searched = stretches.iter().map(|(after, plan)| (*after, plan.point));
+    for (after, through) in searched.chain([(until.min(end), None)]) {
+        if let Some(covered) = covered.filter(|&covered| covered < after) {
+            context.warn(format!(
+                "No oplog can be searched from {} to {}, since that time cannot be restored",
+                covered.utc(),
+                after.utc()
+            ));
         }
-        covered = plan.point;
+        covered = through;
     }
-    let end = stretches.last().and_then(|(_, plan)| Some((&plan.deployment, plan.point?)));
-    match end.filter(|&(_, end)| filter.until.and_then(Moment::point) != Some(end)) {
-        Some((deployment, end)) => context.notice(format!(
-            "The saved oplog of {deployment} ends at {end} ({}); `tidemark follow --once` saves what the server has since",
+    if until > end {
+        context.notice(format!(
+            "What can be restored ends at {end} ({}); `tidemark follow --once` saves what the server has since",
             end.utc()
-        )),
-        None if stretches.is_empty() => {
-            context.notice("No oplog of that time is saved; `tidemark follow --once` saves what the server has")
-        }
-        None => {}
+        ));
     }
     Ok(stretches)
 }

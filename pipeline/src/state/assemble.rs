@@ -38,8 +38,8 @@ pub async fn collections(
     let saved = &sets.manifest.group.selection;
     all.retain(|found| sets.holds(&found.spec.namespace));
     all.sort_by(|a, b| a.spec.namespace.cmp(&b.spec.namespace));
-    if !saved.is_everything() && saved != selection {
-        context.notice(format!("Backup {} holds only {saved}", sets.manifest.id));
+    if !saved.covers(selection) {
+        omissions.push(format!("any other collections: backup {} is only of {saved}", sets.manifest.id));
     }
     selection.require_matches(all.iter().map(|found| &found.spec.namespace)).map_err(|error| {
         match sets.point {

@@ -72,6 +72,13 @@ pub enum Key {
         set: String,
         through: OpTime,
     },
+    /// The segment that was written at this microsecond is damaged.
+    Damaged {
+        group: String,
+        set: String,
+        span: OplogSpan,
+        written: u64,
+    },
     Check(String),
     Index(String),
     Segment {
@@ -126,6 +133,15 @@ impl Display for Key {
             Self::SeenOplog { group, set, through } => {
                 write!(f, "{SEEN}oplog/{group}-{set}-{}", time(through))
             }
+            Self::Damaged { group, set, span: OplogSpan { after, last, settled }, written } => {
+                write!(
+                    f,
+                    "{CATALOG}damaged/{group}-{set}-{}-{}-{}-{written:x}",
+                    time(after),
+                    time(last),
+                    time(settled)
+                )
+            }
             Self::Check(name) => write!(f, "{CATALOG}checks/{name}"),
             Self::Index(name) => write!(f, "{CATALOG}index/{name}"),
             Self::Segment { group, set, span: OplogSpan { after, last, settled } } => {
@@ -169,6 +185,12 @@ impl Key {
             (["seen", "oplog"], [group, set, through]) => {
                 Self::SeenOplog { group: token(group)?, set: token(set)?, through: time(through)? }
             }
+            (["catalog", "damaged"], [group, set, after, last, settled, written]) => Self::Damaged {
+                group: token(group)?,
+                set: token(set)?,
+                span: OplogSpan { after: time(after)?, last: time(last)?, settled: time(settled)? },
+                written: number(written)?,
+            },
             (["catalog", "checks"], [name]) => Self::Check(token(name)?),
             (["catalog", "index"], [name]) => Self::Index(token(name)?),
             (["oplog", group, set], [after, last, settled]) => Self::Segment {

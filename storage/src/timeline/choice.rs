@@ -94,7 +94,7 @@ impl Timeline {
     }
 
     /// The backups whose outcome is damaged or missing.
-    pub(super) fn lost_of<'a>(&'a self, deployment: &str) -> impl Iterator<Item = &'a BackupSummary> {
+    pub(crate) fn lost_of<'a>(&'a self, deployment: &str) -> impl Iterator<Item = &'a BackupSummary> {
         self.catalog.lost.values().flatten().filter(move |backup| backup.group.deployment == deployment)
     }
 }
@@ -105,9 +105,10 @@ impl<'a> Request<'a> {
         let Some(target) = point.or_else(|| self.newest()) else { return Err(refusals::nothing_held(self)) };
         let giving =
             self.complete_at(target).into_iter().filter(|base| self.gives(base, target, point.is_none()));
-        // The newest needs the least oplog. One that failed a check is taken only if no other will do.
-        let best =
-            giving.max_by_key(|base| (self.timeline.is_good(base), base.point, base.has_users, base.rank()));
+        // Of the strongest, the newest needs the least oplog. One that failed a check is taken only if no other will do.
+        let best = giving.max_by_key(|base| {
+            (self.timeline.is_good(base), base.consistency, base.point, base.has_users, base.rank())
+        });
         let best = best.ok_or_else(|| refusals::not_given(self, target, point.is_none()))?;
         if point.is_none() {
             self.check_is_latest(best)?;

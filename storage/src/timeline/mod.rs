@@ -16,14 +16,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::SignedDuration;
-use tidemark_model::{Error, Point, Result, Selection};
+use tidemark_model::{Error, OpTime, Point, Result, Selection};
 
 use self::chain::Chain;
 pub use self::following::Unsaved;
 pub use self::plan::{Plan, Wanted};
 pub use self::protection::Protection;
 pub use self::ranges::Range;
-pub(crate) use self::standing::is_shrunk;
 use crate::catalog::Catalog;
 use crate::deployments::{self, IMPORT};
 use crate::format::cipher::Secrets;
@@ -47,6 +46,8 @@ pub struct Timeline {
     tokens: BTreeMap<Group, String>,
     pub(crate) catalog: Catalog,
     pub(crate) chains: BTreeMap<Track, Chain>,
+    /// The segments that are in no chain, since a check found them damaged.
+    pub(crate) damaged: Vec<SegmentRef>,
     secrets: Arc<Secrets>,
 }
 
@@ -60,19 +61,28 @@ impl Repository {
         Ok(self.timeline_of(self.catalog_of(&listed).await?, &listed))
     }
 
-    /// In one round trip, for a writer. It does not show what is lost.
+    /// In one round trip, for a writer. What is being stored meanwhile can seem lost.
     pub(crate) async fn quick_timeline(&self) -> Result<Timeline> {
-        let (oplog, catalog) = tokio::try_join!(self.list(keys::OPLOG), self.list(keys::CATALOG))?;
-        Ok(self.timeline_of(self.catalog_of(&catalog).await?, &oplog))
+        let listed = futures::future::try_join_all(
+            [keys::SEEN, keys::OPLOG, keys::CATALOG].map(|prefix| self.list(prefix)),
+        );
+        let listed = listed.await?.concat();
+        Ok(self.timeline_of(self.catalog_of(&listed).await?, &listed))
     }
 
     pub(crate) fn timeline_of(&self, catalog: Catalog, listed: &[Listed]) -> Timeline {
         let backups = in_order(&catalog);
         let deployments = deployments::all(&catalog, &backups);
         let mut tracks = BTreeMap::<Track, Vec<SegmentRef>>::new();
-        for segment in listed.iter().filter_map(SegmentRef::of) {
-            if !catalog.is_trimmed(&segment.track.group, segment.span.last.point) {
-                tracks.entry(segment.track.clone()).or_default().push(segment);
+        let mut damaged = Vec::new();
+        for (object, segment) in listed.iter().filter_map(|object| Some((object, SegmentRef::of(object)?))) {
+            match (
+                catalog.is_trimmed(&segment.track.group, segment.span.last.point),
+                catalog.is_marked(object),
+            ) {
+                (true, _) => {}
+                (false, true) => damaged.push(segment),
+                (false, false) => tracks.entry(segment.track.clone()).or_default().push(segment),
             }
         }
         // Format 1 did not record groups: those of its backups and of everything can be worked out.
@@ -89,6 +99,7 @@ impl Repository {
             tokens,
             catalog,
             chains: tracks.into_iter().map(|(track, segments)| (track, Chain::new(segments))).collect(),
+            damaged,
             secrets: Arc::clone(&self.secrets),
         }
     }
@@ -216,6 +227,19 @@ impl Timeline {
 
     pub(crate) fn track(&self, group: &Group, set: &str) -> Track {
         Track { group: self.token(group), set: self.secrets.token(set.as_bytes()) }
+    }
+
+    /// Where oplog is known to have been saved through, though it may be lost or damaged.
+    pub(crate) fn seen_ends(&self) -> impl Iterator<Item = (&Track, OpTime)> {
+        let seen =
+            self.catalog.seen.iter().flat_map(|(track, seen)| seen.iter().map(move |&end| (track, end)));
+        seen.chain(self.damaged.iter().map(|segment| (&segment.track, segment.span.settled)))
+    }
+
+    /// Whether sound segments hold all that a damaged one did.
+    pub(crate) fn is_saved_again(&self, damaged: &SegmentRef) -> bool {
+        let mut stretches = self.chains.get(&damaged.track).into_iter().flat_map(|chain| &chain.stretches);
+        stretches.any(|stretch| chain::covers(stretch, &damaged.span))
     }
 
     pub(crate) fn chain(&self, group: &Group, set: &str) -> Option<&Chain> {

@@ -1,11 +1,12 @@
 //! What to read for a wanted state, or for a stretch of time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tidemark_model::{Error, Moment, Point, Result, Selection};
 
 use super::chain::Chain;
 use super::choice::Request;
+use super::refusals::FILL_OR_BACK_UP;
 use super::{Range, Timeline, refusals};
 use crate::{BackupId, BackupSummary, SegmentRef};
 
@@ -106,14 +107,38 @@ impl Timeline {
         Ok(plan)
     }
 
+    /// The segments that carry the newest good base before `backup`, apart from those that are
+    /// `going`, to its point. Without `backup`, all that followed it rests on these.
+    pub(crate) fn oplog_up_to(&self, backup: &BackupSummary, going: &BTreeSet<BackupId>) -> Vec<SegmentRef> {
+        let (mut segments, own) = (Vec::new(), &backup.group.selection);
+        let followed = self.groups_of(&backup.group.deployment).filter(|group| self.has_oplog(group));
+        for need in followed.map(|group| [own, &group.selection]).filter(|[own, part]| own.overlaps(&[part]))
+        {
+            let leads_there = |base: &&BackupSummary| {
+                !going.contains(&base.id)
+                    && self.is_good(base)
+                    && base.group.selection.covers_shared(&need)
+                    && self
+                        .range_for(base, &need)
+                        .zip(backup.point)
+                        .is_some_and(|(range, point)| range.contains(point))
+            };
+            let base = self.backups_of(&backup.group.deployment).rfind(leads_there);
+            let plan = base.and_then(|base| self.plan_from(base, backup.point, &need).ok());
+            segments.extend(plan.into_iter().flat_map(|plan| plan.segments.into_values().flatten()));
+        }
+        segments
+    }
+
     /// Plans that cover each restorable point from `since` through `wanted.to` once, each with the
     /// point after which it counts. A backup in `wanted` chooses its deployment and its selection.
+    /// Also returns the last point that can be restored.
     pub fn stretches(
         &self,
         wanted: &Wanted,
         needed: &Selection,
         since: Moment,
-    ) -> Result<Vec<(Point, Plan)>> {
+    ) -> Result<(Vec<(Point, Plan)>, Point)> {
         let until = wanted.to.and_then(Moment::point);
         let mut request = self.request(wanted, needed, until)?;
         request.bases =
@@ -127,11 +152,11 @@ impl Timeline {
         };
         if until.is_none() {
             self.check_continued(request.deployment, &request.need).map_err(|error| {
-                error.with_hint(format!("--until {end} searches the time before that; take a new backup"))
+                error.with_hint(format!("--until {end} searches the time before that; {FILL_OR_BACK_UP}"))
             })?;
         }
-        let (since, until) = (since.point().unwrap_or(end), until.unwrap_or(end));
-        request.stretches(since.previous(), until)
+        let since = since.point().unwrap_or(end);
+        Ok((request.stretches(since.previous(), until.unwrap_or(Point::MAX))?, end))
     }
 }
 

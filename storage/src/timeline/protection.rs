@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use tidemark_model::{Point, Selection};
 
 use super::Timeline;
+use super::refusals::FILL_OR_BACK_UP;
 use super::standing::is_as_strong;
 use crate::{BackupSummary, Consistency, DeploymentRecord, Layout};
 
@@ -47,11 +48,18 @@ impl Timeline {
     /// What makes a restore of the deployment fail or refuse, however fresh its backups are.
     pub fn alarms(&self, deployment: &DeploymentRecord) -> Vec<String> {
         let dead_end = self.check_continued(&deployment.id, &[]).err();
-        let mut alarms = Vec::from_iter(dead_end.map(|error| format!("{error}; take a new backup")));
+        let mut alarms = Vec::from_iter(dead_end.map(|error| format!("{error}; {FILL_OR_BACK_UP}")));
+        let newest = self.backups_of(&deployment.id).next_back().map(BackupSummary::position);
+        let lost = self.lost_of(&deployment.id).filter(|lost| Some(lost.position()) >= newest);
+        alarms.extend(lost.map(|lost| {
+            format!("the newest backup, {}, is lost or damaged; run `tidemark repair`", lost.id)
+        }));
         let has_backups = |other: &&DeploymentRecord| self.backups_of(&other.id).next().is_some();
         let older = self.deployments.iter().take_while(|other| other.id != deployment.id);
         let rival = older.filter(|other| !other.retired).find(has_backups);
-        if let Some(rival) = rival.filter(|_| !deployment.is_named && !deployment.retired) {
+        if let Some(rival) = rival
+            .filter(|_| !deployment.is_named && !deployment.retired && self.extent(&deployment.id).is_some())
+        {
             let (name, rival) = (&deployment.name, &rival.name);
             alarms.push(format!(
                 "{name} has appeared beside {rival}, and a restore must now name one of them; \

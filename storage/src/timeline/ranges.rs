@@ -124,9 +124,8 @@ impl Timeline {
     /// still there and continues a backup. `base` says which replica sets there are.
     pub(super) fn oplog_end(&self, tokens: &[String], base: Option<&BackupSummary>) -> Option<Point> {
         let saved = self.chains.iter().filter_map(|(track, chain)| Some((track, chain.settled()?)));
-        let seen = self.catalog.seen.iter().filter_map(|(track, seen)| Some((track, *seen.last()?)));
         let mut ends = BTreeMap::<&str, Point>::new();
-        for (track, end) in saved.chain(seen).filter(|(track, _)| tokens.contains(&track.group)) {
+        for (track, end) in saved.chain(self.seen_ends()).filter(|(track, _)| tokens.contains(&track.group)) {
             let newest = ends.entry(&track.set).or_default();
             *newest = end.point.max(*newest);
         }

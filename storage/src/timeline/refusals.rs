@@ -12,6 +12,8 @@ use crate::{BackupId, BackupSummary, DeploymentRecord};
 /// A refusal names at most this many ranges or backups, the nearest ones.
 const SHOWN_MAX: usize = 6;
 
+pub(super) const FILL_OR_BACK_UP: &str = "`tidemark follow --once` fills a gap while the server still has that oplog, and else a new backup is needed";
+
 pub(super) fn no_backup() -> Error {
     Error::refused("the repository holds no backup")
         .with_hint("check --repo, or take one with `tidemark backup`")
@@ -118,10 +120,11 @@ pub(super) fn not_given(request: &Request<'_>, target: Point, is_latest: bool) -
             (format!("the outcome of backup {} is damaged or missing", lost.id), "`tidemark repair` heals it")
         }
         (None, Some(reason)) => (reason, "a new backup makes the present restorable"),
-        (None, None) => (
-            "the saved oplog has a gap before it".into(),
-            "`tidemark follow --once` fills the gap if the server still has that oplog, and else a new backup makes the present restorable",
+        (None, None) if !request.bases.iter().any(|base| base.is_base()) => (
+            "saved oplog continues only a backup with consistency oplog".into(),
+            "choose or take such a backup",
         ),
+        (None, None) => ("the saved oplog has a gap before it".into(), FILL_OR_BACK_UP),
     };
     let older = last.map(|(base, end)| match base.point {
         Some(_) => {
@@ -153,7 +156,10 @@ pub(super) fn only_a_part(request: &Request<'_>, target: Point, is_latest: bool)
     let flags = newest_of_each.into_values().take(SHOWN_MAX).map(|base| request.flags_until(base, target));
     let when = if is_latest { "the latest state".into() } else { format!("the state at {target}") };
     let refusal = format!("{when} of {} holds only {part}, and an older one holds more", request.name());
-    let hint = format!("name the collections with --include and --exclude, or add one of\n{}", lines(flags));
+    let hint = format!(
+        "add one of\n{}\nor, to read that part, name its collections with --include and --exclude",
+        lines(flags)
+    );
     Some(Error::refused(refusal).with_hint(hint))
 }
 

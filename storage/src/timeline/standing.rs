@@ -1,9 +1,13 @@
 //! Which backup can stand in for which.
 
+use jiff::{SignedDuration, Timestamp};
 use tidemark_model::Selection;
 
 use super::Timeline;
 use crate::{BackupSummary, CheckKind, Origin};
+
+/// How long a backup stays after the next one came out with under half its documents.
+const SHRUNK_GRACE: SignedDuration = SignedDuration::from_hours(30 * 24);
 
 impl Timeline {
     /// Whether nothing is known to be wrong with a backup.
@@ -21,7 +25,11 @@ impl Timeline {
     /// retired deployment also give way to those of any current one.
     pub(crate) fn stands_in(&self, other: &BackupSummary, backup: &BackupSummary) -> bool {
         let is_same_source = match backup.origin {
-            Origin::Import => other.origin == Origin::Import && other.note == backup.note,
+            Origin::Import => {
+                other.origin == Origin::Import
+                    && other.note == backup.note
+                    && other.databases.is_superset(&backup.databases)
+            }
             _ => other.group.deployment == backup.group.deployment,
         };
         if is_same_source {
@@ -30,6 +38,21 @@ impl Timeline {
         } else {
             !self.is_current(backup) && self.is_current(other)
         }
+    }
+
+    /// The next good backup in the place of `backup`, if it came out with under half the documents,
+    /// and so recently that `backup` must stay.
+    pub(crate) fn shrunk_successor(&self, backup: &BackupSummary, now: Timestamp) -> Option<&BackupSummary> {
+        let follows = |next: &&BackupSummary| {
+            self.is_good(next)
+                && self.stands_in(next, backup)
+                && (backup.origin == Origin::Import) == (next.origin == Origin::Import)
+        };
+        let later = &self.backups[self.backups.iter().position(|other| other.id == backup.id)? + 1..];
+        later
+            .iter()
+            .find(follows)
+            .filter(|next| is_shrunk(next, backup) && now.duration_since(next.time()) < SHRUNK_GRACE)
     }
 
     /// The backup before `backup` that has over twice its documents, if there is one. `backup` need
@@ -55,6 +78,6 @@ pub(super) fn is_as_strong(backup: &BackupSummary, other: &BackupSummary, select
         && (backup.has_users || !other.has_users || !selection.contains_name("admin", "system.users"))
 }
 
-pub(crate) fn is_shrunk(backup: &BackupSummary, before: &BackupSummary) -> bool {
+fn is_shrunk(backup: &BackupSummary, before: &BackupSummary) -> bool {
     backup.documents.saturating_mul(2) < before.documents
 }

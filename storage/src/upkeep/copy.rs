@@ -159,9 +159,8 @@ impl Copier<'_> {
         each(segments, |track: Vec<Listed>| self.send_in_order(track, &budget)).await?;
         self.damage().extend(source.hole_flaws().into_iter().map(|flaw| flaw.error));
 
-        // The mirror may hold the only sound backups now, so it loses none.
-        self.fail_on_damage()?;
-        // Not sooner, or the mirror would miss what is still on its way.
+        // Not sooner, or the mirror would miss what is on its way. Also after damage, so that the mirror
+        // does not take an older state for the latest.
         self.send_missing(|key| match key {
             Key::SeenBackup(id) => !source.is_deleted(id) && !mirror.is_deleted(id),
             Key::SeenOplog { group, set, through } => {
@@ -172,6 +171,8 @@ impl Copier<'_> {
             _ => false,
         })
         .await?;
+        // The mirror may hold the only sound backups now, so it loses none.
+        self.fail_on_damage()?;
         writing.end().await;
         let deleted = self.send_deletions().await?;
         Ok(CopyReport {
@@ -235,7 +236,10 @@ impl Copier<'_> {
             let wanted = both
                 .widest()
                 .filter(|segment| !self.is_trimmed(&segment.track.group, segment.span.last.point));
-            let keys = wanted.map(|segment| segment.key()).filter(|key| self.mirror.find(key).is_none());
+            let is_lacking = |key: &Key| {
+                self.mirror.find(key).is_none_or(|twin| self.mirror.timeline.catalog.is_marked(twin))
+            };
+            let keys = wanted.map(|segment| segment.key()).filter(is_lacking);
             keys.filter_map(|key| self.source.find(&key).cloned()).collect()
         };
         self.source.timeline.chains.iter().map(of_track).collect()
@@ -252,7 +256,11 @@ impl Copier<'_> {
         let mut reads = paid_for.map(read).buffered(REQUESTS_AT_ONCE).boxed();
         while let Some((content, key, _memory)) = reads.next().await {
             match content {
-                Ok(content) => drop(self.write(&key, content).await?),
+                Ok(content) => {
+                    self.count(content.len() as u64);
+                    self.context.progress(0, content.len() as u64);
+                    self.to.put_segment(&key, content).await?;
+                }
                 Err(error) if error.kind() == ErrorKind::Damaged => self.damage().push(error),
                 Err(error) => return Err(error),
             }
@@ -295,10 +303,7 @@ impl Copier<'_> {
     }
 
     async fn send(&self, key: &Key) -> Result<bool> {
-        self.write(key, self.from.read_sound(key).await?).await
-    }
-
-    async fn write(&self, key: &Key, content: bytes::Bytes) -> Result<bool> {
+        let content = self.from.read_sound(key).await?;
         self.count(content.len() as u64);
         self.context.progress(0, content.len() as u64);
         self.to.create_object(key, content).await

@@ -6,7 +6,7 @@ use tidemark_model::{Context, Error, Result};
 
 use super::last_good::{ReadBack, replacement};
 use super::survey::Survey;
-use crate::{BackupId, BackupSummary, Repository};
+use crate::{BackupId, BackupSummary, Repository, SegmentRef};
 
 #[derive(Default)]
 pub(super) struct Deletions {
@@ -37,7 +37,7 @@ impl Repository {
             for backup in doomed.rev() {
                 let replaced = match is_pinned(backup) {
                     true => Err("it is pinned there".into()),
-                    false => replacement(timeline, backup, &going, &resumable),
+                    false => replacement(timeline, backup, &going, &resumable, jiff::Timestamp::now()),
                 };
                 match replaced {
                     Ok(other) => {
@@ -58,7 +58,9 @@ impl Repository {
                 }
             }
             relied_on.extend(unread_bases(source, &mirror));
-            if !read_back.read(self, &mirror, relied_on, context).await? {
+            if !read_back.read(self, &mirror, relied_on, context).await?
+                && !read_back.read_oplog(self, &mirror, &going, context).await?
+            {
                 reasons.into_iter().for_each(|reason| context.warn(reason));
                 return Ok(deletions);
             }
@@ -76,9 +78,15 @@ impl Repository {
             (has_failed(mirror, id) || mirror.timeline.catalog.lost.contains_key(id))
                 && !has_failed(source, id)
         };
-        let Some(id) = ids.find(is_damaged) else { return Ok(()) };
+        let lacks = |segment: &&SegmentRef| {
+            !mirror.timeline.is_saved_again(segment) && source.timeline.is_saved_again(segment)
+        };
+        let segment = mirror.timeline.damaged.iter().find(lacks).map(|segment| segment.key().to_string());
+        let Some(object) = ids.find(is_damaged).map(|id| format!("backup {id}")).or(segment) else {
+            return Ok(());
+        };
         Err(Error::damaged(format!(
-            "backup {id} is damaged in the mirror {}, so nothing was deleted there",
+            "{object} is damaged in the mirror {}, so nothing was deleted there",
             self.location()
         ))
         .with_hint("heal it with `tidemark repair --repo MIRROR --from-repo ORIGINAL`, and copy again"))

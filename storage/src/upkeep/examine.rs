@@ -9,9 +9,10 @@ use tidemark_model::{Budget, Context, Error, ErrorKind, Result};
 use super::sound::Pack;
 use super::survey::Survey;
 use super::{Inspection, Inspector};
+use crate::damaged::mark_of;
 use crate::format::keys::{self, Key};
 use crate::repository::{Listed, damage, each, missing};
-use crate::{BackupId, FrameRef, Repository};
+use crate::{BackupId, FrameRef, Repository, SegmentRef};
 
 const BACKUPS_AT_ONCE: usize = 4;
 
@@ -46,10 +47,18 @@ impl Survey {
         let (backups, unfinished) = (self.expected_backups(), self.unfinished());
         let is_other = |object: &&Listed| match &object.key {
             Key::Outcome(id) => !backups.contains(id),
-            Key::Segment { group, span, .. } => !self.timeline.catalog.is_trimmed(group, span.last.point),
+            Key::Segment { group, span, .. } => {
+                !self.timeline.catalog.is_trimmed(group, span.last.point) && !self.is_replaced(object)
+            }
             key => key.owner().is_none_or(|id| unfinished.contains_key(id)),
         };
         Scope { others: self.objects.iter().filter(is_other).cloned().collect(), backups }
+    }
+
+    /// Whether it is a damaged segment whose time has been saved again.
+    pub fn is_replaced(&self, object: &Listed) -> bool {
+        self.timeline.catalog.is_marked(object)
+            && SegmentRef::of(object).is_some_and(|segment| self.timeline.is_saved_again(&segment))
     }
 
     pub fn objects_in<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Listed> {
@@ -109,6 +118,14 @@ impl Repository {
             Ok((!is_gone).then(|| Flaw::new(&object.key, error, None)))
         });
         flaws.extend(others.await?.into_iter().flatten());
+        for object in &scope.others {
+            match (flaws.iter().any(|flaw| flaw.key == object.key), survey.timeline.catalog.is_marked(object))
+            {
+                (true, false) => self.mark_damaged(object).await,
+                (false, true) => self.tidy(mark_of(object).into_iter().collect()).await,
+                _ => {}
+            }
+        }
         Ok(flaws)
     }
 

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use tidemark_model::{OpTime, OplogSpan};
+use tidemark_model::{Error, OpTime, OplogSpan};
 
 use super::examine::Flaw;
 use super::survey::Survey;
 use super::verify::Period;
+use crate::SegmentRef;
 use crate::format::keys::Key;
 use crate::repository::{Listed, missing};
 use crate::segments::Track;
@@ -15,14 +16,15 @@ impl Survey {
     /// The stretches that are gone, as the segment after them or a record of their end shows.
     pub fn holes(&self) -> Vec<(Track, OplogSpan)> {
         let (timeline, mut holes) = (&self.timeline, Vec::new());
-        let tracks: BTreeSet<_> = timeline.chains.keys().chain(timeline.catalog.seen.keys()).collect();
+        let tracks: BTreeSet<_> =
+            timeline.chains.keys().chain(timeline.seen_ends().map(|(track, _)| track)).collect();
         for track in tracks {
             let (chain, starts) = (timeline.chains.get(track), self.starts(track));
             let stretches = chain.map_or(&[][..], |chain| &chain.stretches);
             let unmarked = stretches.iter().map(|stretch| stretch.after).filter(|after| {
                 !starts.contains(after) && !timeline.catalog.is_trimmed(&track.group, after.point)
             });
-            let seen = timeline.catalog.seen.get(track).into_iter().flatten().copied();
+            let seen = timeline.seen_ends().filter(|(other, _)| *other == track).map(|(_, end)| end);
             let gone = seen.filter(|&seen| chain.and_then(|chain| chain.stretch_at(seen)).is_none());
             let mut spans: Vec<OplogSpan> = Vec::new();
             for last in unmarked.chain(gone).collect::<BTreeSet<_>>() {
@@ -39,12 +41,28 @@ impl Survey {
 
     pub fn hole_flaws(&self) -> Vec<Flaw> {
         let flaw = |(track, span): (Track, OplogSpan)| {
+            let hint = "`tidemark follow --once` saves it again if the server still has it; else repair from a mirror";
+            let is_in_it = |damaged: &&SegmentRef| {
+                damaged.track == track && damaged.span.after < span.last && span.after < damaged.span.last
+            };
+            if let Some(key) = self.timeline.damaged.iter().find(is_in_it).map(SegmentRef::key) {
+                return Flaw::new(&key, Error::damaged(format!("{key} is damaged")).with_hint(hint), None);
+            }
             let (from, to) = (span.after.point, span.last.point);
-            let lost = missing(format!("the oplog from {from} to {to} under {}", track.folder()))
-                .with_hint("`tidemark follow --once` saves it again if the server still has it; else repair from a mirror");
-            Flaw::new(&track.segment(span), lost, None)
+            let lost = missing(format!("the oplog from {from} to {to} under {}", track.folder()));
+            Flaw::new(&track.segment(span), lost.with_hint(hint), None)
         };
         self.holes().into_iter().map(flaw).collect()
+    }
+
+    /// Adds the holes that `flaws` do not name already.
+    pub fn add_holes(&self, flaws: &mut Vec<Flaw>) {
+        let new: Vec<_> = self
+            .hole_flaws()
+            .into_iter()
+            .filter(|hole| flaws.iter().all(|flaw| flaw.key != hole.key))
+            .collect();
+        flaws.extend(new);
     }
 
     /// Where `follow` had to go on without the oplog after a backup or a segment.

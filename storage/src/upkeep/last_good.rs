@@ -7,6 +7,8 @@ use tidemark_model::{Context, Error, ErrorKind, Result};
 
 use super::examine::{Scope, flaw_in};
 use super::survey::Survey;
+use crate::damaged::mark_of;
+use crate::format::keys::Key;
 use crate::{BackupId, BackupSummary, Repository, Timeline};
 
 /// What this command has found by reading backups. It counts even where it cannot be recorded.
@@ -14,6 +16,8 @@ use crate::{BackupId, BackupSummary, Repository, Timeline};
 pub(super) struct ReadBack {
     /// The damage of each, if any.
     pub found: BTreeMap<BackupId, Option<Error>>,
+    /// The keys of the segments that were read, and the marks of the damaged ones.
+    pub segments: BTreeMap<String, Option<Key>>,
     /// Only check that the objects are there, and record nothing.
     pub is_dry_run: bool,
 }
@@ -25,7 +29,43 @@ impl ReadBack {
         for (id, damage) in &self.found {
             survey.timeline.catalog.set_verified(id, damage.is_none());
         }
+        let marks: Vec<_> = self.segments.values().flatten().map(Key::to_string).collect();
+        if !marks.is_empty() {
+            let mut catalog = std::mem::take(&mut survey.timeline.catalog);
+            catalog.damage_marks.extend(marks);
+            survey.timeline = repository.timeline_of(catalog, &survey.objects);
+        }
         Ok(survey)
+    }
+
+    /// Reads the oplog that will carry an older base to the point of each of `going`. Returns as [`read`](Self::read).
+    pub async fn read_oplog(
+        &mut self,
+        repository: &Repository,
+        survey: &Survey,
+        going: &BTreeSet<BackupId>,
+        context: &Context,
+    ) -> Result<bool> {
+        let timeline = &survey.timeline;
+        let segments = going
+            .iter()
+            .filter_map(|id| timeline.backup(id).ok())
+            .flat_map(|backup| timeline.oplog_up_to(backup, going));
+        let mut others = Vec::new();
+        for object in segments.filter_map(|segment| survey.find(&segment.key())) {
+            if !self.is_dry_run && !self.segments.contains_key(&object.info.key) {
+                self.segments.insert(object.info.key.clone(), None);
+                others.push(object.clone());
+            }
+        }
+        if others.is_empty() {
+            return Ok(false);
+        }
+        for flaw in repository.examine(survey, &Scope { backups: BTreeSet::new(), others }, context).await? {
+            context.warn(&flaw.error);
+            self.segments.insert(flaw.key.to_string(), survey.find(&flaw.key).and_then(mark_of));
+        }
+        Ok(true)
     }
 
     /// Reads those of `ids` that it has not yet. Returns whether there were any: the caller must then
@@ -85,9 +125,13 @@ pub(super) fn replacement<'a>(
     backup: &BackupSummary,
     going: &BTreeSet<BackupId>,
     resumable: &BTreeSet<BackupId>,
+    now: jiff::Timestamp,
 ) -> Result<&'a BackupSummary, String> {
     if resumable.contains(&backup.id) {
         return Err("an unfinished restore needs it".into());
+    }
+    if let Some(next) = timeline.shrunk_successor(backup, now) {
+        return Err(format!("the backup after it, {}, has under half its documents", next.id));
     }
     let stays = |other: &&BackupSummary| !going.contains(&other.id) && timeline.is_good(other);
     let others: Vec<_> =

@@ -33,13 +33,15 @@ impl Repository {
             let Some(backup) = survey.timeline.backup(id).ok().filter(|_| !even_if_last) else {
                 break survey;
             };
-            let other =
-                replacement(&survey.timeline, backup, &[id.clone()].into(), &self.resumable_backups().await?);
+            let (going, resumable) = ([id.clone()].into(), self.resumable_backups().await?);
+            let other = replacement(&survey.timeline, backup, &going, &resumable, jiff::Timestamp::now());
             let other = other.map_err(|loss| {
                 Error::refused(format!("backup {id} was not deleted, since {loss}"))
                     .with_hint("take another backup first, or add --yes to delete it all the same")
             })?;
-            if !read_back.read(self, &survey, [other.id.clone()], context).await? {
+            if !read_back.read(self, &survey, [other.id.clone()], context).await?
+                && !read_back.read_oplog(self, &survey, &going, context).await?
+            {
                 break survey;
             }
         };

@@ -180,13 +180,20 @@ impl Repository {
             }
             survey.refuse_hidden_backups()?;
             let running = survey.live_work(options.silence()).flat_map(|running| running.backups.clone());
-            let in_use = InUse { running: running.collect(), resumable: self.resumable_backups().await? };
+            let in_use = InUse {
+                running: running.collect(),
+                resumable: self.resumable_backups().await?,
+                holes: survey.holes(),
+            };
             // Of two clocks, the one that lets less expire.
             let retention =
                 Retention::decide(&survey.timeline, options, &in_use, survey.now.min(Timestamp::now()));
             let (report, trims) = survey.verdicts(&retention, options);
             let relied_on = survey.relied_on(&retention, &trims);
-            if !read_back.read(self, &survey, relied_on, context).await? {
+            let going = report.removed.iter().map(|verdict| verdict.id.clone()).collect();
+            if !read_back.read(self, &survey, relied_on, context).await?
+                && !read_back.read_oplog(self, &survey, &going, context).await?
+            {
                 return Ok((survey, report, trims));
             }
         }
@@ -249,11 +256,7 @@ impl Survey {
         let segments = timeline.chains.values().flat_map(|chain| &chain.segments);
         let saved = segments.map(|segment| (&segment.track, segment.span.last, 1));
         // Oplog that is lost expires too, and is then missed no more.
-        let seen = timeline
-            .catalog
-            .seen
-            .iter()
-            .flat_map(|(track, seen)| seen.iter().map(move |&end| (track, end, 0)));
+        let seen = timeline.seen_ends().map(|(track, end)| (track, end, 0));
         for (track, end, count) in saved.chain(seen) {
             if Some(end.point) <= retention.unneeded.get(&track.group).copied().flatten() {
                 let through = trims.entry(track.group.clone()).or_default();

@@ -88,7 +88,7 @@ impl Repository {
         let backups = scope.backups.clone();
         for round in 1.. {
             let mut flaws = self.examine(&survey, &scope, context).await?;
-            flaws.extend(survey.hole_flaws());
+            survey.add_holes(&mut flaws);
             let flawed: HashSet<_> = flaws.iter().map(|flaw| flaw.key.to_string()).collect();
             let done = report.healed.len() + report.discarded.len();
             if round <= ROUNDS_MAX && !flaws.is_empty() {
@@ -188,6 +188,7 @@ impl Repository {
             | Key::Trim { .. }
             | Key::Start { .. }
             | Key::SeenOplog { .. }
+            | Key::Damaged { .. }
             | Key::RemovedPassword(_) => object::to_bson(&Stamp::now())?,
             Key::Break { at, .. } => {
                 object::to_bson(&Break { at: *at, reason: "of a break whose record was lost".into() })?

@@ -1,25 +1,23 @@
 //! Which backups stay and why, and how much oplog. Nothing here does I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use jiff::Timestamp;
-use tidemark_model::{Point, Selection};
+use tidemark_model::{OplogSpan, Point, Selection};
 
 use super::prune::PruneOptions;
 use super::survey::earlier_by;
-use crate::timeline::is_shrunk;
+use crate::segments::Track;
 use crate::{BackupId, BackupSummary, Group, Origin, Timeline, point_at};
 
-/// How long a backup stays after the next one came out with under half its documents.
-const SHRUNK_GRACE: Duration = Duration::from_secs(30 * 86_400);
-
-/// The backups that work needs.
+/// What running and unfinished work needs.
 #[derive(Default)]
 pub(super) struct InUse {
     pub running: BTreeSet<BackupId>,
     /// Those that `restore --resume` would go on from.
     pub resumable: BTreeSet<BackupId>,
+    /// The oplog that is lost or damaged. `follow` or `repair` may bring it back.
+    pub holes: Vec<(Track, OplogSpan)>,
 }
 
 pub(super) struct Retention<'a> {
@@ -101,7 +99,8 @@ impl<'a> Retention<'a> {
                 Origin::Import => (None, backup.note.as_ref()),
                 _ => (Some(&backup.group.deployment), None),
             };
-            let kind = (source, &backup.group.selection, backup.consistency, backup.has_users);
+            let kind =
+                (source, &backup.databases, &backup.group.selection, backup.consistency, backup.has_users);
             kinds.entry(kind).or_default().push(backup);
         }
         // Backups of one kind are counted along with all that can stand in for them, and no others.
@@ -129,15 +128,9 @@ impl<'a> Retention<'a> {
 
     /// The shrunk one stays as long, since its time is when the grace began.
     fn keep_before_shrinking(&mut self) {
-        let (timeline, since) = (self.timeline, earlier_by(self.now, SHRUNK_GRACE));
-        for (at, backup) in timeline.backups().iter().enumerate() {
-            let follows = |next: &&BackupSummary| {
-                timeline.is_good(next)
-                    && timeline.stands_in(next, backup)
-                    && (backup.origin == Origin::Import) == (next.origin == Origin::Import)
-            };
-            let next = timeline.backups()[at + 1..].iter().find(follows);
-            if let Some(next) = next.filter(|next| is_shrunk(next, backup) && next.time() > since) {
+        let timeline = self.timeline;
+        for backup in timeline.backups() {
+            if let Some(next) = timeline.shrunk_successor(backup, self.now) {
                 self.keep(backup, format!("for 30 days, since {} has under half its documents", next.id));
                 self.keep(next, format!("it shrank from {}", backup.id));
             }
@@ -170,7 +163,7 @@ impl<'a> Retention<'a> {
             }
         }
         // Oplog that continues no backup.
-        for track in timeline.chains.keys().chain(timeline.catalog.seen.keys()) {
+        for track in timeline.chains.keys().chain(timeline.seen_ends().map(|(track, _)| track)) {
             let deployment = timeline
                 .groups
                 .get(&track.group)
@@ -210,12 +203,31 @@ impl<'a> Retention<'a> {
         let mut needed = self.fewest_bases(&bases, start, false);
         needed.extend(self.fewest_bases(&bases, start, true));
         needed.iter().for_each(|backup| self.keep(backup, "the base of kept oplog"));
+        for base in self.before_holes(&bases, start) {
+            self.keep(base, "the base of oplog that is missing, and may come back");
+            needed.push(base);
+        }
         self.bases.extend(needed.iter().copied().chain(newest).filter(|backup| timeline.is_good(backup)));
         let goes_on = |backup: &&BackupSummary| {
             self.is_kept(backup) && (self.is_in_use(backup) || backup.point >= Some(start))
         };
         needed.extend(bases.iter().map(|base| base.backup).filter(goes_on));
         needed.into_iter().filter_map(BackupSummary::own_oplog_end).min().or(Some(start))
+    }
+
+    /// For each hole after `start`, the newest good backup that leads up to it.
+    fn before_holes(&self, bases: &[Base<'a>], start: Point) -> Vec<&'a BackupSummary> {
+        let base_of = |(track, hole): &(Track, OplogSpan)| {
+            let deployment = &self.timeline.groups.get(&track.group)?.deployment;
+            let leads_there = |base: &&Base<'a>| {
+                base.backup.group.deployment == *deployment
+                    && self.timeline.is_good(base.backup)
+                    && base.backup.point < Some(hole.last.point)
+                    && base.reach.max(base.backup.own_oplog_end()) >= Some(hole.after.point)
+            };
+            bases.iter().rfind(leads_there).map(|base| base.backup)
+        };
+        self.in_use.holes.iter().filter(|(_, hole)| hole.last.point > start).filter_map(base_of).collect()
     }
 
     /// The fewest backups that saved oplog carries over all that it reaches from `start` on.

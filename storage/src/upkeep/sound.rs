@@ -187,7 +187,11 @@ impl Repository {
         upload.finish().await
     }
 
-    pub(super) async fn replace_object(&self, key: &Key, content: Bytes) -> Result<()> {
+    pub(crate) async fn is_sound(&self, key: &Key) -> Result<bool> {
+        Ok(super::examine::flaw_in(self.read_sound(key).await)?.is_none())
+    }
+
+    pub(crate) async fn replace_object(&self, key: &Key, content: Bytes) -> Result<()> {
         let mut upload = Upload::start(&self.store, key.to_string(), Budget::new(content.len()));
         upload.push(content).await?;
         upload.finish().await

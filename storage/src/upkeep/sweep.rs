@@ -10,6 +10,7 @@ use tidemark_model::{ErrorKind, Point, Result};
 use super::examine::flaw_in;
 use super::prune::PruneOptions;
 use super::survey::Survey;
+use crate::damaged::mark_of;
 use crate::format::keys::{self, Key};
 use crate::repository::{Listed, each};
 use crate::segments::Track;
@@ -142,7 +143,8 @@ impl Repository {
 
 impl Judge<'_> {
     /// `None` for an object that is needed, and `false` for garbage that must wait.
-    fn may_go_now(&self, Listed { key, info }: &Listed) -> Option<bool> {
+    fn may_go_now(&self, object: &Listed) -> Option<bool> {
+        let Listed { key, info } = object;
         let (survey, catalog) = (self.survey, &self.survey.timeline.catalog);
         let goes_if = |is_garbage: bool| is_garbage.then_some(true);
         match key {
@@ -161,6 +163,11 @@ impl Judge<'_> {
             }
             Key::Pin { backup, serial, pinned } => {
                 goes_if(survey.is_deleted(backup) || catalog.pins.get(backup) > Some(&(*serial, *pinned)))
+            }
+            Key::Segment { .. } if survey.is_replaced(object) => Some(true),
+            Key::Damaged { group, set, span, .. } => {
+                let segment = Key::Segment { group: group.clone(), set: set.clone(), span: *span };
+                goes_if(survey.find(&segment).and_then(mark_of).as_ref() != Some(key))
             }
             Key::Segment { group, span, .. } => self.trimmed_may_go(group, span.last.point),
             Key::Start { group, after, .. } => self.trimmed_may_go(group, after.point),

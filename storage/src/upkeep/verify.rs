@@ -84,7 +84,9 @@ impl Repository {
             // A prune does not know of work that may not write, and a listing can miss what is being written.
             survey = self.survey().await?;
             flaws.retain(|flaw| flaw.backup.as_ref().is_none_or(|id| !survey.is_deleted(id)));
-            flaws.extend(only.is_none().then(|| survey.hole_flaws()).into_iter().flatten());
+            if only.is_none() {
+                survey.add_holes(&mut flaws);
+            }
         }
         let problems = self.problems(&survey, flaws);
         self.record_verified(&scope.backups, &problems, started, context).await;

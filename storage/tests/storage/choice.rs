@@ -1,9 +1,13 @@
 //! Which state a request means, in the cases that the month's simulation has no model of.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tidemark_model::{Context, ErrorKind, Moment, Point, Result, Selection};
-use tidemark_storage::{BackupId, Consistency, Layout, Manifest, Origin, Plan, Repository, SetCopy, Wanted};
+use tidemark_model::{Context, ErrorKind, Moment, Namespace, Point, Result, Selection};
+use tidemark_storage::{
+    BackupId, Consistency, Layout, Manifest, MemoryStore, Origin, Plan, PruneOptions, Repository, SetCopy,
+    Store, Wanted,
+};
 
 use crate::rig::*;
 
@@ -208,4 +212,81 @@ async fn a_time_that_a_listing_prints_means_its_backup_and_a_point_only_itself()
         |to| timeline.plan(&Wanted::new(None, Some(to)), &Selection::default()).ok().map(|plan| plan.base.id);
     assert_eq!([Moment::Second(10), Moment::Second(20)].map(base), [Some(exact), Some(loose)]);
     assert_eq!([Moment::Second(9), Moment::At(Point::new(10, 0))].map(base), [None, None]);
+}
+
+#[tokio::test]
+async fn nothing_relies_on_a_damaged_segment() {
+    let ((repository, store), zero, context) = (in_memory(None).await, now() - 1000, Context::default());
+    let (first, second) = (backup(&repository, zero).await, backup(&repository, zero + 20).await);
+    for after in [0, 10, 20] {
+        follow(&repository, zero + after, zero + after + 10).await;
+    }
+    let mirror: Arc<dyn Store> = Arc::new(MemoryStore::default());
+    repository.copy(mirror.clone(), true, &context).await.unwrap();
+    let segment = keys(&store, "oplog/").await.remove(1);
+    for place in [&store, &mirror] {
+        flip(place, &segment, |length| length / 2).await;
+    }
+    // Nothing has read the segment yet.
+    assert_eq!(repository.delete(&second, false, &context).await.unwrap_err().kind(), ErrorKind::Refused);
+    assert_eq!(ranges(&repository).await, [(zero, zero + 10), (zero + 20, zero + 30)]);
+    let third = backup(&repository, zero + 30).await;
+    let week = |options: &mut PruneOptions| {
+        (options.keep_last, options.keep_oplog) = (Some(1), Some(Duration::from_secs((7 * DAY).into())));
+    };
+    assert_eq!(prune(&repository, week).await.removed.len(), 0);
+
+    let hole = repository.timeline().await.unwrap().unsaved(&group(), SET)[0];
+    assert_eq!((hole.after.point, hole.until), (point(zero + 10), Some(point(zero + 20))));
+    follow(&repository, zero + 10, zero + 20).await;
+    assert!(repository.verify(None, &context).await.unwrap().problems.is_empty());
+    repository.delete(&second, false, &context).await.unwrap();
+    assert_eq!(repository.copy(mirror.clone(), true, &context).await.unwrap_err().kind(), ErrorKind::Damaged);
+    assert_eq!(repository.copy(mirror.clone(), true, &context).await.unwrap().deleted, [second]);
+    assert_eq!(ranges(&open(&mirror, None).await).await, [(zero, zero + 30)]);
+    assert_eq!(ids(&repository).await, [first, third]);
+}
+
+#[tokio::test]
+async fn a_prune_keeps_the_base_of_a_hole_that_can_still_be_filled() {
+    let ((repository, store), zero) = (in_memory(None).await, now() - 1000);
+    backup(&repository, zero).await;
+    follow(&repository, zero, zero + 10).await;
+    follow(&repository, zero + 10, zero + 20).await;
+    backup(&repository, zero + 20).await;
+    store.delete(&keys(&store, "oplog/").await[0]).await.unwrap();
+    prune(&repository, |options| {
+        (options.keep_last, options.keep_oplog) = (Some(1), Some(Duration::from_secs(DAY.into())))
+    })
+    .await;
+    follow(&repository, zero, zero + 10).await;
+    assert_eq!(ranges(&repository).await, [(zero, zero + 20)]);
+}
+
+#[tokio::test]
+async fn a_mirror_that_could_not_get_the_newest_backup_knows_of_it() {
+    let (repository, store) = in_memory(None).await;
+    backup(&repository, 10).await;
+    let newest = backup(&repository, 20).await;
+    flip(&store, &keys(&store, &format!("backups/{newest}/pack")).await[0], |_| 20).await;
+    let mirror: Arc<dyn Store> = Arc::new(MemoryStore::default());
+    repository.copy(mirror.clone(), true, &Context::default()).await.unwrap_err();
+    let twin = open(&mirror, None).await;
+    assert!(latest(&twin).await.unwrap_err().to_string().contains(newest.as_str()));
+    let timeline = twin.timeline().await.unwrap();
+    assert_eq!(timeline.alarms(&timeline.deployments()[0]).len(), 1);
+}
+
+#[tokio::test]
+async fn an_import_gives_way_only_to_one_with_its_databases() {
+    let (repository, _) = in_memory(None).await;
+    for (second, database) in [(10, "billing"), (20, "crm"), (30, "crm")] {
+        backup_with(&repository, second, |manifest| {
+            (manifest.origin, manifest.group.deployment) = (Origin::Import, format!("dump{second}"));
+            manifest.sets[0].collections[0].spec.namespace = Namespace::new(database, "c");
+        })
+        .await;
+    }
+    prune(&repository, |options| options.keep_last = Some(1)).await;
+    assert_eq!(ranges(&repository).await, [(10, 10), (30, 30)]);
 }
