@@ -57,7 +57,7 @@ impl Repository {
             collections,
             documents,
             differences,
-            omissions,
+            omissions: [state.omissions(), &omissions].concat(),
         })
     }
 }

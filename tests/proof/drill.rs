@@ -40,6 +40,10 @@ async fn import_sessions(cli: &Cli, unique: bool) {
     fs::write(folder.join("sessions.bson"), rows.collect::<Vec<_>>()).unwrap();
     fs::write(folder.join("sessions.metadata.json"), serde_json::json!({ "indexes": [index] }).to_string())
         .unwrap();
+    // A drill takes an undated import only if it is the only one.
+    if cli.repo().exists() {
+        fs::remove_dir_all(cli.repo()).unwrap();
+    }
     cli.json(&["import", "dump"]).await;
 }
 

@@ -46,7 +46,8 @@ async fn damage_is_named_and_a_mirror_on_s3_heals_it_with_the_right_to_read_alon
             assert_eq!(problem["ranges"].as_array().unwrap().len(), 1, "{key}: {report}");
         }
         assert_eq!(cli.json(&["repair", "--from-repo", &mirror]).await["healed"], json!([key]));
-        assert!(std::fs::read(&path).unwrap() == sound, "{key}");
+        // The mirror has only the last record of how far the oplog went; an earlier one is made anew.
+        assert!(std::fs::read(&path).unwrap() == sound || key.starts_with("seen/oplog/"), "{key}");
     }
     assert!(cli.text(&["verify"]).await.contains("No problem"));
     assert_eq!(cli.json(&["list"]).await["backups"][0]["verified"]["ok"], true);

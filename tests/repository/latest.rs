@@ -59,8 +59,14 @@ async fn lost_oplog_is_refused_and_refilled(source: &Deployment, target: &Deploy
         hire(source, n..n + 1).await;
         catch_up(cli, source).await;
     }
-    for from_the_end in [1, 0] {
-        std::fs::remove_file(segments(cli).iter().rev().nth(from_the_end).unwrap()).unwrap();
+    let middle = segments(cli).len() - 2;
+    // First one in the middle, and then all from there on.
+    for count in [1, usize::MAX] {
+        segments(cli)
+            .iter()
+            .skip(middle)
+            .take(count)
+            .for_each(|segment| std::fs::remove_file(segment).unwrap());
         let stderr = refusal(cli, target).await;
         let offered = stderr.split("add --to ").nth(1).unwrap().trim();
         assert!(restored(cli, target, &["--backup", &id, "--to", offered]).await < 3);

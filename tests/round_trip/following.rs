@@ -58,7 +58,7 @@ async fn a_gap_is_shown_and_never_crossed() {
     source.run("app", doc! { "drop": "filler" }).await;
     let lost = source.now().await;
 
-    let caught_up = cli.exits(0, &["follow", "--uri", uri, "--once"]).await;
+    let caught_up = cli.exits(1, &["follow", "--uri", uri, "--once"]).await;
     assert!(caught_up.stderr.contains("gap"), "{}", caught_up.stderr);
     assert!(!cli.covers(lost).await);
     cli.fails(4, &["restore", "--uri", uri, "--rename", "app.*=copy.*", "--to", &format_point(lost)]).await;
@@ -78,12 +78,13 @@ async fn the_oplog_of_another_deployment_is_never_applied() {
     let cli = cli();
     ours.insert("app.notes", [rawdoc! { "_id": "ours" }]).await;
     let backup = cli.json(&["backup", "--uri", ours.uri()]).await;
-    cli.text(&["follow", "--uri", other.uri(), "--once"]).await;
+    cli.fails(1, &["follow", "--uri", other.uri(), "--once"]).await;
     other.insert("app.notes", [rawdoc! { "_id": "other" }]).await;
-    cli.text(&["follow", "--uri", other.uri(), "--once"]).await;
+    cli.fails(1, &["follow", "--uri", other.uri(), "--once"]).await;
 
     let list = cli.json(&["list"]).await;
     assert_eq!(list["ranges"].as_array().unwrap().len(), 1);
-    let report = cli.json(&["restore", "--uri", ours.uri(), "--rename", "app.*=copy.*"]).await;
+    let report =
+        cli.json(&["restore", "--uri", ours.uri(), "--rename", "app.*=copy.*", "--deployment", "rs0"]).await;
     assert_eq!((&report["backup"], count(&ours, "copy.notes").await), (&backup["id"], 1));
 }

@@ -67,7 +67,9 @@ impl Timeline {
         let imports: Vec<_> = self.backups.iter().filter(|backup| backup.origin == Origin::Import).collect();
         match (&answering[..], &current[..], &stored[..], &imports[..]) {
             ([only], ..) | ([], [only], ..) => Ok(self.request_to(&only.id, needed)),
-            ([], [], [], [import]) if self.catalog.lost.is_empty() => Ok(self.request_from(import, needed)),
+            ([], [], [], [older @ .., newest]) if self.is_last_import(newest, older) => {
+                Ok(self.request_from(newest, needed))
+            }
             ([], [], [], []) => Err(self.damage().into_iter().next().unwrap_or_else(refusals::no_backup)),
             ([], [], [], _) => Err(refusals::several_imports(&imports)),
             ([], [], ..) => Err(refusals::only_retired(self, &stored)),
@@ -85,6 +87,18 @@ impl Timeline {
     fn request_from<'a>(&'a self, base: &'a BackupSummary, needed: &'a Selection) -> Request<'a> {
         let need = vec![needed, &base.group.selection];
         Request { timeline: self, deployment: &base.group.deployment, need, bases: vec![base] }
+    }
+
+    /// The time of an import says nothing of when its dump was made, unless it was dated.
+    fn is_last_import(&self, import: &BackupSummary, others: &[&BackupSummary]) -> bool {
+        let is_dated = |import: &BackupSummary| import.taken.is_some() || import.point.is_some();
+        let is_older = |other: &&BackupSummary| {
+            is_dated(import)
+                && is_dated(other)
+                && other.position() < import.position()
+                && self.stands_in(import, other)
+        };
+        self.catalog.lost.is_empty() && others.iter().all(is_older)
     }
 
     fn holds_some_of(&self, deployment: &str, needed: &Selection) -> bool {

@@ -84,7 +84,7 @@ impl Timeline {
                 let cause = range.ended_by.unwrap_or_else(|| "it has a gap".into());
                 format!("after {} ({}), {cause}", range.to, range.to.utc())
             }
-            None => format!("none of {} was taken with its oplog", group.selection),
+            None => "there is none with consistency oplog that holds its collections".into(),
         };
         Err(Error::refused(format!("the saved oplog of {} continues no backup: {reason}", request.name()))
             .with_hint("take a backup now; every moment from it on can then be restored"))

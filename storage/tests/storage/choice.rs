@@ -172,6 +172,12 @@ async fn imports_and_retired_deployments_age_out_and_take_no_place() {
     let old_import = backup_with(&repository, today - 50 * DAY, import("i1")).await;
     assert_eq!(latest(&repository).await.unwrap().base.id, old_import);
     let new_import = backup_with(&repository, today - DAY, import("i2")).await;
+    assert_eq!(latest(&repository).await.unwrap().base.id, new_import);
+    backup_with(&repository, today - 60 * DAY, |manifest| {
+        import("undated")(manifest);
+        without_a_point(manifest);
+    })
+    .await;
     assert!(latest(&repository).await.unwrap_err().hint().unwrap().contains(new_import.as_str()));
     let dead = backup(&repository, today - 40 * DAY).await;
     follow(&repository, today - 40 * DAY, today - 39 * DAY).await;
