@@ -62,10 +62,10 @@ async fn a_busy_cluster_restores_at_every_point_and_onto_every_layout() {
     fewer_shards(&cluster, &cli, &target, points[3]).await;
     let twins = repeat_ids(&cluster).await;
     for small in [&standalone, &target] {
-        let stderr = twins.fails(1, &["restore", "--uri", small.uri()]).await;
+        let report = twins.exits(3, &["restore", "--uri", small.uri()]).await.stdout;
         assert!(
-            stderr.contains("twins.all") && stderr.contains("_id") && stderr.contains("shard"),
-            "{stderr}"
+            report.contains("twins.all: the backup holds the _id") && report.contains("shards"),
+            "{report}"
         );
     }
     drop(standalone);

@@ -37,7 +37,7 @@ async fn a_change_of_shards_ends_the_range_and_the_next_backup_holds_it() {
         cluster.admin(doc! { "removeShard": &added }).await.get_str("state").unwrap() == "completed"
     };
     wait_until("the shard to be removed", is_gone).await;
-    cli.json(&["follow", "--uri", &uri, "--once"]).await;
+    cli.fails(1, &["follow", "--uri", &uri, "--once"]).await;
     assert_range_ends(&cluster, &cli, &added).await;
     cli.json(&["backup", "--uri", &uri]).await;
     let follower = cli.spawn(&["follow", "--uri", &uri, "--interval", "1s"]);

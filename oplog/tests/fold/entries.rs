@@ -176,9 +176,10 @@ fn a_filtered_capture_stores_nothing_of_other_collections() {
         command(rawdoc! { "renameCollection": "shop.cards", "to": "shop.orders" }),
     ]);
     let (_, stored, reasons) = capture(&Selection::new(&["shop.orders"], &[]).unwrap(), &entries);
-    assert_eq!(stored.len(), 3);
+    // The first leaves only its digest.
+    assert_eq!((stored.len(), stored[0].get_str("op").unwrap()), (4, "n"));
     assert!(!stored.iter().any(|entry| entry.as_bytes().windows(6).any(|bytes| bytes == b"secret")));
-    assert_eq!(fold(&[], &batch(&stored[..2]), Point::MIN).unwrap(), [rawdoc! { "_id": 1 }]);
+    assert_eq!(fold(&[], &batch(&stored[..3]), Point::MIN).unwrap(), [rawdoc! { "_id": 1 }]);
     assert_eq!(reasons, ["shop.cards, which is not backed up, was renamed to shop.orders"]);
 }
 

@@ -54,8 +54,8 @@ async fn locked_objects_stay_and_are_reported(server: &S3Server) {
     backup(&repository, 20).await;
     let report = prune(&repository, |options| options.keep_last = Some(1)).await;
     let mut held = keys(&store, &format!("backups/{}/", large.id)).await;
-    held.push(format!("catalog/outcomes/{}", large.id));
-    assert_eq!((held.len(), report.freed_bytes), (3, 0));
+    held.extend(["catalog/outcomes", "seen/backups"].map(|folder| format!("{folder}/{}", large.id)));
+    assert_eq!((held.len(), report.freed_bytes), (4, 0));
     assert_eq!(report.locked.iter().map(|locked| locked.object.clone()).collect::<Vec<_>>(), held);
     let until: jiff::Timestamp = report.locked[0].until.as_ref().unwrap().parse().unwrap();
     assert!((23..=24).contains(&jiff::Timestamp::now().duration_until(until).as_hours()));
