@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use tidemark_model::{Batch, CollectionSpec, Context, Error, ErrorKind, Namespace, Purpose, Result};
+use tidemark_model::{Batch, Budget, CollectionSpec, Context, Error, ErrorKind, Namespace, Purpose, Result};
 use tidemark_oplog::is_saved;
 use tokio::sync::mpsc;
 
@@ -29,16 +29,19 @@ pub struct Collector {
     filling: BTreeMap<Slot, Vec<u8>>,
     filling_bytes: usize,
     /// An archive may have any number of collections open at once.
-    filling_bytes_max: usize,
-    frames: mpsc::Sender<(Slot, Vec<u8>)>,
+    filling_budget: Budget,
+    /// Pays for the frames that have left, until they are compressed.
+    waiting: Budget,
+    frames: mpsc::Sender<(Slot, Batch)>,
     context: Context,
 }
 
 impl Collector {
     pub fn new(
         settings: ImportSettings,
-        memory_bytes: usize,
-        frames: mpsc::Sender<(Slot, Vec<u8>)>,
+        filling_budget: Budget,
+        waiting: Budget,
+        frames: mpsc::Sender<(Slot, Batch)>,
         context: Context,
     ) -> Self {
         Self {
@@ -50,8 +53,8 @@ impl Collector {
             settings,
             filling: BTreeMap::new(),
             filling_bytes: 0,
-            // A growing vector can hold twice its length.
-            filling_bytes_max: memory_bytes / 2,
+            filling_budget,
+            waiting,
             frames,
             context,
         }
@@ -75,9 +78,11 @@ impl Collector {
             return Ok(());
         }
         documents.shrink_to_fit();
+        let reservation = futures::executor::block_on(self.waiting.reserve(documents.len()));
+        let batch = Batch::from_stream(documents)?.paid_by(reservation);
         // Whoever stopped listening has the reason.
         self.frames
-            .blocking_send((slot, documents))
+            .blocking_send((slot, batch))
             .map_err(|_| Error::new(ErrorKind::Interrupted, "interrupted"))
     }
 }
@@ -133,7 +138,8 @@ impl Receiver for Collector {
         }
         self.filling.entry(slot).or_default().extend_from_slice(document);
         self.filling_bytes += document.len();
-        while self.filling_bytes > self.filling_bytes_max
+        // A growing vector can hold twice its length.
+        while self.filling_bytes > self.filling_budget.bytes() / 2
             && let Some((&fullest, _)) = self.filling.iter().max_by_key(|(_, documents)| documents.len())
         {
             self.send(fullest)?;

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::PathBuf;
 
 use futures::TryStreamExt;
-use tidemark_model::{Batch, Context, Error, ErrorKind, Result, Selection};
+use tidemark_model::{Context, Error, ErrorKind, Result, Selection};
 use tidemark_storage::{
     BackupId, CollectionCopy, Consistency, FrameRef, Group, Layout, Manifest, Origin, PendingFrame,
     Repository, SetCopy, SetOplog, SetRole,
@@ -95,17 +95,16 @@ async fn store(
     let (started, label, budget) = (jiff::Timestamp::now(), source.label(), context.budget());
     context.phase("importing", 0);
     let (sender, mut filled) = mpsc::channel(1);
-    let mut collector = Collector::new(settings.clone(), budget.bytes() / 4, sender, context.clone());
+    let mut collector =
+        Collector::new(settings.clone(), budget.part(1, 4), budget.part(1, 4), sender, context.clone());
     let reading = tokio::task::spawn_blocking(move || {
         let version = source.read(&mut collector)?;
         Ok::<_, Error>((version, collector.specs, collector.oplog, collector.omissions))
     });
 
-    let (waiting, writer) = (budget.part(1, 4), repository.frame_writer(id, budget.part(1, 2)));
+    let writer = repository.frame_writer(id, budget.part(1, 2));
     let mut pending: Vec<(Slot, PendingFrame)> = Vec::new();
-    while let Some((slot, documents)) = filled.recv().await {
-        let reservation = waiting.reserve(documents.len()).await;
-        let batch = Batch::from_stream(documents)?.paid_by(reservation);
+    while let Some((slot, batch)) = filled.recv().await {
         context.progress(batch.len() as u64, batch.document_bytes() as u64);
         pending.push((slot, writer.write(batch).await?));
     }
