@@ -115,7 +115,6 @@ impl Uri {
     }
 
     /// What the driver connects with.
-    #[allow(dead_code)]
     pub async fn options(&self) -> Result<ClientOptions> {
         let mut options = ClientOptions::parse(&self.text).await.map_err(|error| match &*error.kind {
             mongodb::error::ErrorKind::InvalidArgument { message, .. } => {

@@ -7,6 +7,7 @@ mod fidelity;
 mod following;
 mod leaks;
 mod library;
+mod logins;
 mod members;
 mod released;
 mod resuming;

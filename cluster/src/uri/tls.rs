@@ -28,7 +28,6 @@ pub fn prepare(options: &mut ClientOptions) -> Result<()> {
 }
 
 /// Gives a failure to connect the command that mends it, if rustls refused a certificate or key.
-#[allow(dead_code)]
 pub fn explain(error: Error, options: &ClientOptions) -> Error {
     let said = error.to_string();
     let is_from_server = said.contains("no suitable server answered");
