@@ -49,7 +49,11 @@ impl Routing {
                     unique: entry.flag("unique")?,
                     is_sharded: !entry.flag("unsplittable")?,
                 };
-                self.tracked.insert(Namespace::parse(entry.text("_id")?), tracked);
+                let name = Namespace::parse(entry.text("_id")?);
+                // From 9.0 a time series is tracked under the name that users know.
+                let is_series = raw::field(document, "timeseriesFields")?.is_some()
+                    && !name.collection().starts_with("system.");
+                self.tracked.insert(if is_series { name.buckets() } else { name }, tracked);
             }
             "chunks" => {
                 let owner = match raw::field(document, "uuid")?.and_then(CollectionId::from_element) {
@@ -63,7 +67,7 @@ impl Routing {
             "tags" => {
                 let (min, max) = (entry.document("min")?, entry.document("max")?);
                 let zone = Zone { name: entry.text("tag")?.into(), min, max };
-                self.zones.entry(Namespace::parse(entry.text("ns")?)).or_default().push(zone);
+                self.zones.entry(Namespace::parse(entry.text("ns")?).logical()).or_default().push(zone);
             }
             _ => {}
         }
@@ -90,7 +94,8 @@ impl Routing {
             return Err(Error::damaged(format!("the chunks of {namespace} leave a gap or overlap"))
                 .with_hint(format!("the rest can be restored with --exclude {}", namespace.as_argument())));
         }
-        let zones = sorted(self.zones.get(namespace).cloned().unwrap_or_default(), |zone| &zone.min)?;
+        let zones =
+            sorted(self.zones.get(&namespace.logical()).cloned().unwrap_or_default(), |zone| &zone.min)?;
         Ok(Sharding { key: tracked.key.clone(), unique: tracked.unique, chunks, zones })
     }
 }
