@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tidemark_cluster::target::Target;
+use tidemark_cluster::target::{Target, blame_majority};
 use tidemark_pipeline::restore::{Request, Restore};
 
 use crate::agent::exclusively;
@@ -34,7 +34,7 @@ impl Repository {
         let work = |context: Context| async move {
             Restore::plan(self.request(target, options), &context).await?.run(&context).await
         };
-        exclusively(target, "restore", context, work).await
+        target.restoring(context, work).await
     }
 
     /// Does all that [`restore`](Self::restore) does before its first change, so that a caller can
@@ -72,7 +72,7 @@ impl RestorePlan {
             context.interruptible(restore.check_still_holds()).await?;
             restore.run(&context).await
         };
-        exclusively(&target, "restore", context, work).await
+        target.restoring(context, work).await
     }
 }
 
@@ -83,6 +83,18 @@ impl fmt::Debug for RestorePlan {
 }
 
 impl Deployment {
+    /// Runs a restore's `work` under the agents' lock.
+    pub(crate) async fn restoring<T, F: Future<Output = Result<T>>>(
+        &self,
+        context: &Context,
+        work: impl FnOnce(Context) -> F,
+    ) -> Result<T> {
+        match exclusively(self, "restore", context, work).await {
+            Err(error) => Err(blame_majority(&self.connection, error).await),
+            done => done,
+        }
+    }
+
     /// The database that the URI names, other than `admin`. A restore writes to no other.
     pub fn database(&self) -> Option<&str> {
         Target::named_database(&self.connection)

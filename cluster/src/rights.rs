@@ -41,10 +41,29 @@ impl Rights {
 
     /// Refuses unless the user has `action` on `namespace`.
     pub fn require(&self, action: &str, namespace: &Namespace) -> Result<()> {
-        if self.allow(action, namespace) {
+        self.require_if(self.allow(action, namespace), action, namespace)
+    }
+
+    /// As [`require`](Self::require), but a right on a time series is none on its buckets.
+    pub(crate) fn require_as_stored(&self, action: &str, namespace: &Namespace) -> Result<()> {
+        let is_on_buckets = |privilege: &RawDocumentBuf| {
+            let resource = |field| raw::path(privilege.as_bytes(), field).ok().flatten();
+            resource("resource.collection").is_none_or(|name| name.as_str() == Some(namespace.collection()))
+        };
+        let suffices = |privilege: &RawDocumentBuf| {
+            covers(privilege, namespace)
+                && grants(privilege, action)
+                && (!namespace.is_buckets() || is_on_buckets(privilege))
+        };
+        self.require_if(self.any(suffices), action, namespace)
+    }
+
+    fn require_if(&self, is_allowed: bool, action: &str, namespace: &Namespace) -> Result<()> {
+        if is_allowed {
             return Ok(());
         }
-        Err(Error::refused(format!("the user lacks the action {action} on {}", namespace.logical()))
+        let part = if namespace.is_buckets() { "the buckets of " } else { "" };
+        Err(Error::refused(format!("the user lacks the action {action} on {part}{}", namespace.logical()))
             .with_hint(r#"grant the role: db.getSiblingDB("admin").grantRolesToUser("USER", ["restore"])"#))
     }
 }

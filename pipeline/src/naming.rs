@@ -77,6 +77,11 @@ fn check_name(old: &Namespace, new: &Namespace) -> Result<()> {
     Err(Error::refused(format!("{} cannot be renamed to {logical}: {fault}", old.logical())))
 }
 
+/// A search index, as reports name it.
+pub fn search_index(index: &bson::RawDocument, collection: &Namespace) -> String {
+    format!("the search index {} of {}", index.get_str("name").unwrap_or("default"), collection.logical())
+}
+
 /// A server refuses a database whose name differs from another's only in case.
 pub fn check_case<'a>(databases: impl IntoIterator<Item = &'a str>) -> Result<()> {
     let mut seen = HashMap::new();

@@ -264,7 +264,9 @@ impl Test {
             return Ok(self.passes(Some(value))? || (value.kind == kind::ARRAY && in_items()?));
         };
         match (value.kind, value.as_document().map(|inner| raw::field(inner, name)).transpose()?.flatten()) {
-            (kind::ARRAY, Some(numbered)) if self.passes_at(numbered, rest)? => Ok(true),
+            // An item that is named by its position does not stand for its own items.
+            (kind::ARRAY, Some(numbered)) if rest.is_empty() && self.passes(Some(numbered))? => Ok(true),
+            (kind::ARRAY, Some(numbered)) if !rest.is_empty() && self.passes_at(numbered, rest)? => Ok(true),
             (kind::ARRAY, _) => any(raw::elements(value.value), |item| {
                 let item = item?;
                 Ok(item.kind == kind::DOCUMENT && self.passes_at(item, path)?)

@@ -1,8 +1,10 @@
 //! The collections that a view reads: the one that it is on, and those that its pipeline joins.
 
+use std::collections::{HashMap, HashSet};
+
 use bson::RawDocumentBuf;
-use tidemark_model::Result;
 use tidemark_model::raw::{self, Element, kind};
+use tidemark_model::{CollectionSpec, Namespace, Result};
 
 /// Gives the new name of a collection, or `None` to keep it.
 type Rename<'a> = &'a mut dyn FnMut(&str) -> Option<String>;
@@ -27,6 +29,44 @@ pub fn rename_sources(options: &RawDocumentBuf, rename: Rename<'_>) -> Result<Ra
     let mut out = Vec::new();
     copy(options.as_bytes(), Place::Options, 0, rename, &mut out)?;
     Ok(RawDocumentBuf::from_bytes(out)?)
+}
+
+/// Why a server would not hold `views` together, of which some are `new`.
+pub fn conflict(
+    views: &HashMap<Namespace, &CollectionSpec>,
+    new: &HashSet<&Namespace>,
+) -> Result<Option<String>> {
+    let mut reads: HashMap<&Namespace, Vec<&Namespace>> = HashMap::new();
+    for (name, view) in views {
+        rename_sources(&view.options, &mut |source| {
+            let source = views.get_key_value(&Namespace::new(name.database(), source));
+            reads.entry(name).or_default().extend(source.map(|(source, _)| source));
+            None
+        })?;
+    }
+    let collation = |name: &Namespace| {
+        views[name].option("collation").map(|option| raw::without(option.value, &["version"]).ok())
+    };
+    for (&name, sources) in &reads {
+        let clashes = |source: &&&Namespace| {
+            new.contains(name) != new.contains(**source) && collation(name) != collation(source)
+        };
+        if let Some(source) = sources.iter().find(clashes) {
+            return Ok(Some(format!(
+                "the view {name} reads the view {source}, and their collations would differ"
+            )));
+        }
+        let (mut seen, mut waiting) = (HashSet::new(), sources.clone());
+        while let Some(next) = waiting.pop() {
+            if next == name {
+                return Ok(Some(format!(
+                    "the view {name} would read itself, through the views that the target has"
+                )));
+            }
+            waiting.extend(reads.get(next).filter(|_| seen.insert(next)).into_iter().flatten());
+        }
+    }
+    Ok(None)
 }
 
 fn copy(document: &[u8], place: Place, depth: usize, rename: Rename<'_>, out: &mut Vec<u8>) -> Result<()> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::Serialize;
 use tidemark_cluster::Topology;
+use tidemark_cluster::target::blame_majority;
 use tidemark_coord::{Hub, Job, Schedule, Style, timestamp};
 
 use super::work::{Work, encode};
@@ -132,7 +133,10 @@ impl Queue {
                 Error::usage("a queued restore needs a fixed point").with_hint("call Work::fix_point first")
             );
         }
-        self.hub.submit(work.spec(&self.deployment)?).await.map(JobInfo::of)
+        match self.hub.submit(work.spec(&self.deployment)?).await {
+            Ok(job) => Ok(JobInfo::of(job)),
+            Err(error) => Err(blame_majority(&self.deployment.connection, error).await),
+        }
     }
 
     /// Reads one job.

@@ -1,11 +1,12 @@
 //! A restore for practice: into an empty server, then compared, timed and recorded.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::target::{Account, Definition, Target};
-use tidemark_model::Purpose;
+use tidemark_model::{CollectionSpec, Namespace, Purpose};
 use tidemark_pipeline::compare::{Comparer, listed};
 use tidemark_pipeline::encrypted::is_encrypted;
 use tidemark_pipeline::restore::{Request, Restore, accounts};
@@ -13,7 +14,6 @@ use tidemark_pipeline::state::State;
 use tidemark_storage::{Check, CheckKind, Wanted};
 
 use super::scratch_server::ScratchServer;
-use crate::agent::exclusively;
 use crate::{
     BackupId, Context, Deployment, Difference, DifferenceKind, Error, ErrorKind, Moment, Point, Repository,
     RestoreOptions, Result, Selection,
@@ -192,7 +192,7 @@ impl Drill<'_> {
             *added = Some(plan.accounts().to_vec());
             plan.run(&context).await
         };
-        let restored = Box::pin(exclusively(target, "restore", context, restore)).await;
+        let restored = Box::pin(target.restoring(context, restore)).await;
         let Some(restored) = self.judge(restored)? else { return Ok(()) };
         (self.report.omissions, self.report.problems) = (restored.omissions, restored.problems);
         if !self.report.problems.is_empty() {
@@ -266,6 +266,12 @@ async fn remove_restored(
         if collection.spec.purpose() == Purpose::Data {
             target.drop_collection(&collection.spec.namespace).await?;
         }
+    }
+    let has_view = |spec: &&CollectionSpec| !keeps_data && (spec.is_view() || spec.is_time_series());
+    let specs = state.collections().iter().map(|collection| &collection.spec);
+    for database in BTreeSet::from_iter(specs.filter(has_view).map(|spec| spec.namespace.database())) {
+        // It is empty now, and not every user may drop it.
+        let _ = target.drop_collection(&Namespace::new(database, "system.views")).await;
     }
     Ok(())
 }

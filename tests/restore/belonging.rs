@@ -13,6 +13,9 @@ async fn what_belongs_together_comes_together() {
     if server.version() >= (7, 0) {
         encrypted_collections_take_their_state(&server).await;
     }
+    if server.version() >= (7, 0) {
+        search_indexes_are_made_or_listed(&server).await;
+    }
     the_submitter_hears_of_omissions(&server).await;
 }
 
@@ -76,6 +79,25 @@ async fn encrypted_collections_take_their_state(server: &Deployment) {
     server.wipe().await;
     restore(&cli, 0, uri, &["--exclude", "hr.people"]).await;
     assert_eq!(namespaces(server).await, ["encryption.__keyVault"]);
+    server.wipe().await;
+}
+
+async fn search_indexes_are_made_or_listed(server: &Deployment) {
+    let (cli, uri) = (cli(), server.uri());
+    dump(&cli, "d.c", serde_json::json!({}), numbered(1));
+    let index = rawdoc! { "name": "words", "definition": { "mappings": { "dynamic": true } } };
+    import_changed(&cli, |manifest| manifest.sets[0].collections[0].search_indexes = vec![index]).await;
+    let listed = ["the search index words of d.c"];
+    assert_says(&cli.json(&["export", "--out", "archive"]).await["omissions"], &listed);
+    assert_says(&restore(&cli, 0, uri, &["--dry-run"]).await["omissions"], &listed);
+
+    // A server with the service says that the probe's collection is missing. This one says so of the real one too.
+    let fault = doc! { "failCommands": ["createSearchIndexes"], "errorCode": 26 };
+    server.fail_point("failCommand", "alwaysOn", fault).await;
+    let report = restore(&cli, 3, uri, &[]).await;
+    assert_says(&report["problems"], &["cannot make the search index words of d.c"]);
+    assert_eq!((&report["omissions"], count(server, "d.c").await), (&serde_json::json!([]), 1));
+    server.fail_point("failCommand", "off", doc! {}).await;
     server.wipe().await;
 }
 

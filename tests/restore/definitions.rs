@@ -14,6 +14,8 @@ async fn definitions_are_tried_and_translated_before_anything_is_dropped() {
     old_forms_are_translated_and_listed(&server).await;
     the_plan_names_its_state_and_holds_until_it_runs(&server).await;
     a_fold_that_cannot_spill_drops_nothing(&server).await;
+    the_views_of_the_target_count_too(&server).await;
+    a_live_writer_does_not_take_the_name(&server).await;
 }
 
 async fn refused_parts_stop_the_restore_or_are_skipped(server: &Deployment) {
@@ -112,6 +114,43 @@ async fn the_plan_names_its_state_and_holds_until_it_runs(server: &Deployment) {
     server.wipe().await;
 }
 
+async fn the_views_of_the_target_count_too(server: &Deployment) {
+    let cli = cli();
+    dump(&cli, "d.a", json!({ "options": { "viewOn": "b", "pipeline": [] } }), []);
+    cli.json(&["import", "dump"]).await;
+    server.insert("d.a", numbered(1)).await;
+    for (view, why) in [
+        (doc! { "create": "b", "viewOn": "a" }, "would read itself"),
+        (doc! { "create": "b", "viewOn": "c", "collation": { "locale": "fr" } }, "collations would differ"),
+    ] {
+        server.run("d", view).await;
+        assert_says(&restore(&cli, 4, server.uri(), &["--drop", "--yes"]).await, &[why]);
+        server.run("d", doc! { "drop": "b" }).await;
+    }
+    server.wipe().await;
+}
+
+async fn a_live_writer_does_not_take_the_name(server: &Deployment) {
+    let cli = cli();
+    dump(&cli, "d.c", json!({ "options": { "validator": { "a": { "$exists": true } } } }), numbered(50));
+    cli.json(&["import", "dump"]).await;
+    server.insert("d.c", numbered(1)).await;
+    let live = server.client().database("d").collection("c");
+    let write = async {
+        loop {
+            // An insert can fail while its collection is dropped.
+            let _ = live.insert_one(doc! { "a": "live" }).await;
+        }
+    };
+    let restores = async {
+        for _ in 0..3 {
+            assert_eq!(restore(&cli, 0, server.uri(), &["--drop", "--yes"]).await["documents"], 50);
+        }
+    };
+    tokio::select! { () = restores => {}, () = write => {} }
+    assert!(definition(server, "d.c").await.contains_key("option validator"));
+}
+
 async fn a_fold_that_cannot_spill_drops_nothing(server: &Deployment) {
     let (cli, uri) = (cli(), server.uri());
     server.insert("d.wide", (0..3000).map(|n| rawdoc! { "_id": n, "pad": "p".repeat(2000) })).await;
@@ -141,9 +180,11 @@ async fn nothing_is_dropped_without_a_majority() {
             member.admin(doc! { "fsync": 1, "lock": true }).await;
         }
     }
-    let impatient = format!("{}&socketTimeoutMS=3000", set.uri());
+    let impatient = format!("{}&socketTimeoutMS=2000&timeoutMS=1000", set.uri());
     assert_says(&restore(&cli, 4, &impatient, &["--drop", "--yes"]).await, &["no majority"]);
     assert_eq!((count(&set, "d.c").await, set.databases().await), (1, vec!["d".into()]));
+    let error = cli.fails(1, &["submit", "--uri", &impatient, "backup"]).await;
+    assert!(error.contains("no majority"), "{error}");
 }
 
 #[tokio::test]

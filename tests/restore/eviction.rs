@@ -30,6 +30,7 @@ async fn restored_documents_stay() {
     let server = Deployment::builder().auth().parameter("ttlMonitorSleepSecs", "1").replica_set(1).await;
     expiry_is_held_only_where_it_is_due(&server).await;
     the_expiry_of_the_target_is_a_refusal(&server).await;
+    expiry_that_comes_during_the_load_is_a_problem(&server).await;
     a_collection_above_its_cap_comes_back_whole(&server).await;
 }
 
@@ -46,6 +47,10 @@ async fn expiry_is_held_only_where_it_is_due(server: &Deployment) {
     dump(&cli, "app.spared", index(json!({ "partialFilterExpression": { "done": true } })), [event(2)]);
     cli.json(&["import", "dump"]).await;
 
+    assert_says(
+        &cli.json(&["export", "--out", "archive"]).await["omissions"],
+        &["past the expiry (TTL) of the index ttl of app.old"],
+    );
     let plan = restore(&cli, 0, uri, &["--dry-run"]).await;
     let report = restore(&cli, 0, uri, &[]).await;
     assert_eq!(
@@ -89,11 +94,34 @@ async fn the_expiry_of_the_target_is_a_refusal(server: &Deployment) {
     assert_eq!(restore(&cli, 0, &blind, &["--only-missing"]).await["documents"], 1);
 }
 
+async fn expiry_that_comes_during_the_load_is_a_problem(server: &Deployment) {
+    let cli = cli();
+    dump(&cli, "late.events", json!({}), [rawdoc! { "_id": 1, "at": days_ago(2) }]);
+    cli.json(&["import", "dump"]).await;
+    let pause = doc! { "failCommands": ["insert"], "namespace": "late.events", "blockConnection": true, "blockTimeMS": 2000 };
+    let entered = server.fail_point("failCommand", doc! { "times": 1 }, pause).await;
+    let application = async {
+        server
+            .admin(
+                doc! { "waitForFailPoint": "failCommand", "timesEntered": entered + 1, "maxTimeMS": 100_000 },
+            )
+            .await;
+        let index = doc! { "name": "own", "key": { "at": 1 }, "expireAfterSeconds": 60 };
+        server.run("late", doc! { "createIndexes": "events", "indexes": [index] }).await;
+    };
+    let (report, ()) = tokio::join!(restore(&cli, 3, server.uri(), &[]), application);
+    assert_says(&report["problems"], &["the index own of late.events was added"]);
+}
+
 async fn a_collection_above_its_cap_comes_back_whole(server: &Deployment) {
     let (cli, uri) = (cli(), server.uri());
     let rows: Vec<_> = (0..300).map(|n| rawdoc! { "_id": n, "pad": "p".repeat(200) }).collect();
     dump(&cli, "log.lines", json!({ "options": { "capped": true, "size": 8192, "max": 100 } }), rows.clone());
     cli.json(&["import", "dump"]).await;
+    assert_says(
+        &cli.json(&["export", "--out", "archive"]).await["omissions"],
+        &["log.lines: it is above its cap"],
+    );
     let weak = server.create_user("writer", "writes", &["readWrite@log"]).await;
     assert_says(&restore(&cli, 4, &weak, &[]).await, &["the cap of log.lines"]);
     assert_says(&restore(&cli, 0, &weak, &["--skip-refused"]).await["omissions"], &["the cap of log.lines"]);

@@ -3,12 +3,15 @@
 mod belonging;
 mod definitions;
 mod eviction;
+mod memory;
 mod problems;
+mod series;
 mod undelete;
 mod users;
 
 use bson::{Document, RawDocumentBuf, doc};
 use serde_json::Value;
+use tidemark_storage::{Manifest, OpenOptions, Repository};
 use tidemark_testbed::{Cli, Deployment};
 
 /// Each has a repository of its own, so cases can share a server.
@@ -50,6 +53,17 @@ fn dump(cli: &Cli, namespace: &str, metadata: Value, documents: impl IntoIterato
     let bytes: Vec<u8> = documents.into_iter().flat_map(RawDocumentBuf::into_bytes).collect();
     std::fs::write(folder.join(format!("{name}.bson")), bytes).unwrap();
     std::fs::write(folder.join(format!("{name}.metadata.json")), metadata.to_string()).unwrap();
+}
+
+/// Imports the folder `dump`, and returns the id of its backup after `change` to what no dump can say.
+async fn import_changed(cli: &Cli, change: impl FnOnce(&mut Manifest)) -> String {
+    let id = cli.json(&["import", "dump"]).await["id"].as_str().unwrap().to_owned();
+    let repository = Repository::open(cli.repo().to_str().unwrap(), &OpenOptions::default()).await.unwrap();
+    let mut manifest = repository.manifest(&id.parse().unwrap()).await.unwrap();
+    change(&mut manifest);
+    std::fs::remove_dir_all(cli.repo().join("catalog")).unwrap();
+    repository.publish(&manifest).await.unwrap();
+    id
 }
 
 fn numbered(count: i32) -> impl Iterator<Item = RawDocumentBuf> {

@@ -2,6 +2,7 @@
 
 use bson::{doc, rawdoc};
 use serde_json::json;
+use tidemark::{Consistency, Origin, Point};
 use tidemark_testbed::{Deployment, Signal, definition, wait_until};
 
 use crate::*;
@@ -59,19 +60,15 @@ async fn a_failing_collection_stops_no_others(server: &Deployment) {
 
 /// The first release could copy a document twice, and miss others, when its source restarted.
 async fn a_repeated_id_in_a_backup_of_one_point(server: &Deployment) {
-    use tidemark_storage::{BackupId, Consistency, OpenOptions, Origin, Repository};
-
     let cli = cli();
     dump(&cli, "d.c", json!({}), numbered(100).chain(numbered(8).skip(7)));
-    let imported: BackupId = cli.json(&["import", "dump"]).await["id"].as_str().unwrap().parse().unwrap();
-    let repository = Repository::open(cli.repo().to_str().unwrap(), &OpenOptions::default()).await.unwrap();
-    let mut manifest = repository.manifest(&imported).await.unwrap();
-    (manifest.origin, manifest.consistency) = (Origin::Server, Consistency::Snapshot);
-    manifest.point = Some(tidemark::Point::new(1, 1));
-    std::fs::remove_dir_all(cli.repo().join("catalog")).unwrap();
-    repository.publish(&manifest).await.unwrap();
+    let id = import_changed(&cli, |manifest| {
+        (manifest.origin, manifest.consistency) = (Origin::Server, Consistency::Snapshot);
+        manifest.point = Some(Point::new(1, 1));
+    })
+    .await;
 
-    let report = restore(&cli, 3, server.uri(), &["--backup", imported.as_str()]).await;
+    let report = restore(&cli, 3, server.uri(), &["--backup", &id]).await;
     assert_says(&report["problems"], &["the _id 7 twice", "may also have lost documents"]);
     assert_eq!((&report["documents"], count(server, "d.c").await), (&json!(100), 100));
     server.wipe().await;

@@ -32,6 +32,8 @@ async fn what_cannot_come_back_is_refused() {
     let mut lost = vec!["d.capped", "d.remade"];
     if server.version() >= (7, 0) {
         delete(&server, "d.thinned", doc! { "n": { "$lt": 6 } }).await;
+        // Its bucket can now hold more than it did.
+        server.insert("d.thinned", measurements(10..30)).await;
         lost.push("d.thinned");
     }
     // Nothing has saved these.
@@ -44,6 +46,21 @@ async fn what_cannot_come_back_is_refused() {
     let others: Vec<&str> = lost.iter().flat_map(|name| ["--exclude", name]).chain(undelete).collect();
     assert_eq!(restore(&cli, 0, uri, &others).await["documents"], 10);
     assert_eq!(count(&server, "d.plain").await, 10);
+
+    let grown = documents(&server, "d.growing", None).await;
+    for (options, why) in [
+        (doc! { "timeField": "at", "metaField": "n" }, "another metaField"),
+        (doc! { "timeField": "at", "granularity": "hours" }, "another granularity"),
+        (doc! { "timeField": "at" }, "in other buckets"),
+    ] {
+        server.run("d", doc! { "drop": "growing" }).await;
+        server.run("d", doc! { "create": "growing", "timeseries": options }).await;
+        server.insert("d.growing", grown.clone()).await;
+        assert_says(
+            &restore(&cli, 4, uri, &[&missing[..], &["--include", "d.growing"]].concat()).await,
+            &[why],
+        );
+    }
 }
 
 #[tokio::test]
@@ -71,6 +88,8 @@ async fn no_id_is_added_that_a_shard_holds() {
             .unwrap();
     }
     delete(&cluster, "shop.orders", doc! { "_id": { "$gt": 1 } }).await;
+    cluster.insert("shop.orders", [order(2, 20)]).await;
+    delete(&cluster, "shop.orders", doc! { "_id": 2 }).await;
     let held = async |name| {
         let mut all = documents(&cluster, name, None).await;
         all.sort_by_key(|order| order.get_i32("_id").unwrap());
@@ -78,7 +97,7 @@ async fn no_id_is_added_that_a_shard_holds() {
     };
     let undelete = ["--deleted-between", &before, "latest"];
     restore(&cli, 0, uri, &undelete).await;
-    let expected = [order(1, 20), order(2, 1), order(3, 20), order(4, 1)];
+    let expected = [order(1, 20), order(2, 20), order(3, 20), order(4, 1)];
     assert_eq!(held("shop.orders").await, expected);
     let report = restore(&cli, 0, uri, &["--backup", backup["id"].as_str().unwrap(), "--only-missing"]).await;
     assert_eq!((report["already_present"].as_u64(), held("shop.orders").await), (Some(4), expected.to_vec()));

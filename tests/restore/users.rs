@@ -77,17 +77,21 @@ async fn an_application_login_can_restore(server: &Deployment) {
         .await;
     server.insert("d.series", [bson::rawdoc! { "at": bson::DateTime::now() }]).await;
     cli.json(&["backup", "--uri", server.uri(), "--include", "d"]).await;
-    let before = (definition(server, "d.checked").await, definition(server, "d.series").await);
+    let before = definition(server, "d.checked").await;
     let writer = server.create_user("writer", "writes", &["readWrite@d"]).await;
-    assert_eq!(restore(&cli, 0, &writer, &["--drop", "--yes"]).await["documents"], 4);
-    assert_eq!((definition(server, "d.checked").await, definition(server, "d.series").await), before);
+    if server.version() < (8, 3) {
+        assert_says(&restore(&cli, 4, &writer, &["--drop", "--yes"]).await, &["the buckets of d.series"]);
+    } else {
+        restore(&cli, 0, &writer, &["--drop", "--yes"]).await;
+    }
+    assert_eq!(count(server, "d.series").await, 1);
+    let replace = ["--drop", "--yes", "--exclude", "d.series"];
+    assert_eq!(restore(&cli, 0, &writer, &replace).await["documents"], 3);
+    assert_eq!(definition(server, "d.checked").await, before);
 
     // Nothing is dropped for a document that this login could not put back.
     server.run("d", doc! { "insert": "checked", "documents": [{ "_id": "exempt" }], "bypassDocumentValidation": true }).await;
     cli.json(&["backup", "--uri", server.uri(), "--include", "d"]).await;
-    assert_says(
-        &restore(&cli, 4, &writer, &["--drop", "--yes"]).await,
-        &["d.checked", "bypassDocumentValidation"],
-    );
+    assert_says(&restore(&cli, 4, &writer, &replace).await, &["d.checked", "bypassDocumentValidation"]);
     assert_eq!(count(server, "d.checked").await, 4);
 }

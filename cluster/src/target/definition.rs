@@ -49,6 +49,8 @@ impl Definition {
                 continue;
             } else if index.key().any(|part| part.as_str() == Some("geoHaystack")) {
                 translator.note(name, &what, "servers no longer build geoHaystack indexes");
+            } else if index.is_on_id_alone() {
+                translator.note(name, &what, "it is the same as _id_");
             } else if let Some(twin) = indexes.iter().find(|other| other.is_twin_of(&index)) {
                 translator.note(name, &what, &format!("it is the same as {}", twin.name));
             } else {
@@ -98,7 +100,10 @@ impl Definition {
 
     /// Whether its inserts are checked against a rule that stored documents need not meet.
     pub fn validates(&self) -> bool {
-        self.option("validator").is_some() || self.option("encryptedFields").is_some()
+        // Under a constraint every stored document meets it, and the server refuses to bypass it.
+        let is_constraint =
+            self.option("validationLevel").and_then(|level| level.as_str()) == Some("constraint");
+        !is_constraint && (self.option("validator").is_some() || self.option("encryptedFields").is_some())
     }
 
     /// The first option in which `other` would hold or treat documents differently.
@@ -183,6 +188,11 @@ impl Index {
         self.field(FILTER)?.as_document().filter(|_| is_plain)
     }
 
+    fn is_on_id_alone(&self) -> bool {
+        let parts = self.key().map(|part| (part.name, part.as_integer()));
+        parts.eq([(&b"_id"[..], Some(1))]) && self.field(FILTER).is_none() && self.expiry().is_none()
+    }
+
     /// Whether a server takes the two for one index. Old ones told `1` from `1.0` or `true`.
     fn is_twin_of(&self, other: &Self) -> bool {
         let is_same = |name: &str| match (self.field(name), other.field(name)) {
@@ -227,5 +237,25 @@ impl Index {
 
     fn is_set(&self, name: &str) -> bool {
         self.field(name).is_some_and(|option| option.is_true())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_constraint_is_never_bypassed() {
+        let validates = |level: &str| {
+            let options = rawdoc! { "validator": { "a": 1 }, "validationLevel": level };
+            let spec = CollectionSpec {
+                namespace: Namespace::new("d", "c"),
+                id: None,
+                options,
+                indexes: Vec::new(),
+            };
+            Definition::new(&spec).unwrap().validates()
+        };
+        assert!(validates("strict") && !validates("constraint"));
     }
 }

@@ -137,8 +137,11 @@ impl Target {
     ) -> InsertBuilder {
         // Unordered, so that a document that is already there does not hold up the rest. A server
         // still stores them in order, as a capped collection needs.
-        let mut head =
-            rawdoc! { "insert": namespace.collection(), "ordered": false, "writeConcern": majority() };
+        let mut head = self.command_on(
+            cstr!("insert"),
+            namespace,
+            rawdoc! { "ordered": false, "writeConcern": majority() },
+        );
         if bypass_validation {
             head.append(cstr!("bypassDocumentValidation"), true);
         }

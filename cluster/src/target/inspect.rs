@@ -2,6 +2,7 @@
 
 use std::slice;
 
+use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
 use tidemark_model::raw::{self, Element, kind};
 use tidemark_model::{CollectionSpec, ErrorKind, Namespace, Result};
@@ -61,14 +62,24 @@ impl Target {
 
     /// The server's estimate of the documents, or `None` if the user may not read them.
     pub async fn estimate(&self, namespace: &Namespace) -> Result<Option<u64>> {
-        let reply =
-            if_allowed(self.read(namespace.database(), rawdoc! { "count": namespace.collection() }).await)?;
+        let command = self.command_on(cstr!("count"), namespace, rawdoc! {});
+        let reply = if_allowed(self.read(namespace.database(), command).await)?;
         reply.map(|reply| count_in(&reply, "n")).transpose()
+    }
+
+    /// The number of documents that match `filter`.
+    pub async fn count(&self, namespace: &Namespace, filter: RawDocumentBuf) -> Result<u64> {
+        let command = self.command_on(cstr!("count"), namespace, rawdoc! { "query": filter });
+        count_in(&self.read(namespace.database(), command).await?, "n")
     }
 
     /// Whether there are documents, or `None` if the user may not read them.
     pub async fn holds_documents(&self, namespace: &Namespace) -> Result<Option<bool>> {
-        let find = rawdoc! { "find": namespace.collection(), "projection": { "_id": 1 }, "limit": 1, "singleBatch": true };
+        let find = self.command_on(
+            cstr!("find"),
+            namespace,
+            rawdoc! { "projection": { "_id": 1 }, "limit": 1, "singleBatch": true },
+        );
         let reply = if_allowed(self.read(namespace.database(), find).await)?;
         reply.map(|reply| Ok(!reply.get_document("cursor")?.get_array("firstBatch")?.is_empty())).transpose()
     }
@@ -76,7 +87,7 @@ impl Target {
     /// Every document of a collection.
     pub async fn scan(&self, namespace: &Namespace) -> Result<Cursor> {
         // Through mongos, `local` is the weakest level that leaves orphans out.
-        let find = rawdoc! { "find": namespace.collection(), "readConcern": { "level": "local" } };
+        let find = self.command_on(cstr!("find"), namespace, rawdoc! { "readConcern": { "level": "local" } });
         self.connection.cursor(namespace.database(), find, 0).await
     }
 
@@ -93,12 +104,11 @@ impl Target {
             raw::push_element(&mut list, id.kind, position.to_string().as_bytes(), id.value);
         }
         raw::close_document(&mut list, start);
-        let find = rawdoc! {
-            "find": namespace.collection(),
+        let find = self.command_on(cstr!("find"), namespace, rawdoc! {
             "filter": { "_id": raw::document_of([Ok(Element { kind: kind::ARRAY, name: b"$in", value: &list })])? },
             "projection": if is_whole { rawdoc! {} } else { rawdoc! { "_id": 1 } },
             "readConcern": { "level": "local" },
-        };
+        });
         self.connection.backoff().retry(|| self.connection.query(namespace.database(), find.clone())).await
     }
 

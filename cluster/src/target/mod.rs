@@ -4,6 +4,7 @@ mod collation;
 mod definition;
 mod insert;
 mod inspect;
+mod search;
 mod standing;
 mod translate;
 mod trial;
@@ -11,7 +12,7 @@ mod users;
 
 use std::time::Instant;
 
-use bson::raw::cstr;
+use bson::raw::{CStr, cstr};
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use tidemark_model::{Error, ErrorKind, Namespace, Result, raw};
 
@@ -19,10 +20,10 @@ pub use definition::{Definition, Index};
 pub use insert::{Insert, InsertBuilder, Inserted};
 pub use standing::Standing;
 pub use translate::Translation;
-pub use trial::{Refused, Trials, Tried, is_trial};
+pub use trial::{Refused, Trials, Tried, blame_majority};
 pub use users::{Account, AccountKind};
 
-use crate::{Connection, Topology, Version, code};
+use crate::{Connection, Rights, Topology, Version, code};
 
 const ILLEGAL_OPERATION: i32 = 20;
 const INDEX_NOT_FOUND: i32 = 27;
@@ -32,6 +33,7 @@ const PASSING_FOR_WRITES: [i32; 3] = [82, 83, 117];
 /// The server lacks disk, files, memory or quota, or has failed in itself.
 const SERVER_TROUBLE: [i32; 14] =
     [1, 8, 38, 39, 146, 264, 292, 365, 388, 8000, 12501, 14031, 16821, 5_642_403];
+const CREATE_TRIES_MAX: usize = 200;
 /// An attempt that ran this long before it failed had a working server, so patience starts anew.
 const HEALTHY_ATTEMPT_SECONDS: u64 = 600;
 
@@ -60,6 +62,34 @@ impl Target {
         &self.connection
     }
 
+    /// From 8.3 buckets are reached through their time series, which may have no collection for them.
+    fn has_raw_access(&self, namespace: &Namespace) -> bool {
+        namespace.is_buckets() && self.connection.version() >= Version::new(8, 3, 0)
+    }
+
+    /// A command on the stored documents of `namespace`, with the fields of `rest`.
+    fn command_on(&self, verb: &CStr, namespace: &Namespace, rest: RawDocumentBuf) -> RawDocumentBuf {
+        let mut command = RawDocumentBuf::new();
+        if self.has_raw_access(namespace) {
+            command.append(verb, namespace.logical().collection());
+            command.append(cstr!("rawData"), true);
+        } else {
+            command.append(verb, namespace.collection());
+        }
+        rest.iter().flatten().for_each(|(name, value)| command.append(name, value));
+        command
+    }
+
+    /// Refuses unless the user has `action` on the stored documents of `namespace`.
+    pub fn require_on_documents(&self, rights: &Rights, action: &str, namespace: &Namespace) -> Result<()> {
+        if !self.has_raw_access(namespace) {
+            return rights.require_as_stored(action, namespace);
+        }
+        [action, "performRawDataOperations"]
+            .into_iter()
+            .try_for_each(|action| rights.require(action, &namespace.logical()))
+    }
+
     /// Creates the collection or view, with `indexes`. Returns the name of an index that the server
     /// added and the user may not remove.
     pub async fn create(&self, definition: &Definition, indexes: &[&Index]) -> Result<Option<String>> {
@@ -82,6 +112,26 @@ impl Target {
         Ok(kept)
     }
 
+    /// As [`create`](Self::create), for a name that was dropped. A client that goes on writing makes a
+    /// plain collection under it at once, so this drops that and tries again.
+    pub async fn create_anew(&self, definition: &Definition, indexes: &[&Index]) -> Result<Option<String>> {
+        let name = definition.namespace.logical();
+        for _ in 0..CREATE_TRIES_MAX {
+            match self.create(definition, indexes).await {
+                Err(error) if error.server_code() == Some(code::NAMESPACE_EXISTS) => {}
+                outcome => return outcome,
+            }
+            // A wait for the majority would give the writer its turn.
+            let drop = rawdoc! { "drop": name.collection(), "writeConcern": { "w": 1 } };
+            match self.read(name.database(), drop).await {
+                Err(error) if error.server_code() != Some(code::NAMESPACE_NOT_FOUND) => return Err(error),
+                _ => {}
+            }
+        }
+        let hint = "stop the clients that write to it, and run the restore again with --resume --drop";
+        self.create(definition, indexes).await.map_err(|error| error.with_hint(hint))
+    }
+
     /// From 6.3 a new time series gets an index unasked. Removes it unless `definition` has it
     /// too, and returns its name if the user may not.
     async fn remove_automatic_index(&self, definition: &Definition) -> Result<Option<String>> {
@@ -100,7 +150,7 @@ impl Target {
 
     /// Builds `indexes` in one scan of the collection.
     pub async fn create_indexes(&self, namespace: &Namespace, indexes: &[&Index]) -> Result<()> {
-        for (mut command, names) in index_commands(namespace, indexes) {
+        for (mut command, names) in self.index_commands(namespace, indexes) {
             // By default a build waits for every member, and so for ever for one that is down.
             if self.connection.layout() != Topology::Standalone {
                 command.append(cstr!("commitQuorum"), "majority");
@@ -110,6 +160,23 @@ impl Target {
             self.write(namespace.database(), command).await.map_err(failure)?;
         }
         Ok(())
+    }
+
+    /// The `createIndexes` commands for `indexes`, each with the names that it builds.
+    fn index_commands(&self, namespace: &Namespace, indexes: &[&Index]) -> Vec<(RawDocumentBuf, String)> {
+        let mut commands = Vec::new();
+        for (name, in_series_fields) in [(namespace.clone(), false), (namespace.logical(), true)] {
+            let chosen = || indexes.iter().filter(|index| index.is_in_series_fields == in_series_fields);
+            if chosen().next().is_some() {
+                let specs: RawArrayBuf = chosen().map(|index| index.spec.clone()).collect();
+                let names = chosen().map(|index| &*index.name).collect::<Vec<_>>().join(", ");
+                commands.push((
+                    self.command_on(cstr!("createIndexes"), &name, rawdoc! { "indexes": specs }),
+                    names,
+                ));
+            }
+        }
+        commands
     }
 
     /// Turns on the expiry of a time series or a clustered collection.
@@ -190,20 +257,6 @@ pub fn is_about_content(error: &Error) -> bool {
         ErrorKind::Failed => error.server_code().is_some_and(|code| !SERVER_TROUBLE.contains(&code)),
         _ => false,
     }
-}
-
-/// The `createIndexes` commands for `indexes`, each with the names that it builds.
-fn index_commands(namespace: &Namespace, indexes: &[&Index]) -> Vec<(RawDocumentBuf, String)> {
-    let mut commands = Vec::new();
-    for (name, in_series_fields) in [(namespace.clone(), false), (namespace.logical(), true)] {
-        let chosen = || indexes.iter().filter(|index| index.is_in_series_fields == in_series_fields);
-        if chosen().next().is_some() {
-            let specs: RawArrayBuf = chosen().map(|index| index.spec.clone()).collect();
-            let names = chosen().map(|index| &*index.name).collect::<Vec<_>>().join(", ");
-            commands.push((rawdoc! { "createIndexes": name.collection(), "indexes": specs }, names));
-        }
-    }
-    commands
 }
 
 fn majority() -> RawDocumentBuf {

@@ -7,12 +7,13 @@ use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use tidemark_model::{Batch, Error, ErrorKind, Namespace, Result};
+use tidemark_model::{Batch, Error, ErrorKind, Namespace, Result, raw};
 
 use super::{Definition, Index, InsertBuilder, Target, collation, is_about_content, mark_passing};
-use crate::{Rights, Topology, code};
+use crate::{Connection, Rights, Topology, code};
 
 const WRITE_CONCERN_TIMEOUT: i32 = 64;
+const MAJORITY_HINT: &str = "bring back the members that are down or behind; if they are only slow, raise timeoutMS and socketTimeoutMS in the URI";
 const VALIDATION_FAILURE: &str = "(code 121)";
 const SAMPLE_BYTES: usize = 4 << 20;
 const SAMPLE_DOCUMENTS_MAX: usize = 10_000;
@@ -44,6 +45,8 @@ pub struct Tried {
 }
 
 /// A place for scratch collections. Call [`remove`](Self::remove) at the end.
+///
+/// Their names have the purpose `Internal`, so no backup holds them.
 pub struct Trials<'a> {
     target: &'a Target,
     database: String,
@@ -53,10 +56,19 @@ pub struct Trials<'a> {
     has_views: AtomicBool,
 }
 
-/// Whether this is a scratch collection of some restore.
-pub fn is_trial(namespace: &Namespace) -> bool {
-    let name = namespace.logical();
-    name.collection().strip_prefix(Namespace::CONTROL_PREFIX).is_some_and(|rest| rest.starts_with("trial."))
+/// Names the missing majority in an `error` that only says that the server did not answer in time.
+pub async fn blame_majority(connection: &Connection, error: Error) -> Error {
+    if error.kind() != ErrorKind::Unavailable || connection.layout() != Topology::ReplicaSet {
+        return error;
+    }
+    let Ok(hello) = connection.command("admin", rawdoc! { "hello": 1 }).await else { return error };
+    let point = |path| raw::path(hello.as_bytes(), path).ok()??.as_point();
+    if point("lastWrite.majorityOpTime.ts") < point("lastWrite.opTime.ts") {
+        return error
+            .context(format!("no majority of {} holds the latest writes", connection.label()))
+            .with_hint(MAJORITY_HINT);
+    }
+    error
 }
 
 impl<'a> Trials<'a> {
@@ -91,10 +103,11 @@ impl<'a> Trials<'a> {
         if connection.layout() == Topology::Standalone {
             return Ok(());
         }
-        let (name, limit) = (self.next_name(), connection.reply_limit() / 2);
+        let (name, limit) =
+            (self.next_name(), (connection.reply_limit() / 2).min(connection.backoff().limit()));
         let no_majority = || {
             Error::refused(format!("no majority of {} acknowledged a write in {limit:?}", connection.label()))
-                .with_hint("bring back the members that are down or behind; if they are only slow, raise socketTimeoutMS in the URI")
+                .with_hint(MAJORITY_HINT)
         };
         let concern = rawdoc! { "w": "majority", "wtimeout": limit.as_millis() as i64 };
         let probe = || async {
@@ -217,7 +230,7 @@ impl<'a> Trials<'a> {
     }
 
     async fn build(&self, definition: &Definition, indexes: &[&Index], tried: &mut Tried) -> Result<()> {
-        for (command, _) in super::index_commands(&definition.namespace, indexes) {
+        for (command, _) in self.target.index_commands(&definition.namespace, indexes) {
             self.define(command, tried).await?;
         }
         Ok(())
@@ -244,12 +257,26 @@ impl<'a> Trials<'a> {
     pub async fn remove(self) {
         let has_views = self.has_views.load(Ordering::Relaxed);
         if !self.is_own_database {
+            if has_views && let Err(error) = self.drop_unused_views_collection().await {
+                tracing::debug!(%error, "the empty system.views stays");
+            }
             return;
         }
         let is_sharded = self.target.connection.layout() == Topology::Sharded;
         let stays = is_sharded || (has_views && self.drop_collection("system.views").await.is_err());
         if stays && let Err(error) = self.run(rawdoc! { "dropDatabase": 1 }).await {
             tracing::warn!("the empty scratch database {} stays: {error}", self.database);
+        }
+    }
+
+    /// A database's first view makes `system.views`, which alone keeps an empty database listed.
+    async fn drop_unused_views_collection(&self) -> Result<()> {
+        let listed = self.target.collections(&self.database, rawdoc! {}).await?;
+        match &listed[..] {
+            [only] if only.namespace.collection() == "system.views" => {
+                self.drop_collection("system.views").await
+            }
+            _ => Ok(()),
         }
     }
 

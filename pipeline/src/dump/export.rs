@@ -1,12 +1,15 @@
 //! Writes a state in another tool's format.
 
 use std::path::Path;
+use std::sync::mpsc::{Sender, channel};
+use std::time::Duration;
 
 use bson::rawdoc;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::Version;
-use tidemark_model::{Batch, Context, Error, Namespace, Purpose, Renames, Result, Selection, raw};
+use tidemark_cluster::target::Definition;
+use tidemark_model::{Batch, Context, Error, ErrorKind, Namespace, Purpose, Renames, Result, Selection, raw};
 use tidemark_oplog::retain;
 use tokio::sync::mpsc;
 
@@ -17,8 +20,12 @@ use super::output::{Destination, Folder, Output};
 use super::{Entry, Metadata, Writer, names};
 use crate::query::Query;
 use crate::restore::accounts;
+use crate::restore::expiry::Expiry;
 use crate::state::State;
 use crate::{encrypted, naming};
+
+/// How long a cancelled writer gets to remove its files. One that is stuck on a full pipe has none.
+const CLEANUP_LIMIT: Duration = Duration::from_secs(3);
 
 /// The form of an export.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,7 +95,8 @@ pub async fn export(
     let (entries, contents): (Vec<_>, Vec<_>) = plan(state, settings, &mut omissions)?.into_iter().unzip();
     context.interruptible(state.check_present()).await?;
     let version = declared_version(&state.manifest().server_version, &entries).to_owned();
-    let (format, gzip, listener) = (settings.format, settings.gzip, context.clone());
+    let (format, gzip) = (settings.format, settings.gzip);
+    let (listener, found_while_writing) = channel();
     let (messages, mut queue) = mpsc::channel(1);
     let writing = tokio::task::spawn_blocking(move || {
         let mut writer = open_writer(destination, format, gzip, &version, &entries, listener)?;
@@ -104,7 +112,16 @@ pub async fn export(
     });
     let fed = context.interruptible(feed(state, &contents, settings, messages, context)).await;
     // Awaited after a failure too, since the writer then removes what it wrote.
-    Ok(Exported { omissions, ..writing.await?.and(fed)? })
+    let give_up = async {
+        context.cancelled().await;
+        tokio::time::sleep(CLEANUP_LIMIT).await;
+    };
+    let exported = tokio::select! {
+        written = writing => written?.and(fed)?,
+        () = give_up => return Err(Error::new(ErrorKind::Interrupted, "interrupted")),
+    };
+    omissions.extend(found_while_writing.try_iter().chain(exported.omissions));
+    Ok(Exported { omissions, ..exported })
 }
 
 fn plan(
@@ -154,8 +171,15 @@ fn plan(
         if settings.format == Format::Jsonl && has_definition {
             omissions.push(format!("the options and indexes of {name}: JSON lines hold only documents"));
         }
-        if collection.sharding.is_some() {
-            omissions.push(format!("the sharding of {name}: no format of export can hold it"));
+        for index in &collection.search_indexes {
+            omissions
+                .push(format!("{}: no format of export can hold it", naming::search_index(index, &name)));
+        }
+        if let Some(sharding) = &collection.sharding {
+            let is_by_id = raw::elements(sharding.key.as_bytes()).flatten().all(|part| part.name == b"_id");
+            let risk =
+                if is_by_id { "" } else { "; if an _id repeats across its shards, a load keeps only one" };
+            omissions.push(format!("the sharding of {name}: no format of export can hold it{risk}"));
         }
         let mut metadata = Metadata::of(&spec)?;
         // Under `mongorestore --preserveUUID`, a copy with the original's id would displace it.
@@ -178,7 +202,7 @@ fn open_writer(
     gzip: bool,
     version: &str,
     entries: &[Entry],
-    context: Context,
+    omissions: Sender<String>,
 ) -> Result<Box<dyn Writer>> {
     Ok(match (format, destination) {
         (Format::Archive, destination) => {
@@ -192,10 +216,10 @@ fn open_writer(
                 .with_hint("use --format archive, or give --out a folder"));
         }
         (Format::Jsonl, Destination::Path(path)) if !names_json_file(&path) => {
-            Box::new(LinesWriter::new(Lines::Many(Folder::create(path, gzip)?, None), context))
+            Box::new(LinesWriter::new(Lines::Many(Folder::create(path, gzip)?, None), omissions))
         }
         (Format::Jsonl, destination) if entries.len() == 1 => {
-            Box::new(LinesWriter::new(Lines::One(Output::open(destination, gzip)?), context))
+            Box::new(LinesWriter::new(Lines::One(Output::open(destination, gzip)?), omissions))
         }
         (Format::Jsonl, _) => {
             return Err(Error::usage(format!(
@@ -233,6 +257,13 @@ async fn feed(
             Content::Data(position) | Content::Accounts(position) => {
                 let is_state = state.collections()[position].spec.namespace.encrypted_owner().is_some();
                 let query = settings.query.as_ref().filter(|_| !is_state);
+                let spec = &state.collections()[position].spec;
+                let has_definition = settings.format != Format::Jsonl;
+                let expiry = Definition::new(spec)
+                    .ok()
+                    .filter(|_| has_definition)
+                    .map(|definition| Expiry::all_of(&definition));
+                let (expiry, before) = (expiry.unwrap_or_default(), (exported.documents, exported.bytes));
                 let mut batches = state.read(position, context.budget().part(1, 2));
                 while let Some(mut batch) = batches.try_next().await? {
                     context.progress(batch.len() as u64, batch.document_bytes() as u64);
@@ -246,7 +277,30 @@ async fn feed(
                             Ok(selection.touches_database(database.unwrap_or_default()))
                         })?;
                     }
+                    expiry.iter().try_for_each(|expiry| expiry.observe(&batch))?;
                     send(Message::Documents(batch)).await?;
+                }
+                let now = jiff::Timestamp::now().as_millisecond();
+                for expiry in expiry.iter().filter(|expiry| expiry.is_due(now)) {
+                    let name = expiry.describe(&spec.namespace);
+                    exported.omissions.push(format!(
+                        "once loaded, the documents that are past {name}: the server deletes them"
+                    ));
+                }
+                let is_above = |limit, written: u64| {
+                    spec.option(limit)
+                        .and_then(|limit| limit.as_integer())
+                        .is_some_and(|limit| limit > 0 && written > limit as u64)
+                };
+                if has_definition
+                    && spec.is_capped()
+                    && (is_above("max", exported.documents - before.0)
+                        || is_above("size", exported.bytes - before.1))
+                {
+                    exported.omissions.push(format!(
+                        "once loaded, the oldest documents of {}: it is above its cap",
+                        spec.namespace
+                    ));
                 }
             }
             Content::AuthSchema => {

@@ -1,8 +1,9 @@
 //! Extended JSON, one document a line, as mongoimport reads it.
 
 use std::io::Write;
+use std::sync::mpsc::Sender;
 
-use tidemark_model::{Batch, Context, Namespace, Result, raw};
+use tidemark_model::{Batch, Namespace, Result, raw};
 
 use super::json::{JsonWriter, describe};
 use super::names::stem_of;
@@ -22,12 +23,18 @@ pub struct LinesWriter {
     json: JsonWriter,
     /// The end of the last line, held back so that the output of a failed export is not valid JSON.
     line_end: &'static [u8],
-    context: Context,
+    omissions: Sender<String>,
 }
 
 impl LinesWriter {
-    pub fn new(lines: Lines, context: Context) -> Self {
-        Self { lines, namespace: Namespace::new("", ""), json: JsonWriter::default(), line_end: b"", context }
+    pub fn new(lines: Lines, omissions: Sender<String>) -> Self {
+        Self {
+            lines,
+            namespace: Namespace::new("", ""),
+            json: JsonWriter::default(),
+            line_end: b"",
+            omissions,
+        }
     }
 
     fn write(&mut self) -> Result<()> {
@@ -68,8 +75,9 @@ impl Writer for LinesWriter {
         self.json.text.extend_from_slice(std::mem::take(&mut self.line_end));
         self.write()?;
         if std::mem::take(&mut self.json.is_ambiguous) {
-            self.context.warn(format!(
-                "{} has fields with names such as $date, which a reader of Extended JSON takes for types",
+            // With no one to hear it, the export has failed already.
+            let _ = self.omissions.send(format!(
+                "the exact form of some documents of {}: they have fields with names such as $date, which a reader of Extended JSON takes for types",
                 self.namespace
             ));
         }

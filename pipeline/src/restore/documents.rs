@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_model::{Batch, Budget, Context, Error, ErrorKind, Reservation, Result};
+use tidemark_model::{Batch, Budget, Context, Error, ErrorKind, Reservation, Result, raw};
 use tidemark_oplog::retain;
 
 use super::Transform;
@@ -12,6 +12,10 @@ use super::step::Step;
 use super::tuning::{COLLECTIONS_AT_ONCE, Limits};
 use crate::query::Query;
 use crate::state::State;
+
+/// How often a folded document is in memory: in the oplog's block, before and after an update, in its
+/// batch, and in the insert being filled.
+const FOLD_COPIES: usize = 5;
 
 pub(super) struct Documents {
     pub state: State,
@@ -23,15 +27,26 @@ pub(super) struct Documents {
 impl Documents {
     /// The memory to hold while a collection is read and its inserts are filled.
     pub async fn reserve(&self, step: &Step) -> Reservation {
-        // A huge document overflows both buffers.
-        let document_bytes = (step.bytes / step.documents.max(1)) as usize;
-        let insert_bytes = step.bytes.min(self.limits.insert_bytes as u64) as usize;
-        self.limits.reading.reserve(self.reader_bytes(step) + insert_bytes + 2 * document_bytes).await
+        let insert_bytes = self.bytes_read(step).min(self.limits.insert_bytes);
+        // One huge document overflows every buffer. Updates can make any folded document that large.
+        let overflow = match self.state.fold_bytes(step.index) {
+            Some(_) => FOLD_COPIES * self.bytes_read(step).min(raw::DOCUMENT_BYTES_MAX),
+            None => {
+                let stored = &self.state.collections()[step.index];
+                2 * (stored.bytes / stored.documents.max(1)) as usize
+            }
+        };
+        self.limits.reading.reserve(self.reader_bytes(step) + insert_bytes + overflow).await
+    }
+
+    /// Its copy, and what the oplog wrote to it.
+    fn bytes_read(&self, step: &Step) -> usize {
+        let bytes = self.state.fold_bytes(step.index).unwrap_or(self.state.collections()[step.index].bytes);
+        usize::try_from(bytes).unwrap_or(usize::MAX)
     }
 
     fn reader_bytes(&self, step: &Step) -> usize {
-        let bytes = self.state.collections()[step.index].bytes;
-        self.limits.reader_bytes(usize::try_from(bytes).unwrap_or(usize::MAX))
+        self.limits.reader_bytes(self.bytes_read(step))
     }
 
     /// After the query, and before the transform.
@@ -45,6 +60,7 @@ impl Documents {
             }
             query.as_ref().map_or(Ok(batch.clone()), |query| query.filter(&batch))
         };
+        // The caller has reserved these bytes. A part would not wait for them.
         self.state.read(step.index, Budget::new(self.reader_bytes(step))).map(choose).boxed()
     }
 

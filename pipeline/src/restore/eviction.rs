@@ -1,7 +1,7 @@
 //! Keeps expiry and caps from deleting what a restore has just loaded.
 
 use bson::raw::cstr;
-use tidemark_cluster::target::{Definition, Target};
+use tidemark_cluster::target::{Definition, Index, Target};
 use tidemark_cluster::{Rights, Version};
 use tidemark_model::{Error, Result};
 
@@ -14,6 +14,7 @@ const OLD_CAP_BYTES_MIN: u64 = 4096;
 const OLD_CAP_BYTES_STEP: u64 = 256;
 
 /// Finds the expiry that the restore would add to `step`, and the one that the target has already.
+/// Returns its name if the target has indexes that the user cannot see.
 pub(super) async fn find_expiry(
     target: &Target,
     step: &mut Step,
@@ -24,18 +25,17 @@ pub(super) async fn find_expiry(
     let mut doubt = None;
     if let Some(found) = kept {
         let listed = target.with_indexes(found).await?;
-        let mut own = Definition::new(listed.as_ref().unwrap_or(found))?;
-        if listed.is_none() && !step.is_defined_here() {
-            own.indexes = step.definition.indexes.clone();
-            let count = target.count_indexes(found).await?;
-            if !options.expire && count.is_some_and(|count| count > own.indexes.len() as u64) {
-                doubt = Some(step.namespace().logical().to_string());
-            }
+        let own = Definition::new(listed.as_ref().unwrap_or(found))?;
+        let is_unseen = listed.is_none() && !step.is_defined_here() && !options.expire;
+        if is_unseen && target.count_indexes(found).await? != Some(0) {
+            doubt = Some(step.namespace().logical().to_string());
         }
         step.target_expiry = Expiry::all_of(&own);
-        // What the target has is not made again: it would conflict wherever its expiry differs.
-        let has = |name: &str| own.indexes.iter().any(|index| index.name == name && index.expiry().is_some());
-        step.definition.indexes.retain(|index| index.expiry().is_none() || !has(&index.name));
+        // What the target has can be neither held off nor added.
+        let has = |wanted: &Index| {
+            own.indexes.iter().any(|index| index.name == wanted.name && index.expiry() == wanted.expiry())
+        };
+        step.definition.indexes.retain(|index| index.expiry().is_none() || !has(index));
         step.definition.expiry = step.definition.expiry.filter(|_| own.expiry.is_none());
     }
     if step.is_defined_here() {
@@ -62,7 +62,7 @@ pub(super) fn check_target_expiry(
     }
     if !unseen.is_empty() {
         return Err(Error::refused(format!(
-            "this user may not list the indexes of {}, and one that the backup lacks could expire the restored documents",
+            "this user may not list the indexes of {}, and one of them could expire the restored documents",
             some_of(unseen)
         ))
         .with_hint("grant the role read on the database, or go on regardless with --expire"));

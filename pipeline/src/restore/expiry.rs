@@ -14,7 +14,7 @@ use crate::query::Query;
 const MARGIN_MILLIS: i64 = 120_000;
 
 /// One way in which a collection deletes old documents, and the oldest date that it has met.
-pub(super) struct Expiry {
+pub(crate) struct Expiry {
     /// `None` for the option of a time series or a clustered collection.
     pub index: Option<Index>,
     pub seconds: i64,

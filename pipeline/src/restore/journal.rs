@@ -13,7 +13,7 @@ use tidemark_storage::{BackupId, Repository};
 use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 
 use super::RestoreOptions;
-use super::tuning::JOURNAL_INTERVAL;
+use super::tuning::journal_interval;
 
 /// Part of the key, so that a run never meets a record of another form.
 const VERSION: u32 = 1;
@@ -143,7 +143,8 @@ impl Journal {
 
     pub async fn save_regularly(&self) -> std::convert::Infallible {
         loop {
-            tokio::time::sleep(JOURNAL_INTERVAL).await;
+            let collections = self.entries().len();
+            tokio::time::sleep(journal_interval(collections)).await;
             self.save().await;
         }
     }

@@ -7,7 +7,7 @@ pub mod accounts;
 mod choose;
 mod documents;
 mod eviction;
-mod expiry;
+pub(crate) mod expiry;
 mod journal;
 mod load;
 mod merge;

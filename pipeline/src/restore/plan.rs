@@ -149,13 +149,14 @@ impl Restore {
         };
         plan.check_rights()?;
         plan.plan_sharding().await?;
+        plan.plan_search_indexes().await?;
         Ok(plan)
     }
 
     fn check_rights(&mut self) -> Result<()> {
         let (mut validated, mut unchecked) = (Vec::new(), Vec::new());
         for step in &mut self.steps {
-            step.require_rights(&self.rights)?;
+            step.require_rights(&self.target, &self.rights)?;
             step.may_modify = self.rights.allow("collMod", step.namespace());
             if step.bypass_validation && !self.rights.allow("bypassDocumentValidation", step.namespace()) {
                 // The server takes no document with encrypted fields otherwise.
@@ -223,6 +224,13 @@ impl Restore {
                 Err(error) if error.kind() == ErrorKind::Refused && self.options.skip_refused => {
                     error.to_string()
                 }
+                Err(error) if error.kind() == ErrorKind::Refused => {
+                    let hint = format!(
+                        "{}\n--skip-refused loads the documents unsharded",
+                        error.hint().unwrap_or_default()
+                    );
+                    return Err(error.with_hint(hint));
+                }
                 Err(error) => return Err(error),
             },
             _ => "the target has no shards".into(),
@@ -231,6 +239,27 @@ impl Restore {
             sharded.iter().map(|(name, _)| format!("the sharding of {}: {obstacle}", name.logical())),
         );
         self.steps.iter_mut().for_each(|step| step.sharding = None);
+        Ok(())
+    }
+
+    /// Leaves `search_indexes` only in the steps that will make them.
+    async fn plan_search_indexes(&mut self) -> Result<()> {
+        self.steps
+            .iter_mut()
+            .filter(|step| !step.is_defined_here())
+            .for_each(|step| step.search_indexes.clear());
+        let Some(first) = self.steps.iter().find(|step| !step.search_indexes.is_empty()) else {
+            return Ok(());
+        };
+        let Some(words) = self.target.search_obstacle(first.namespace().database()).await? else {
+            return Ok(());
+        };
+        for step in &mut self.steps {
+            for index in std::mem::take(&mut step.search_indexes) {
+                let index = naming::search_index(&index, step.namespace());
+                self.report.omissions.push(format!("{index}: the target cannot make it: {words}"));
+            }
+        }
         Ok(())
     }
 
@@ -277,6 +306,12 @@ impl Restore {
             if step.merges && !merge::plan(target, rights, documents, &mut step).await? {
                 continue;
             }
+            if step.is_undelete && step.is_created() && step.source == *step.namespace() {
+                let name = step.namespace().logical();
+                report
+                    .warnings
+                    .push(format!("the target has no {name}, so it is made for the deleted documents alone"));
+            }
             eviction::hold_expiry(&mut step, now, options, server, report)?;
             refusals.extend(eviction::fit_cap(&mut step, rights, server)?);
             steps.push(step);
@@ -315,6 +350,7 @@ fn steps_of(
             index,
             source: collection.spec.namespace.clone(),
             sharding: collection.sharding.clone(),
+            search_indexes: collection.search_indexes.clone(),
             documents: collection.documents,
             bytes: collection.bytes,
             was_read: false,

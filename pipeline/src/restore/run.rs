@@ -11,18 +11,20 @@ use bson::{RawArrayBuf, rawdoc};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::{join_all, try_join};
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_cluster::target::{Account, Index, Target, is_about_content};
-use tidemark_model::{CollectionId, Context, Error, ErrorKind, Namespace, Result};
+use tidemark_cluster::target::{Account, Definition, Index, Target, is_about_content};
+use tidemark_model::{CollectionId, CollectionSpec, Context, Error, ErrorKind, Namespace, Result};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::documents::Documents;
+use super::expiry::Expiry;
 use super::journal::{Journal, Record};
 use super::load::{Loaded, load};
 use super::step::{Start, Step};
 use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, NAMES_PER_LISTING, creations_per_record};
 use super::{Restore, RestoreReport};
+use crate::naming;
 use crate::spread::Spreader;
 
 /// What the tasks of one restore share.
@@ -78,10 +80,16 @@ impl Restore {
                 never = work.journal.save_regularly() => match never {},
             }
         };
+        let planned_warnings: HashSet<String> = work.outcome().report.warnings.iter().cloned().collect();
         let report = match context.interruptible(journalled).await {
             Ok(loaded) => work.sum_up(loaded),
             Err(error) => return Err(work.stop(error).await),
         };
+        report
+            .warnings
+            .iter()
+            .filter(|new| !planned_warnings.contains(*new))
+            .for_each(|new| context.warn(new));
         // Once a problem is put right, `--resume` can do the rest.
         if report.problems.is_empty() {
             work.journal.remove().await
@@ -137,12 +145,18 @@ impl Work {
         let whole: Vec<_> =
             steps.iter().filter(|step| !unfinished.contains(step.namespace())).cloned().collect();
         self.check_not_replaced(&whole).await?;
+        let looks: Vec<_> =
+            whole.iter().filter(|_| !self.expires).map(|step| self.check_new_expiry(step)).collect();
+        stream::iter(looks).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
         let expiring: Vec<_> = whole
             .iter()
             .filter(|step| !step.expiry.is_empty())
             .map(|step| self.start_expiry(step, &turns))
             .collect();
         stream::iter(expiring).buffer_unordered(BUILDS_AT_ONCE).try_collect::<()>().await?;
+        for step in &whole {
+            self.start_search_indexes(step).await?;
+        }
         if !accounts.is_empty() {
             let restored = self.target.restore_accounts(accounts).await;
             let problems =
@@ -246,8 +260,8 @@ impl Work {
             self.outcome().unfinished.insert(name.clone());
             return Ok(None);
         }
-        if let (Some(spreader), Some(sharding), None) = (&self.spreader, &step.sharding, step.resumed()) {
-            // Unsharded documents are better than none.
+        if let (Some(spreader), Some(sharding)) = (&self.spreader, &step.sharding) {
+            // Unsharded documents are better than none, and a resumed restore tries again.
             let omitted = self.tolerate(spreader.spread(name, &step.spec, sharding, &self.context).await)?;
             self.outcome().report.omissions.extend(omitted.flatten());
         }
@@ -257,13 +271,15 @@ impl Work {
     async fn define(&self, step: &Step) -> Result<()> {
         let name = step.namespace();
         if step.is_created() {
-            if let Some(index) = self.target.create(&step.definition, &step.first_indexes()).await? {
-                let words = format!(
-                    "the server gave {} the index {index}, which the backup lacks and this user may not drop",
+            let added = match step.start {
+                Start::Replace(_) => self.target.create_anew(&step.definition, &step.first_indexes()).await?,
+                _ => self.target.create(&step.definition, &step.first_indexes()).await?,
+            };
+            if let Some(index) = added {
+                self.outcome().report.omissions.push(format!(
+                    "the exact indexes of {}: the server added {index}, which this user may not drop",
                     name.logical()
-                );
-                self.context.warn(&words);
-                self.outcome().report.warnings.push(words);
+                ));
             }
         } else if matches!(step.start, Start::Empty) {
             // The target's own indexes can be in the way, which need not keep the documents out.
@@ -318,6 +334,45 @@ impl Work {
         Ok(())
     }
 
+    /// An application that starts during the load can add an expiry of its own.
+    async fn check_new_expiry(&self, step: &Step) -> Result<()> {
+        if step.spec.is_view() {
+            return Ok(());
+        }
+        // By the target's name and UUID, not the source's.
+        let spec = CollectionSpec {
+            id: self.journal.id_of(step.namespace()),
+            indexes: Vec::new(),
+            ..step.spec.clone()
+        };
+        let Some(Some(found)) = self.tolerate(self.target.with_indexes(&spec).await)? else { return Ok(()) };
+        let known = step
+            .target_expiry
+            .iter()
+            .filter_map(|expiry| expiry.index.as_ref())
+            .chain(&step.definition.indexes);
+        let is_known =
+            |index: &Index| known.clone().any(|own| own.name == index.name && own.expiry() == index.expiry());
+        let mut added = Expiry::all_of(&Definition::new(&found)?);
+        added.retain(|expiry| expiry.index.as_ref().is_some_and(|index| !is_known(index)));
+        if added.is_empty() {
+            return Ok(());
+        }
+        let (_memory, mut batches) = (self.documents.reserve(step).await, self.documents.of(step));
+        while let Some(batch) = batches.try_next().await? {
+            added.iter().try_for_each(|expiry| expiry.observe(&batch))?;
+        }
+        let now = self.target.clock().await?;
+        for expiry in added.iter().filter(|expiry| expiry.is_due(now)) {
+            let name = expiry.describe(step.namespace());
+            self.outcome()
+                .report
+                .problems
+                .push(format!("{name} was added during the restore, and deletes restored documents"));
+        }
+        Ok(())
+    }
+
     /// Documents can have come due since the plan was made, so the clock is read again.
     async fn start_expiry(&self, step: &Step, turns: &Semaphore) -> Result<()> {
         let (name, now) = (step.namespace(), self.target.clock().await?);
@@ -339,6 +394,27 @@ impl Work {
         self.build(name, indexes.iter().collect(), turns).await
     }
 
+    async fn start_search_indexes(&self, step: &Step) -> Result<()> {
+        for index in &step.search_indexes {
+            let name = naming::search_index(index, step.namespace());
+            let created = self.target.create_search_index(step.namespace(), index).await;
+            match self.tolerate(created.map_err(|error| error.context(format!("cannot make {name}"))))? {
+                Some(true) => self
+                    .outcome()
+                    .report
+                    .warnings
+                    .push(format!("{name} is still being built, and gives no results until then")),
+                Some(false) => self
+                    .outcome()
+                    .report
+                    .omissions
+                    .push(format!("{name}: the target keeps its own of that name")),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
     async fn build(&self, namespace: &Namespace, indexes: Vec<&Index>, turns: &Semaphore) -> Result<()> {
         let _turn = turns.acquire().await;
         match self.target.create_indexes(namespace, &indexes).await {
@@ -355,13 +431,20 @@ impl Work {
 
     /// The UUIDs that the collections of `steps` have on the target now.
     async fn identify(&self, steps: &[Arc<Step>]) -> Result<HashMap<Namespace, CollectionId>> {
-        let mut names: BTreeMap<&str, RawArrayBuf> = BTreeMap::new();
-        for step in steps {
-            names.entry(step.namespace().database()).or_default().push(step.namespace().collection());
-        }
         let mut listings = Vec::new();
-        for (database, names) in names {
-            listings.push(self.target.collections(database, rawdoc! { "name": { "$in": names } }));
+        for steps in steps.chunks(NAMES_PER_LISTING) {
+            let mut names: BTreeMap<&str, RawArrayBuf> = BTreeMap::new();
+            for name in steps.iter().map(|step| step.namespace()) {
+                let listed = names.entry(name.database()).or_default();
+                listed.push(name.collection());
+                // A server with no collection for the buckets lists only the time series.
+                if name.is_buckets() {
+                    listed.push(name.logical().collection());
+                }
+            }
+            let list =
+                |(database, names)| self.target.collections(database, rawdoc! { "name": { "$in": names } });
+            listings.extend(names.into_iter().map(list));
         }
         let specs: Vec<_> = stream::iter(listings).buffer_unordered(COLLECTIONS_AT_ONCE).try_concat().await?;
         Ok(specs.into_iter().filter_map(|spec| Some((spec.namespace, spec.id?))).collect())
@@ -369,16 +452,10 @@ impl Work {
 
     /// An insert makes a dropped collection anew, so every reply can be good and documents still be gone.
     async fn check_not_replaced(&self, steps: &[Arc<Step>]) -> Result<()> {
-        for steps in steps.chunks(NAMES_PER_LISTING) {
-            let ids = self.identify(steps).await?;
-            if let Some(step) = steps
-                .iter()
-                .find(|step| ids.get(step.namespace()).copied() != self.journal.id_of(step.namespace()))
-            {
-                return Err(replaced(step));
-            }
-        }
-        Ok(())
+        let ids = self.identify(steps).await?;
+        let is_other =
+            |step: &&Arc<Step>| ids.get(step.namespace()).copied() != self.journal.id_of(step.namespace());
+        steps.iter().find(is_other).map_or(Ok(()), |step| Err(replaced(step)))
     }
 }
 

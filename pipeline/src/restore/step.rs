@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use bson::RawDocumentBuf;
 use tidemark_cluster::Rights;
-use tidemark_cluster::target::{Definition, Index};
+use tidemark_cluster::target::{Definition, Index, Target};
 use tidemark_model::{Batch, CollectionSpec, Namespace, Result, Sharding};
 
 use super::expiry::Expiry;
@@ -45,6 +46,8 @@ pub(super) struct Step {
     pub definition: Definition,
     /// Only if the target is sharded too.
     pub sharding: Option<Sharding>,
+    /// Only if the target can make them.
+    pub search_indexes: Vec<RawDocumentBuf>,
     pub documents: u64,
     pub bytes: u64,
     /// Whether the plan has read its documents, and so counted them.
@@ -133,10 +136,12 @@ impl Step {
         later.chunks(later.len().div_ceil(builds).max(1)).map(<[_]>::to_vec).collect()
     }
 
-    pub fn require_rights(&self, rights: &Rights) -> Result<()> {
+    pub fn require_rights(&self, target: &Target, rights: &Rights) -> Result<()> {
         let (is_view, is_defined_here) = (self.spec.is_view(), self.is_defined_here());
+        if !is_view {
+            target.require_on_documents(rights, "insert", self.namespace())?;
+        }
         let needs = [
-            ("insert", !is_view),
             ("createCollection", is_view && self.is_created()),
             ("dropCollection", matches!(self.start, Start::Replace(_))),
             ("convertToCapped", self.is_created() && self.spec.is_capped()),

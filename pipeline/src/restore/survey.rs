@@ -15,7 +15,7 @@ use super::journal::{Entry, Record};
 use super::step::{Start, Step};
 use super::tuning::COLLECTIONS_AT_ONCE;
 use super::{RestoreOptions, resume, some_of};
-use crate::naming;
+use crate::{naming, views};
 
 /// The target's collections and views, by the names that users know.
 pub(super) struct Survey(HashMap<Namespace, CollectionSpec>);
@@ -96,7 +96,7 @@ impl Survey {
             }
         }
         if conflicts.is_empty() {
-            return check_droppable(target, steps);
+            return self.check_views(steps).and(check_droppable(target, steps));
         }
         let hint = match earlier {
             _ if options.merges() => {
@@ -111,6 +111,20 @@ impl Survey {
             }
         };
         Err(Error::refused(format!("the target is not empty: {}", some_of(&conflicts))).with_hint(hint))
+    }
+
+    /// A view is tried alone, but the server also checks it against the views that stay on the target.
+    fn check_views(&self, steps: &[Step]) -> Result<()> {
+        let mut all: HashMap<Namespace, &CollectionSpec> =
+            self.0.iter().map(|(name, spec)| (name.clone(), spec)).collect();
+        let made = || steps.iter().filter(|step| step.is_created());
+        all.extend(made().map(|step| (step.namespace().logical(), &step.spec)));
+        all.retain(|_, spec| spec.is_view());
+        let new: HashSet<&Namespace> = made().map(Step::namespace).collect();
+        views::conflict(&all, &new)?.map_or(Ok(()), |words| {
+            Err(Error::refused(words)
+                .with_hint("drop that view on the target, or leave the restored one out with --exclude"))
+        })
     }
 
     /// Refuses if a collection that `steps` write to has come, gone, been replaced or been filled.

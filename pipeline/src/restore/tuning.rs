@@ -7,7 +7,8 @@ use tidemark_model::Budget;
 
 /// Small collections spend their time waiting for the majority, and waits that overlap share a flush.
 pub const COLLECTIONS_AT_ONCE: usize = 16;
-pub const JOURNAL_INTERVAL: Duration = Duration::from_secs(5);
+const JOURNAL_INTERVAL_MIN: Duration = Duration::from_secs(5);
+const JOURNAL_INTERVAL_PER_COLLECTION: Duration = Duration::from_millis(1);
 /// Keeps the command that looks collections up below the server's limit on size.
 pub const NAMES_PER_LISTING: usize = 10_000;
 
@@ -37,7 +38,14 @@ const LARGE_READERS_AT_ONCE: usize = 4;
 ///
 /// Each group saves the whole journal, so groups of one size would cost the square of their number.
 pub fn creations_per_record(collections: usize) -> usize {
-    (collections / 32).clamp(64, NAMES_PER_LISTING)
+    (collections / 32).max(64)
+}
+
+/// The journal is saved whole, so a longer one is saved less often, and costs the same each second.
+pub fn journal_interval(collections: usize) -> Duration {
+    JOURNAL_INTERVAL_PER_COLLECTION
+        .saturating_mul(u32::try_from(collections).unwrap_or(u32::MAX))
+        .max(JOURNAL_INTERVAL_MIN)
 }
 
 /// The division of the memory budget. The state keeps the remaining quarter.
@@ -62,5 +70,21 @@ impl Limits {
     /// The memory for reading a collection of about `bytes`, stored and decompressed.
     pub fn reader_bytes(&self, bytes: usize) -> usize {
         bytes.saturating_mul(3).max(READER_BYTES_MIN).min(self.reading.bytes() / LARGE_READERS_AT_ONCE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_entries_written_to_the_journal_grow_linearly() {
+        // A restore takes about this long for each small collection.
+        let each = Duration::from_millis(20);
+        for collections in [100, 10_000, 1_000_000] {
+            let regular =
+                (each * collections as u32).div_duration_f64(journal_interval(collections)) as usize;
+            assert!(collections.div_ceil(creations_per_record(collections)) + regular <= 60, "{collections}");
+        }
     }
 }

@@ -4,12 +4,12 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
-use tidemark_cluster::target::is_trial;
 use tidemark_model::{
     Batch, Context, Error, Namespace, OpTime, Point, Purpose, Result, Selection, order, raw,
 };
 use tidemark_oplog::{Action, Command, Entry, Operation, Step as Turn, Transactions, push_key};
 use tidemark_storage::{Plan, Repository};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::step::Step;
 use super::{choose, some_of};
@@ -62,7 +62,13 @@ pub(super) async fn examine(
     let Some(to) = state.point() else { return Ok(()) };
     let plan = choose::oplog_of(repository, state, to, selection).await?;
     let rules = Rules { from, to, selection: selection.clone(), state: state.clone() };
-    let mut search = Search { rules, lost: BTreeMap::new(), moved: HashSet::new(), last: HashMap::new() };
+    let mut search = Search {
+        rules,
+        lost: BTreeMap::new(),
+        deleted: Some(HashSet::new()),
+        moved: HashSet::new(),
+        last: HashMap::new(),
+    };
     context.phase("reading the oplog", 0);
     search = read(repository, state, &plan, search, context).await?;
     if let Some((first, _)) = search.lost.first_key_value() {
@@ -75,6 +81,7 @@ pub(super) async fn examine(
     if search.moved.is_empty() {
         return Ok(());
     }
+    search.deleted = None;
     // Only now is it known which writes matter.
     let mut by_collection: HashMap<usize, LastWrites> = HashMap::new();
     for ((index, key), write) in read(repository, state, &plan, search, context).await?.last {
@@ -94,7 +101,9 @@ struct Rules {
 struct Search {
     rules: Rules,
     lost: BTreeMap<Namespace, &'static str>,
-    /// Documents of sharded collections that a transaction deleted.
+    /// During the first reading, a hash of each deleted document of a sharded collection.
+    deleted: Option<HashSet<u64>>,
+    /// Those that were deleted twice, or by a transaction, and so may have been on two shards.
     moved: HashSet<DocumentKey>,
     last: HashMap<DocumentKey, Write>,
 }
@@ -175,7 +184,8 @@ impl Reader {
             Event::Insert(key) => (key, None),
             Event::Delete(key, shard_key) => (key, Some(shard_key)),
         };
-        if is_transaction && deleted.is_some() {
+        let is_repeat = |seen: &mut HashSet<u64>| !seen.insert(xxh3_64_with_seed(&key.1, key.0 as u64));
+        if deleted.is_some() && (self.search.deleted.as_mut().is_some_and(is_repeat) || is_transaction) {
             self.search.moved.insert(key.clone());
         }
         if self.search.moved.contains(&key) {
@@ -195,7 +205,9 @@ impl Rules {
         }
         let lost = |why| {
             let name = Namespace::new(database, collection).logical();
-            Ok((self.selection.contains(&name) && !is_trial(&name)).then_some(Event::Lost(name, why)))
+            // The server itself deletes from the state of Queryable Encryption, to compact it.
+            let counts = self.selection.contains(&name) && name.encrypted_owner().is_none();
+            Ok(counts.then_some(Event::Lost(name, why)))
         };
         let has = |field| {
             Ok::<_, Error>(
@@ -206,7 +218,7 @@ impl Rules {
         };
         match operation.action {
             Action::Command(Command::Drop | Command::Empty | Command::Truncate) => {
-                lost("was dropped or emptied")
+                lost("was dropped, emptied or moved to another database")
             }
             Action::Command(Command::Rename(..))
                 if has("dropTarget")? && !operation.collection.contains("resharding.") =>
@@ -214,7 +226,7 @@ impl Rules {
                 lost("was replaced by another collection")
             }
             // New measurements are logged as diffs.
-            Action::Update if collection.starts_with("system.buckets.") && !has("$v")? => {
+            Action::Update if is_on_buckets(operation)? && !has("$v")? => {
                 lost("had buckets rewritten, as a delete of single measurements does")
             }
             Action::Insert | Action::Delete => {
@@ -250,4 +262,10 @@ impl Rules {
             }
         })
     }
+}
+
+/// A time series with no collection for its buckets logs their writes under its own name.
+fn is_on_buckets(operation: &Operation<'_>) -> Result<bool> {
+    Ok(operation.collection.starts_with("system.buckets.")
+        || raw::field(operation.bytes, "isTimeseries")?.is_some_and(|flag| flag.is_true()))
 }

@@ -16,6 +16,7 @@ use crate::routing::Routing;
 pub use placement::{Placement, Shard, place};
 
 const CONFLICTING_OPERATION: i32 = 117;
+const NAME_BYTES_MAX: usize = 235;
 const RIGHTS_HINT: &str =
     r#"sharding needs one more role: db.getSiblingDB("admin").grantRolesToUser("USER", ["clusterManager"])"#;
 
@@ -50,6 +51,13 @@ impl Spreader {
             rights.require(action, name).map_err(|error| error.with_hint(RIGHTS_HINT))
         };
         for (namespace, sharding) in collections {
+            if namespace.to_string().len() > NAME_BYTES_MAX {
+                let words = format!(
+                    "the name of {} is above a sharded collection's limit of {NAME_BYTES_MAX} bytes",
+                    namespace.logical()
+                );
+                return Err(Error::refused(words).with_hint("choose a shorter one with --rename"));
+            }
             for action in ["enableSharding", "splitChunk", "moveChunk"] {
                 require(action, namespace)?;
             }
@@ -88,10 +96,12 @@ impl Spreader {
             return Ok(Some(format!("the sharding of {name}: this server cannot shard a time series")));
         }
         let work = async {
-            match self.layout(namespace).await? {
+            let mut tracked = self.tracked_name(namespace).await?;
+            match self.layout(&tracked).await? {
                 None => {
                     self.shard(namespace, spec, sharding).await?;
-                    self.lay_out(namespace, sharding).await?;
+                    tracked = self.tracked_name(namespace).await?;
+                    self.lay_out(&tracked, sharding).await?;
                 }
                 Some(found) if found.key != sharding.key => {
                     return Ok(Some(format!(
@@ -104,9 +114,17 @@ impl Spreader {
                 }
                 Some(_) => {}
             }
-            self.add_zones(namespace, sharding).await.map(|()| None)
+            self.add_zones(&tracked, sharding).await.map(|()| None)
         };
         context.interruptible(work).await.map_err(|error| error.context(format!("cannot shard {name}")))
+    }
+
+    /// The cluster tracks a time series under its own name if that has no collection for its buckets.
+    async fn tracked_name(&self, namespace: &Namespace) -> Result<Namespace> {
+        let name = namespace.logical();
+        let is_own = namespace.is_buckets()
+            && !self.find("collections", rawdoc! { "_id": name.to_string() }).await?.is_empty();
+        Ok(if is_own { name } else { namespace.clone() })
     }
 
     async fn shard(&self, namespace: &Namespace, spec: &CollectionSpec, sharding: &Sharding) -> Result<()> {
