@@ -62,14 +62,18 @@ impl Stretch {
 
     /// Takes in all of the batch or, with an error, none of it.
     pub fn accept(&mut self, batch: &Batch) -> Result<()> {
-        let (mut entries, kept_before) = (Vec::new(), self.capture.kept());
-        let breaks = self.capture.accept(batch, &mut entries)?;
+        let (held_before, kept_before) = (self.entries.len(), self.capture.kept());
+        // Exactly, since a reply can be 16 MiB and a vector that doubles would take twice that.
+        if batch.document_bytes() >= OPLOG_FRAME_BYTES {
+            self.entries.reserve_exact(batch.document_bytes());
+        }
+        let accepted = self.capture.accept(batch, &mut self.entries);
+        let breaks = accepted.inspect_err(|_| self.entries.truncate(held_before))?;
         self.breaks.extend(breaks.into_iter().map(|found| (self.group.clone(), found)));
         for selection in self.served.iter().filter(|&selection| *selection != self.group.selection) {
             let breaks = self.capture.renames().iter().filter_map(|rename| rename.break_for(selection));
             self.breaks.extend(breaks.map(|found| (Group::of(&self.group.deployment, selection), found)));
         }
-        self.entries.append(&mut entries);
         self.entry_count += self.capture.kept() - kept_before;
         self.span = self.capture.span();
         if self.entries.len() >= OPLOG_FRAME_BYTES {
@@ -80,6 +84,7 @@ impl Stretch {
 
     fn end_frame(&mut self) -> Result<()> {
         if !self.entries.is_empty() {
+            self.entries.shrink_to_fit();
             self.frames.push(Batch::from_stream(std::mem::take(&mut self.entries))?);
         }
         Ok(())
