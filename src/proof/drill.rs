@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::target::{Account, Definition, Target};
-use tidemark_model::{CollectionSpec, Namespace, Purpose};
+use tidemark_model::{CollectionSpec, Namespace, Purpose, raw};
 use tidemark_pipeline::compare::{Comparer, listed};
 use tidemark_pipeline::encrypted::is_encrypted;
 use tidemark_pipeline::restore::{Request, Restore, accounts};
@@ -202,6 +202,12 @@ impl Drill<'_> {
         self.report.accounts = restored.accounts.added.len() as u64;
         self.report.restore_seconds = Some(started.elapsed().as_secs_f64());
 
+        // A folded document can be of any size, so large folds are given memory for one at a time.
+        let is_large = |&index: &usize| state.fold_bytes(index) > Some(raw::DOCUMENT_BYTES_MAX as u64);
+        let context = &match (0..state.collections().len()).filter(is_large).count() {
+            0 | 1 => context.clone(),
+            _ => context.clone().with_memory(context.budget().bytes() / 4),
+        };
         let comparer =
             Comparer { state, connection: &target.connection, selection, ignore_expiry: no_expiry, context };
         if let Some(compared) = self.judge(context.interruptible(comparer.run()).await)? {

@@ -12,7 +12,7 @@ use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::{join_all, try_join};
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_cluster::target::{Account, Definition, Index, Target, is_about_content};
-use tidemark_model::{CollectionId, CollectionSpec, Context, Error, ErrorKind, Namespace, Result};
+use tidemark_model::{CollectionSpec, Context, Error, ErrorKind, Namespace, Result};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
@@ -144,9 +144,13 @@ impl Work {
         let unfinished = self.outcome().unfinished.clone();
         let whole: Vec<_> =
             steps.iter().filter(|step| !unfinished.contains(step.namespace())).cloned().collect();
-        self.check_not_replaced(&whole).await?;
-        let looks: Vec<_> =
-            whole.iter().filter(|_| !self.expires).map(|step| self.check_new_expiry(step)).collect();
+        let found = self.identify(&whole).await?;
+        self.check_not_replaced(&whole, &found)?;
+        let looks: Vec<_> = whole
+            .iter()
+            .filter(|_| !self.expires)
+            .map(|step| self.check_new_expiry(step, found.get(step.namespace())))
+            .collect();
         stream::iter(looks).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect::<()>().await?;
         let expiring: Vec<_> = whole
             .iter()
@@ -240,7 +244,10 @@ impl Work {
                 let new: Vec<_> = group.iter().filter(|step| step.resumed().is_none()).cloned().collect();
                 let mut ids = self.identify(&new).await?;
                 for step in new.iter().filter(|step| !step.spec.is_view()) {
-                    let id = ids.remove(step.namespace()).ok_or_else(|| replaced(step))?;
+                    let id = ids
+                        .remove(step.namespace())
+                        .and_then(|spec| spec.id)
+                        .ok_or_else(|| replaced(step))?;
                     self.journal.add(step.namespace().clone(), id);
                 }
                 self.journal.save().await;
@@ -335,17 +342,9 @@ impl Work {
     }
 
     /// An application that starts during the load can add an expiry of its own.
-    async fn check_new_expiry(&self, step: &Step) -> Result<()> {
-        if step.spec.is_view() {
-            return Ok(());
-        }
-        // By the target's name and UUID, not the source's.
-        let spec = CollectionSpec {
-            id: self.journal.id_of(step.namespace()),
-            indexes: Vec::new(),
-            ..step.spec.clone()
-        };
-        let Some(Some(found)) = self.tolerate(self.target.with_indexes(&spec).await)? else { return Ok(()) };
+    async fn check_new_expiry(&self, step: &Step, spec: Option<&CollectionSpec>) -> Result<()> {
+        let Some(spec) = spec else { return Ok(()) };
+        let Some(Some(found)) = self.tolerate(self.target.with_indexes(spec).await)? else { return Ok(()) };
         let known = step
             .target_expiry
             .iter()
@@ -429,8 +428,8 @@ impl Work {
         }
     }
 
-    /// The UUIDs that the collections of `steps` have on the target now.
-    async fn identify(&self, steps: &[Arc<Step>]) -> Result<HashMap<Namespace, CollectionId>> {
+    /// The collections of `steps` as the target lists them now, without views.
+    async fn identify(&self, steps: &[Arc<Step>]) -> Result<HashMap<Namespace, CollectionSpec>> {
         let mut listings = Vec::new();
         for steps in steps.chunks(NAMES_PER_LISTING) {
             let mut names: BTreeMap<&str, RawArrayBuf> = BTreeMap::new();
@@ -447,14 +446,22 @@ impl Work {
             listings.extend(names.into_iter().map(list));
         }
         let specs: Vec<_> = stream::iter(listings).buffer_unordered(COLLECTIONS_AT_ONCE).try_concat().await?;
-        Ok(specs.into_iter().filter_map(|spec| Some((spec.namespace, spec.id?))).collect())
+        Ok(specs
+            .into_iter()
+            .filter(|spec| spec.id.is_some())
+            .map(|spec| (spec.namespace.clone(), spec))
+            .collect())
     }
 
     /// An insert makes a dropped collection anew, so every reply can be good and documents still be gone.
-    async fn check_not_replaced(&self, steps: &[Arc<Step>]) -> Result<()> {
-        let ids = self.identify(steps).await?;
-        let is_other =
-            |step: &&Arc<Step>| ids.get(step.namespace()).copied() != self.journal.id_of(step.namespace());
+    fn check_not_replaced(
+        &self,
+        steps: &[Arc<Step>],
+        found: &HashMap<Namespace, CollectionSpec>,
+    ) -> Result<()> {
+        let is_other = |step: &&Arc<Step>| {
+            found.get(step.namespace()).and_then(|spec| spec.id) != self.journal.id_of(step.namespace())
+        };
         steps.iter().find(is_other).map_or(Ok(()), |step| Err(replaced(step)))
     }
 }
