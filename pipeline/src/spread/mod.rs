@@ -209,7 +209,9 @@ impl Spreader {
                 routing.add(collection, document.as_bytes())?;
             }
         }
-        routing.sharding(namespace, 0)
+        // The routing table keeps every time series under the name of its buckets.
+        let is_series = entry.get("timeseriesFields")?.is_some();
+        routing.sharding(&if is_series { namespace.buckets() } else { namespace.clone() }, 0)
     }
 
     async fn chunks(&self, namespace: &Namespace) -> Result<Vec<Chunk>> {
