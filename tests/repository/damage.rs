@@ -56,7 +56,7 @@ async fn damage_is_named_and_a_mirror_on_s3_heals_it_with_the_right_to_read_alon
     assert!(cli.exits(0, &["verify", "--repo", &mirror]).await.stderr.contains("not recorded"));
     cli.text(&["restore", "--repo", &mirror, "--uri", target.uri()]).await;
     assert_same(&source, &target).await;
-    assert!(cli.fails(1, &["delete", &id, "--repo", &mirror]).await.contains("s3:PutObject"));
+    assert!(cli.fails(1, &["delete", &id, "--yes", "--repo", &mirror]).await.contains("s3:PutObject"));
 
     let profile = format!(
         "[offsite]\naws_access_key_id={}\naws_secret_access_key={}\n",
