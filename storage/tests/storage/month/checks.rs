@@ -150,7 +150,7 @@ impl World {
         needed: &Selection,
         hint: &str,
     ) -> Result<(), String> {
-        let Some((_, point)) = hint.split_once("add --to ") else { return Ok(()) };
+        let Some((_, point)) = hint.split_once(", add --to ") else { return Ok(()) };
         let offered = Wanted { to: Some(Moment::At(point.parse().unwrap())), ..wanted.clone() };
         timeline
             .plan(&offered, needed)
