@@ -1,6 +1,7 @@
 //! Mirrors, and healing from them.
 
 use serde::{Deserialize, Serialize};
+use tidemark_pipeline::state::RepeatedIds;
 use tidemark_storage::open_store;
 
 use crate::{Context, CopyReport, Error, ErrorKind, OpenOptions, RepairReport, Repository, Result};
@@ -49,7 +50,8 @@ impl Repository {
                 Some(location) => Some(open_store(location).await?),
                 None => None,
             };
-            self.storage.repair(mirror, context).await
+            let repeats = RepeatedIds { repository: &self.storage, context };
+            self.storage.repair_with(mirror, Some(&repeats), context).await
         };
         context.interruptible(repair).await
     }

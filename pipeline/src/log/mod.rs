@@ -147,6 +147,9 @@ fn stretches(timeline: &Timeline, filter: &LogOptions, context: &Context) -> Res
     }
     let wanted = Wanted::new(filter.backup.clone(), filter.until).of(filter.deployment.clone());
     let (stretches, end) = timeline.stretches(&wanted, &filter.selection, since)?;
+    if let Some((_, plan)) = stretches.first() {
+        context.notice(format!("Searching the oplog of {}", plan.deployment));
+    }
     let until = filter.until.and_then(Moment::point).unwrap_or(Point::MAX);
     let mut covered = filter.since.and_then(Moment::point);
     let searched = stretches.iter().map(|(after, plan)| (*after, plan.point));

@@ -121,6 +121,8 @@ pub struct PruneReport {
 pub struct Verdict {
     /// The backup.
     pub id: BackupId,
+    /// The name of its deployment, or `import`.
+    pub deployment: String,
     /// When the data was as it has it, in RFC 3339.
     pub time: String,
     /// In words.
@@ -265,8 +267,12 @@ impl Survey {
             }
         }
         for backup in timeline.backups() {
-            let verdict =
-                |reasons| Verdict { id: backup.id.clone(), time: format!("{:.0}", backup.time()), reasons };
+            let verdict = |reasons| Verdict {
+                id: backup.id.clone(),
+                deployment: timeline.name_of(&backup.group.deployment).into(),
+                time: format!("{:.0}", backup.time()),
+                reasons,
+            };
             match retention.reasons.get(&backup.id) {
                 Some(reasons) => report.kept.push(verdict(reasons.clone())),
                 None => report.removed.push(verdict(vec!["no rule keeps it".into()])),

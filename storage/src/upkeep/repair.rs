@@ -19,7 +19,7 @@ use crate::outcome::{Outcome, Published};
 use crate::passwords::KeyFile;
 use crate::repository::{Stamp, if_found};
 use crate::timeline::chain::{Chain, covers};
-use crate::{Manifest, OpenOptions, Repository, SegmentRef, Store};
+use crate::{Inspector, Manifest, OpenOptions, Repository, SegmentRef, Store};
 
 /// A healed outcome can reveal a damaged manifest, and that a damaged pack.
 const ROUNDS_MAX: usize = 4;
@@ -77,6 +77,16 @@ impl Repository {
 
     /// Verifies everything, heals what it can, and reads that again.
     pub async fn repair(&self, mirror: Option<Arc<dyn Store>>, context: &Context) -> Result<RepairReport> {
+        self.repair_with(mirror, None, context).await
+    }
+
+    /// As [`repair`](Self::repair), with the checks of [`verify_with`](Self::verify_with), whose result it replaces.
+    pub async fn repair_with(
+        &self,
+        mirror: Option<Arc<dyn Store>>,
+        inspector: Option<&dyn Inspector>,
+        context: &Context,
+    ) -> Result<RepairReport> {
         let (started, mut report) = (Instant::now(), RepairReport::default());
         let mirror = match mirror {
             Some(store) => Some(self.mirror_on(store, false, context).await?),
@@ -87,13 +97,14 @@ impl Repository {
         let mut scope = survey.whole_scope();
         let backups = scope.backups.clone();
         for round in 1.. {
-            let mut flaws = self.examine(&survey, &scope, context).await?;
+            let mut flaws = self.examine_with(&survey, &scope, inspector, context).await?;
             survey.add_holes(&mut flaws);
             let flawed: HashSet<_> = flaws.iter().map(|flaw| flaw.key.to_string()).collect();
             let done = report.healed.len() + report.discarded.len();
             if round <= ROUNDS_MAX && !flaws.is_empty() {
                 context.phase("healing", 0);
-                for flaw in &flaws {
+                // A mirror has the same documents.
+                for flaw in flaws.iter().filter(|flaw| !flaw.is_in_content) {
                     self.heal(flaw, mirror.as_ref(), &survey, &flawed, &mut report, context).await?;
                 }
             }

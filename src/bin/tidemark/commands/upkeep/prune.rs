@@ -77,7 +77,13 @@ impl Args {
 
 fn text(report: &PruneReport) -> String {
     let row = |verdict: &Verdict, word: &str| {
-        [verdict.id.to_string(), verdict.time.clone(), word.into(), verdict.reasons.join(", ")]
+        [
+            verdict.id.to_string(),
+            verdict.time.clone(),
+            verdict.deployment.clone(),
+            word.into(),
+            verdict.reasons.join(", "),
+        ]
     };
     let kept = report.kept.iter().map(|verdict| row(verdict, "keep"));
     let mut rows: Vec<_> = report.removed.iter().map(|verdict| row(verdict, "remove")).chain(kept).collect();
@@ -85,7 +91,7 @@ fn text(report: &PruneReport) -> String {
     let mut text = if rows.is_empty() {
         String::new()
     } else {
-        format::table(["BACKUP", "TIME", "VERDICT", "WHY"], rows) + "\n\n"
+        format::table(["BACKUP", "TIME", "OF", "VERDICT", "WHY"], rows) + "\n\n"
     };
     text += &format!(
         "Backups  {} kept, {} removed, {} unfinished given up\nOplog    {} segments expired, {} merged\nFreed    {}, and {} unfinished uploads\n",

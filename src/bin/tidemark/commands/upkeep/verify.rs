@@ -94,6 +94,9 @@ fn text(report: &VerifyReport) -> String {
     );
     text += &problems(&report.problems);
     if let Some(comparison) = &report.comparison {
+        let point =
+            comparison.point.map(|point| format!(", at {}", format::point(point))).unwrap_or_default();
+        text += &format!("State      {}, from backup {}{point}\n", comparison.deployment, comparison.backup);
         text += &format!("Compared   {}\n", format::contents(comparison.documents, comparison.collections));
         text += &format::labelled("Differs    ", &comparison.differences);
         text += &format::labelled("Unchecked  ", &comparison.omissions);
