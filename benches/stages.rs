@@ -5,11 +5,12 @@ use std::hint::black_box;
 use bson::{RawArrayBuf, RawBson, RawDocumentBuf, Timestamp, rawdoc};
 use bytes::Bytes;
 use criterion::{BatchSize, Criterion, Throughput, criterion_group, criterion_main};
+use tidemark_history::routing::Ownership;
+use tidemark_model::sort::Scratch;
 use tidemark_model::{
     Batch, Chunk, CollectionId, CollectionSpec, Namespace, OpTime, Point, Selection, Sharding,
 };
-use tidemark_oplog::{Bounds, Capture, Scratch, Window, Yield};
-use tidemark_pipeline::routing::Ownership;
+use tidemark_oplog::{Bounds, Capture, Window, Yield};
 use tidemark_storage::format::{
     cipher::Cipher,
     frame::{self, Place},

@@ -3,9 +3,11 @@
 use bson::raw::cstr;
 use bson::{RawBson, RawDocument, RawDocumentBuf, rawdoc};
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_model::{CollectionId, CollectionSpec, Error, ErrorKind, Namespace, Purpose, Result, raw};
+use tidemark_model::{
+    CollectionId, CollectionSpec, Error, ErrorKind, Namespace, Purpose, Result, Version, raw,
+};
 
-use crate::{Connection, Version, code};
+use crate::{Connection, code};
 
 const LISTINGS_AT_ONCE: usize = 8;
 

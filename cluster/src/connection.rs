@@ -6,10 +6,10 @@ use std::time::Duration;
 use bson::{RawDocumentBuf, rawdoc};
 use mongodb::Client;
 use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, ServerAddress};
-use tidemark_model::{Error, Point, Result, raw};
+use tidemark_model::{Error, Point, Result, Version, raw};
 
 use crate::uri::{Uri, tls};
-use crate::{Backoff, Cursor, Rights, Version, driver_error, server_error};
+use crate::{Backoff, Cursor, Rights, driver_error, server_error};
 
 const REPLY_LIMIT_DEFAULT: Duration = Duration::from_secs(60);
 const SELECTION_LIMIT_DEFAULT: Duration = Duration::from_secs(10);

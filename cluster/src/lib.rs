@@ -18,7 +18,6 @@ mod source;
 mod tail;
 pub mod target;
 mod uri;
-mod version;
 
 pub use connection::{Connection, Topology};
 pub use cursor::Cursor;
@@ -30,4 +29,3 @@ pub use retry::Backoff;
 pub use rights::Rights;
 pub use source::{SetKind, ShardLogin, Source, SourceSet};
 pub use tail::{Tailed, Tailer};
-pub use version::Version;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use bson::rawdoc;
 use futures::future::try_join_all;
 use mongodb::options::Credential;
-use tidemark_model::{CONFIG_SET, Error, ErrorKind, Point, Result, raw};
+use tidemark_model::{CONFIG_SET, Error, ErrorKind, Point, Result, Version, raw};
 use tokio::sync::OnceCell;
 
-use crate::{Connection, MemberPolicy, ReplicaSet, Rights, Topology, Version, catalog};
+use crate::{Connection, MemberPolicy, ReplicaSet, Rights, Topology, catalog};
 
 /// A user that exists on each shard itself. A cluster's own users live only on its config servers.
 #[derive(Clone)]

@@ -6,12 +6,12 @@
 
 use std::sync::Arc;
 
+use tidemark_model::sort::{Cursor, Scratch, Sorter};
 use tidemark_model::{Batch, Error, Namespace, Result, raw};
 
 use crate::filter::Filter;
-use crate::sort::{Cursor, Sorter};
 use crate::writes::{Kind, Write, Writes};
-use crate::{Folded, FoldedCollection, Scratch, apply_update, push_key};
+use crate::{Folded, FoldedCollection, apply_update, push_key};
 
 /// A batch ends with the document that takes it past this size.
 const BATCH_BYTES: usize = 2 << 20;

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use tidemark_model::sort::Scratch;
 use tidemark_model::{Batch, CollectionSpec, Error, OpTime, Point, Purpose, Result, Selection};
 
 use crate::catalog::{Catalog, Start};
 use crate::writes::{Recorder, Writes};
-use crate::{Action, Command, Entry, Fold, Operation, Scratch, Step, Tally, Transactions, Yield};
+use crate::{Action, Command, Entry, Fold, Operation, Step, Tally, Transactions, Yield};
 
 /// The stretch of history that is folded.
 #[derive(Clone, Copy, Debug)]

@@ -6,10 +6,10 @@
 
 use std::ops::Range;
 
+use tidemark_model::sort::{Cursor, Scratch, Sorted, Sorter};
 use tidemark_model::{Error, Result, raw};
 
-use crate::sort::{Cursor, Sorted, Sorter};
-use crate::{Action, Operation, Scratch, push_key};
+use crate::{Action, Operation, push_key};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {

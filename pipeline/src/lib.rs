@@ -1,20 +1,11 @@
-//! Tidemark's stages, and the flows built from them.
+//! The flows that join a deployment and a repository.
 //!
-//! [`backup`] and [`follow`] fill a repository. [`state`] turns it into the documents of one point,
-//! and every other flow consumes that.
+//! [`backup`] and [`follow`] fill a repository. [`restore`] writes one of its states to a deployment,
+//! and [`compare`] holds one against a deployment.
 
 pub mod backup;
-pub mod compact;
 pub mod compare;
-pub mod dump;
-pub mod encrypted;
 pub mod follow;
 pub mod identity;
-pub mod log;
-mod naming;
-pub mod query;
 pub mod restore;
-pub mod routing;
 pub mod spread;
-pub mod state;
-mod views;

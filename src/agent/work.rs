@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tidemark_coord::{Finding, Spec, Style};
-use tidemark_pipeline::state::State;
+use tidemark_history::state::State;
 use tidemark_storage::Wanted;
 
 use crate::{

@@ -1,9 +1,9 @@
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tidemark_pipeline::dump::{ExportSettings, Exported, export};
-use tidemark_pipeline::query::Query;
-use tidemark_pipeline::state::State;
+use tidemark_dump::{ExportSettings, Exported, export};
+use tidemark_history::state::State;
+use tidemark_model::query::Query;
 use tidemark_storage::Wanted;
 
 use crate::{

@@ -1,5 +1,5 @@
 use serde::{Deserialize, Serialize};
-use tidemark_pipeline::dump::{ImportSettings, import};
+use tidemark_dump::{ImportSettings, import};
 
 use crate::backup::checked_label;
 use crate::{BackupReport, Context, Error, ImportSource, Repository, Result, Selection};

@@ -5,6 +5,4 @@ mod import;
 
 pub use export::{ExportOptions, ExportReport};
 pub use import::ImportOptions;
-pub use tidemark_pipeline::dump::{
-    Destination as ExportTarget, Format as ExportFormat, Source as ImportSource,
-};
+pub use tidemark_dump::{Destination as ExportTarget, Format as ExportFormat, Source as ImportSource};

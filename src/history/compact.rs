@@ -1,5 +1,5 @@
 use serde::{Deserialize, Serialize};
-use tidemark_pipeline::compact::compact;
+use tidemark_history::compact::compact;
 use tidemark_storage::Wanted;
 
 use crate::{BackupId, BackupReport, Context, Moment, Repository, Result};

@@ -1,5 +1,5 @@
 use futures::stream::BoxStream;
-use tidemark_pipeline::log::{self, Change, Interval, LogOptions};
+use tidemark_history::log::{self, Change, Interval, LogOptions};
 
 use crate::{Context, Repository, Result};
 

@@ -6,4 +6,4 @@ mod state;
 
 pub use compact::CompactOptions;
 pub use state::{State, StateOptions};
-pub use tidemark_pipeline::log::{Change, ChangeKind, Interval, LogOptions};
+pub use tidemark_history::log::{Change, ChangeKind, Interval, LogOptions};

@@ -34,7 +34,7 @@ impl StateOptions {
 /// their data alone.
 #[derive(Clone)]
 pub struct State {
-    folded: tidemark_pipeline::state::State,
+    folded: tidemark_history::state::State,
     selection: Selection,
     context: Context,
 }
@@ -59,8 +59,7 @@ impl Repository {
     /// ```
     pub async fn state(&self, options: &StateOptions, context: &Context) -> Result<State> {
         let (wanted, selection) = (options.wanted(), options.selection.clone());
-        let folded =
-            tidemark_pipeline::state::State::open(&self.storage, wanted, &selection, context).await?;
+        let folded = tidemark_history::state::State::open(&self.storage, wanted, &selection, context).await?;
         Ok(State { folded, selection, context: context.clone() })
     }
 }

@@ -1,6 +1,6 @@
 use serde::Serialize;
+use tidemark_history::state::State;
 use tidemark_pipeline::compare::{Compared, Comparer};
-use tidemark_pipeline::state::State;
 use tidemark_storage::Wanted;
 
 use crate::{BackupId, Context, Deployment, Difference, Point, Repository, Result, VerifyOptions};

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use tidemark_cluster::target::{Account, Definition, Target};
-use tidemark_model::{CollectionSpec, Namespace, Purpose, raw};
+use tidemark_cluster::target::Target;
+use tidemark_history::accounts;
+use tidemark_history::encrypted::is_encrypted;
+use tidemark_history::state::State;
+use tidemark_model::{Account, CollectionSpec, Definition, Namespace, Purpose, raw};
 use tidemark_pipeline::compare::{Comparer, listed};
-use tidemark_pipeline::encrypted::is_encrypted;
-use tidemark_pipeline::restore::{Request, Restore, accounts};
-use tidemark_pipeline::state::State;
+use tidemark_pipeline::restore::{Request, Restore};
 use tidemark_storage::{Check, CheckKind, Wanted};
 
 use super::scratch_server::ScratchServer;

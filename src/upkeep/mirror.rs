@@ -1,7 +1,7 @@
 //! Mirrors, and healing from them.
 
 use serde::{Deserialize, Serialize};
-use tidemark_pipeline::state::RepeatedIds;
+use tidemark_history::state::RepeatedIds;
 use tidemark_storage::open_store;
 
 use crate::{Context, CopyReport, Error, ErrorKind, OpenOptions, RepairReport, Repository, Result};

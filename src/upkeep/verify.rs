@@ -1,7 +1,7 @@
 //! Reading back what is stored.
 
 use serde::{Deserialize, Serialize};
-use tidemark_pipeline::state::RepeatedIds;
+use tidemark_history::state::RepeatedIds;
 use tidemark_storage::Verified;
 
 use crate::{

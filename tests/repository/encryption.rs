@@ -4,7 +4,7 @@ use std::path::Path;
 
 use bson::rawdoc;
 use tidemark::{Context, OpenOptions, Password, Selection};
-use tidemark_pipeline::state::State;
+use tidemark_history::state::State;
 use tidemark_storage::{Repository, Wanted};
 use tidemark_testbed::{Cli, Deployment};
 

@@ -2,7 +2,7 @@
 
 use bson::{doc, rawdoc};
 use serde_json::json;
-use tidemark_pipeline::state::State;
+use tidemark_history::state::State;
 use tidemark_storage::{OpenOptions, Repository};
 use tidemark_testbed::{Deployment, assert_same, namespaces, wait_until};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

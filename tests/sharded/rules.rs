@@ -2,10 +2,10 @@
 
 use bson::{RawBson, RawDocumentBuf, rawdoc};
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
+use tidemark_history::routing::{DdlSpans, Held, Ownership, Routing};
 use tidemark_model::{
     Chunk, CollectionId, CollectionSpec, ErrorKind, Namespace, Point, Selection, Sharding, Zone,
 };
-use tidemark_pipeline::routing::{DdlSpans, Held, Ownership, Routing};
 use tidemark_pipeline::spread::{Shard, place};
 
 const ID: CollectionId = CollectionId([1; 16]);

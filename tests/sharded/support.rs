@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bson::{Document, RawDocumentBuf, Timestamp, doc, rawdoc};
 use futures::TryStreamExt;
 use futures::future::join_all;
+use tidemark_history::state::State;
 use tidemark_model::{Context, Result, Selection};
-use tidemark_pipeline::state::State;
 use tidemark_storage::{OpenOptions, Repository, Wanted};
 use tidemark_testbed::{Cli, Deployment, ReplicaSet, chunks, documents, namespaces, wait_until};
 

@@ -10,9 +10,9 @@ mod split;
 
 use bson::{RawBson, RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
 use serde::{Deserialize, Serialize};
-use tidemark_model::{CollectionSpec, Point, Result, raw};
+use tidemark_model::{CollectionSpec, Point, Result, Version, raw};
 
-use crate::{Connection, Version, catalog};
+use crate::{Connection, catalog};
 pub(crate) use pinned::Pinned;
 pub use pinned::Process;
 pub use reader::Reader;

@@ -2,10 +2,10 @@
 
 use bson::{RawDocumentBuf, rawdoc};
 use serde::{Deserialize, Serialize};
-use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Result, raw};
+use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Result, Version, raw};
 
 use super::{Key, Part, Process, ReadAt, Stop, find, last_record, stop_after, token_at, with};
-use crate::{Connection, Member, Topology, Version, catalog, code};
+use crate::{Connection, Member, Topology, catalog, code};
 
 /// A collection of up to this many documents, and 16 MiB, takes a single command.
 const FIRST_LOOK_DOCUMENTS: i32 = 1000;

@@ -8,10 +8,10 @@ use std::io::Write;
 use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
 use tidemark_model::raw::{self, kind};
-use tidemark_model::{Error, ErrorKind, Namespace, Result};
+use tidemark_model::{Error, ErrorKind, Namespace, Result, Version};
 
 use super::{Target, count_in, is_about_content, majority, mark_passing, write_error};
-use crate::{Version, code};
+use crate::code;
 
 const MIXED_SCHEMA_BUCKET: i32 = 408;
 /// Overflow, InvalidBSON, NonConformantBSON and BSONObjectTooLarge: one document fails the whole command.

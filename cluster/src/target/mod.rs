@@ -1,12 +1,10 @@
 //! The writes of a restore. Each waits for a majority and can be repeated after a failure.
 
 mod collation;
-mod definition;
 mod insert;
 mod inspect;
 mod search;
 mod standing;
-mod translate;
 mod trial;
 mod users;
 
@@ -14,16 +12,14 @@ use std::time::Instant;
 
 use bson::raw::{CStr, cstr};
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
-use tidemark_model::{Error, ErrorKind, Namespace, Result, raw};
+use tidemark_model::{Definition, Error, ErrorKind, Index, Namespace, Result, Version, raw};
 
-pub use definition::{Definition, Index};
 pub use insert::{Insert, InsertBuilder, Inserted};
 pub use standing::Standing;
-pub use translate::Translation;
 pub use trial::{Refused, Trials, Tried, blame_majority};
-pub use users::{Account, AccountKind};
+pub use users::require_account_rights;
 
-use crate::{Connection, Rights, Topology, Version, code};
+use crate::{Connection, Rights, Topology, code};
 
 const ILLEGAL_OPERATION: i32 = 20;
 const INDEX_NOT_FOUND: i32 = 27;

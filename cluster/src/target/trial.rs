@@ -7,9 +7,9 @@ use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use tidemark_model::{Batch, Error, ErrorKind, Namespace, Result, raw};
+use tidemark_model::{Batch, Definition, Error, ErrorKind, Index, Namespace, Result, raw};
 
-use super::{Definition, Index, InsertBuilder, Target, collation, is_about_content, mark_passing};
+use super::{InsertBuilder, Target, collation, is_about_content, mark_passing};
 use crate::{Connection, Rights, Topology, code};
 
 const WRITE_CONCERN_TIMEOUT: i32 = 64;

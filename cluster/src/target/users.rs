@@ -4,108 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::raw::{CStr, cstr};
 use bson::{RawDocument, RawDocumentBuf, rawdoc};
-use tidemark_model::{Namespace, Result, raw};
+use tidemark_model::{Account, AccountKind, Namespace, Result, raw};
 
 use super::{Standing, Target};
 use crate::{Rights, Topology};
 
 /// Keeps commands and replies far below the server's limit on size.
 const ACCOUNTS_AT_ONCE: usize = 200;
-
-/// Roles sort first, since users refer to them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum AccountKind {
-    Role,
-    User,
-}
-
-/// A user or a role from a backup. It holds credentials, so it has no `Debug`.
-#[derive(Clone)]
-pub struct Account {
-    pub kind: AccountKind,
-    pub(super) name: Name,
-    pub(super) document: RawDocumentBuf,
-}
-
-/// A database and a name in it.
-type Name = (String, String);
-
-impl AccountKind {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Role => "role",
-            Self::User => "user",
-        }
-    }
-
-    /// The role `restore` can merge only from collections of these names.
-    fn staging(self) -> Namespace {
-        Namespace::new("admin", format!("temp{}s", self.word()))
-    }
-
-    pub(super) fn name_in(self, document: &RawDocument) -> Result<Name> {
-        Ok((document.get_str("db")?.to_owned(), document.get_str(self.word())?.to_owned()))
-    }
-
-    pub(super) fn names_in(self, holder: &RawDocument, list: &str) -> Result<BTreeSet<Name>> {
-        raw::elements(holder.get_array(list)?.as_bytes())
-            .map(|item| self.name_in(RawDocument::from_bytes(item?.value)?))
-            .collect()
-    }
-}
-
-impl Account {
-    /// A document of `admin.system.users` or `admin.system.roles`.
-    pub fn new(collection: &Namespace, document: &[u8]) -> Result<Self> {
-        let kind =
-            if collection.collection() == "system.roles" { AccountKind::Role } else { AccountKind::User };
-        let document = raw::to_owned(document)?;
-        Ok(Self { kind, name: kind.name_in(&document)?, document })
-    }
-
-    pub fn database(&self) -> &str {
-        &self.name.0
-    }
-
-    /// Whether this account is granted the role `other`.
-    pub fn holds(&self, other: &Self) -> bool {
-        other.kind == AccountKind::Role
-            && AccountKind::Role
-                .names_in(&self.document, "roles")
-                .is_ok_and(|roles| roles.contains(&other.name))
-    }
-
-    /// Refuses unless the user may bring the account from `standing` to what the backup has.
-    pub fn require_rights(&self, standing: Standing, rights: &Rights, layout: Topology) -> Result<()> {
-        let staging = self.kind.staging();
-        let (actions, namespace) = match (standing, self.kind, layout) {
-            (Standing::Same, ..) => return Ok(()),
-            (Standing::OtherRights, ..) => (&["grantRole", "revokeRole"][..], staging),
-            (Standing::OtherPassword, ..) => (&["update"][..], stored_users()),
-            (_, AccountKind::Role, Topology::Sharded) => (&["createRole"][..], staging),
-            (_, AccountKind::User, Topology::Sharded) => (&["insert"][..], stored_users()),
-            (_, AccountKind::Role, _) => (&["insert", "find", "dropCollection", "createRole"][..], staging),
-            (_, AccountKind::User, _) => (&["insert", "find", "dropCollection", "createUser"][..], staging),
-        };
-        actions.iter().try_for_each(|action| rights.require(action, &namespace))
-    }
-
-    /// `createRole` or `updateRole`, with all that defines this role.
-    fn role_command(&self, verb: &CStr) -> RawDocumentBuf {
-        let mut command = RawDocumentBuf::new();
-        command.append(verb, &*self.name.1);
-        for field in [cstr!("privileges"), cstr!("roles"), cstr!("authenticationRestrictions")] {
-            command.append(field, self.document.get_array(field).map(ToOwned::to_owned).unwrap_or_default());
-        }
-        command
-    }
-}
-
-impl std::fmt::Display for Account {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}@{}", self.kind.word(), self.name.1, self.name.0)
-    }
-}
 
 impl Target {
     /// Creates `accounts`, or updates those that exist. Every other user and role stays as it is.
@@ -152,7 +57,7 @@ impl Target {
             return Ok(());
         }
         if account.kind == AccountKind::Role {
-            return self.write(database, account.role_command(cstr!("updateRole"))).await.map(drop);
+            return self.write(database, role_command(account, cstr!("updateRole"))).await.map(drop);
         }
         if standing == Standing::OtherPassword {
             // No command takes stored credentials. The user keeps its id, on which its logins hang.
@@ -198,7 +103,7 @@ impl Target {
     /// Adds the accounts that the target lacks.
     async fn merge(&self, accounts: &[Account]) -> Result<()> {
         for group in groups(accounts) {
-            let (kind, staging) = (group[0].kind, group[0].kind.staging());
+            let (kind, staging) = (group[0].kind, staging(group[0].kind));
             let merge = async {
                 self.drop_collection(&staging).await?;
                 self.insert_accounts(&staging, group).await?;
@@ -227,7 +132,7 @@ impl Target {
                     waiting.push(role);
                     continue;
                 }
-                let created = self.write(&role.name.0, role.role_command(cstr!("createRole"))).await;
+                let created = self.write(&role.name.0, role_command(&role, cstr!("createRole"))).await;
                 note_refusal(&role, created.map(drop), causes)?;
             }
             if waiting.len() == missing.len() {
@@ -265,4 +170,39 @@ fn stored_users() -> Namespace {
 /// Runs of accounts of one kind, none of them empty.
 pub(super) fn groups(accounts: &[Account]) -> Vec<&[Account]> {
     accounts.chunk_by(|a, b| a.kind == b.kind).flat_map(|run| run.chunks(ACCOUNTS_AT_ONCE)).collect()
+}
+
+/// The role `restore` can merge only from collections of these names.
+fn staging(kind: AccountKind) -> Namespace {
+    Namespace::new("admin", format!("temp{}s", kind.word()))
+}
+
+/// Refuses unless the user may bring the account from `standing` to what the backup has.
+pub fn require_account_rights(
+    account: &Account,
+    standing: Standing,
+    rights: &Rights,
+    layout: Topology,
+) -> Result<()> {
+    let staging = staging(account.kind);
+    let (actions, namespace) = match (standing, account.kind, layout) {
+        (Standing::Same, ..) => return Ok(()),
+        (Standing::OtherRights, ..) => (&["grantRole", "revokeRole"][..], staging),
+        (Standing::OtherPassword, ..) => (&["update"][..], stored_users()),
+        (_, AccountKind::Role, Topology::Sharded) => (&["createRole"][..], staging),
+        (_, AccountKind::User, Topology::Sharded) => (&["insert"][..], stored_users()),
+        (_, AccountKind::Role, _) => (&["insert", "find", "dropCollection", "createRole"][..], staging),
+        (_, AccountKind::User, _) => (&["insert", "find", "dropCollection", "createUser"][..], staging),
+    };
+    actions.iter().try_for_each(|action| rights.require(action, &namespace))
+}
+
+/// `createRole` or `updateRole`, with all that defines a role.
+fn role_command(account: &Account, verb: &CStr) -> RawDocumentBuf {
+    let mut command = RawDocumentBuf::new();
+    command.append(verb, &*account.name.1);
+    for field in [cstr!("privileges"), cstr!("roles"), cstr!("authenticationRestrictions")] {
+        command.append(field, account.document.get_array(field).map(ToOwned::to_owned).unwrap_or_default());
+    }
+    command
 }

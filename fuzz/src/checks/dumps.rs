@@ -1,8 +1,9 @@
 //! mongodump's archives and their metadata, and the Extended JSON that is made of documents.
 
 use bson::doc;
+use tidemark_dump::{Metadata, Receiver, Slot, archive};
+use tidemark_model::json::JsonWriter;
 use tidemark_model::{Namespace, Result};
-use tidemark_pipeline::dump::{JsonWriter, Metadata, Receiver, Slot, archive};
 
 use super::{documents, every_type, stream};
 

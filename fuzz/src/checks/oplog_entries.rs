@@ -1,8 +1,9 @@
 //! Oplog entries, captured and then folded into a small copy.
 
 use bson::{Document, Timestamp, doc, rawdoc};
+use tidemark_model::sort::Scratch;
 use tidemark_model::{Batch, CollectionId, CollectionSpec, Namespace, OpTime, Point, Result, Selection};
-use tidemark_oplog::{Bounds, Capture, Scratch, Window, Yield};
+use tidemark_oplog::{Bounds, Capture, Window, Yield};
 
 use super::{binary, documents, every_type, is_framed, stream};
 

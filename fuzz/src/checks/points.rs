@@ -1,7 +1,7 @@
 //! What users type: points, patterns, renames and queries.
 
+use tidemark_model::query::Query;
 use tidemark_model::{Moment, Namespace, Point, Renames, Selection};
-use tidemark_pipeline::query::Query;
 
 use super::{every_type, stream};
 

@@ -1,8 +1,8 @@
 //! A key pattern, two chunk bounds and documents: the order and hash of values, and who owns what.
 
 use bson::{RawDocumentBuf, doc};
+use tidemark_history::routing::Ownership;
 use tidemark_model::{Chunk, Sharding, order, raw};
-use tidemark_pipeline::routing::Ownership;
 
 use super::{documents, every_type, stream};
 

@@ -7,8 +7,9 @@ mod spill;
 mod workload;
 
 use bson::RawDocumentBuf;
+use tidemark_model::sort::Scratch;
 use tidemark_model::{Batch, CollectionSpec, Point, Result, Selection};
-use tidemark_oplog::{Bounds, Folded, Scratch, Window, Yield};
+use tidemark_oplog::{Bounds, Folded, Window, Yield};
 
 const AMPLE_MEMORY: usize = 256 << 20;
 

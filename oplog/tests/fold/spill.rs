@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use bson::{RawDocumentBuf, rawdoc};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
+use tidemark_model::sort::{Cipher, Scratch};
 use tidemark_model::{Batch, Point, Result, Selection};
-use tidemark_oplog::{Cipher, Scratch, Window, Yield};
+use tidemark_oplog::{Window, Yield};
 
 use crate::entries::{oplog, spec, update, write};
 use crate::{AMPLE_MEMORY, batch, between, fold_batches, fold_window, sorted, unpack};

@@ -3,6 +3,7 @@
 use bson::rawdoc;
 use tidemark_cluster::scan::ReadAt;
 use tidemark_cluster::{Connection, Member, ReplicaSet, Topology, catalog};
+use tidemark_history::routing::Routing;
 use tidemark_model::{
     CollectionSpec, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection, is_server_database, raw,
 };
@@ -11,7 +12,6 @@ use tidemark_storage::SetRole;
 
 use super::checkpoint::{Checkpoint, Copying};
 use super::left_out;
-use crate::routing::Routing;
 
 /// What a set holds of a selection.
 pub(super) struct Listing {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tidemark_cluster::scan::ReadAt;
 use tidemark_cluster::{Connection, Member, SetKind, Source, SourceSet, Topology, code};
+use tidemark_history::routing::{MARKER_COLLECTIONS, marks_ddl};
 use tidemark_model::{Error, ErrorKind, OplogSpan, Point, Result};
 use tidemark_storage::{Consistency, SetOplog, SetRole};
 
@@ -13,7 +14,6 @@ use super::listing::{self, Listing};
 use super::replaced::Replaced;
 use super::tail::Tail;
 use super::{BackupPlan, Resources};
-use crate::routing::{MARKER_COLLECTIONS, marks_ddl};
 
 /// Each checkpoint ends a pack, so they grow rarer as a backup turns out to be long.
 const CHECKPOINT_AFTER_FIRST: Duration = Duration::from_secs(5);

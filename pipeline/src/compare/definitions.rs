@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use tidemark_dump::Metadata;
+use tidemark_model::json::describe;
 use tidemark_model::raw::{self, Element, kind};
 use tidemark_model::{CollectionSpec, Result, order};
-
-use crate::dump::{Metadata, describe};
 
 /// What servers list or leave out as they like, or no longer know.
 const MEANINGLESS: &[&str] = &[

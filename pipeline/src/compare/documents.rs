@@ -7,10 +7,9 @@ use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
+use tidemark_model::json::describe;
 use tidemark_model::{Batch, Result, raw};
 use xxhash_rust::xxh3::{xxh3_128, xxh3_128_with_seed};
-
-use crate::dump::describe;
 
 const GROUPS: std::ops::RangeInclusive<u64> = 256..=1 << 16;
 const DOCUMENTS_PER_GROUP: u64 = 8;

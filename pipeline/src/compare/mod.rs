@@ -13,14 +13,14 @@ use bson::{RawDocumentBuf, Timestamp, rawdoc};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tidemark_cluster::scan::ReadAt;
-use tidemark_cluster::{Connection, Cursor, Source, Topology, Version, catalog, code};
+use tidemark_cluster::{Connection, Cursor, Source, Topology, catalog, code};
+use tidemark_history::state::State;
 use tidemark_model::{
     Batch, Budget, CollectionSpec, Context, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection,
-    is_server_database,
+    Version, is_server_database,
 };
 
 use crate::backup::databases_for;
-use crate::state::State;
 use documents::{Documents, Finding, Summary, Suspects};
 use past::Redefined;
 

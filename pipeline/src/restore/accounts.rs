@@ -1,53 +1,12 @@
 //! Which users and roles a restore adds or updates.
 
-use futures::TryStreamExt;
 use tidemark_cluster::Rights;
-use tidemark_cluster::target::{Account, Standing, Target};
-use tidemark_model::{Context, Error, Purpose, Result, Selection};
+use tidemark_cluster::target::{Standing, Target, require_account_rights};
+use tidemark_history::accounts::selected;
+use tidemark_history::state::State;
+use tidemark_model::{Account, Context, Result};
 
 use super::{RestoreOptions, RestoreReport};
-use crate::state::State;
-
-/// Every user and role of `state`.
-pub async fn read(state: &State, context: &Context) -> Result<Vec<Account>> {
-    let mut accounts = Vec::new();
-    for (index, collection) in state.collections().iter().enumerate() {
-        if collection.spec.purpose() != Purpose::Auth {
-            continue;
-        }
-        let mut batches = state.read(index, context.budget().part(1, 4));
-        while let Some(batch) = batches.try_next().await? {
-            for document in batch.documents() {
-                accounts.push(Account::new(&collection.spec.namespace, document)?);
-            }
-        }
-    }
-    Ok(accounts)
-}
-
-/// Those of the databases that `selection` touches. Refuses if there are none, and adds the roles
-/// that they hold elsewhere to `omissions`.
-pub async fn selected(
-    state: &State,
-    selection: &Selection,
-    omissions: &mut Vec<String>,
-    context: &Context,
-) -> Result<Vec<Account>> {
-    let all = read(state, context).await?.into_iter();
-    let (chosen, others): (Vec<_>, Vec<_>) =
-        all.partition(|account| selection.touches_database(account.database()));
-    if chosen.is_empty() {
-        let scope = if others.is_empty() { "" } else { " of the selected databases" };
-        return Err(Error::refused(format!("the backup holds no users or roles{scope}"))
-            .with_hint("leave out --users; only a backup that includes the database admin holds them"));
-    }
-    for role in &others {
-        if let Some(holder) = chosen.iter().find(|account| account.holds(role)) {
-            omissions.push(format!("the {role}, which the {holder} holds: its database is not selected"));
-        }
-    }
-    Ok(chosen)
-}
 
 /// Returns the accounts to write, and puts the fate of each into `report`.
 pub(super) async fn plan(
@@ -64,7 +23,9 @@ pub(super) async fn plan(
         Ok(standings) => standings,
         Err(error) => {
             // A missing right is better named than the command that it failed.
-            saved.iter().try_for_each(|account| account.require_rights(Standing::Absent, rights, layout))?;
+            saved
+                .iter()
+                .try_for_each(|account| require_account_rights(account, Standing::Absent, rights, layout))?;
             return Err(error);
         }
     };
@@ -98,7 +59,7 @@ pub(super) async fn plan(
             report.accounts.kept.push(name);
             continue;
         }
-        account.require_rights(standing, rights, layout)?;
+        require_account_rights(&account, standing, rights, layout)?;
         if standing == Standing::Absent {
             report.accounts.added.push(name)
         } else {

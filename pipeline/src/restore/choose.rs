@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tidemark_cluster::Source;
+use tidemark_history::state::State;
 use tidemark_model::{Context, Error, Moment, Point, Result, Selection};
 use tidemark_storage::{Plan, Recognition, Repository, Timeline, Wanted};
 
@@ -10,7 +11,6 @@ use super::RestoreOptions;
 use super::journal::Record;
 use crate::follow::{FollowSettings, follow};
 use crate::identity::recognise;
-use crate::state::State;
 
 /// A running `follow` saves every 10 seconds by default, and an idle server logs an entry as often.
 const FOLLOWER_WAIT: Duration = Duration::from_secs(25);

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_history::state::State;
+use tidemark_model::query::Query;
 use tidemark_model::{Batch, Budget, Context, Error, ErrorKind, Reservation, Result, raw};
 use tidemark_oplog::retain;
 
 use super::Transform;
 use super::step::Step;
 use super::tuning::{COLLECTIONS_AT_ONCE, Limits};
-use crate::query::Query;
-use crate::state::State;
 
 /// How often a folded document is in memory: in the oplog's block, before and after an update, in its
 /// batch, and in the insert being filled.

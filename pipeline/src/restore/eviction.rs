@@ -1,11 +1,10 @@
 //! Keeps expiry and caps from deleting what a restore has just loaded.
 
 use bson::raw::cstr;
-use tidemark_cluster::target::{Definition, Index, Target};
-use tidemark_cluster::{Rights, Version};
-use tidemark_model::{Error, Result};
+use tidemark_cluster::Rights;
+use tidemark_cluster::target::Target;
+use tidemark_model::{Definition, Error, Expiry, Index, Result, Version};
 
-use super::expiry::Expiry;
 use super::step::{Cap, Start, Step};
 use super::{RestoreOptions, RestoreReport, some_of};
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use futures::TryStreamExt;
 use tidemark_cluster::target::{Insert, InsertBuilder, Inserted};
+use tidemark_model::query::{Value, ValueSet};
 use tidemark_model::{Error, Reservation, Result, raw};
 use tidemark_storage::Consistency;
 use tokio_util::task::AbortOnDropHandle;
@@ -14,7 +15,6 @@ use super::merge;
 use super::run::Work;
 use super::step::{Start, Step};
 use super::tuning::INSERT_DOCUMENTS_MAX;
-use crate::query::{Value, ValueSet};
 
 const EXAMPLES_MAX: usize = 10;
 /// Bounds the memory of `_id`s that wait to be looked up in the backup.

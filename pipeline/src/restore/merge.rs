@@ -6,6 +6,7 @@ use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use futures::TryStreamExt;
 use tidemark_cluster::target::{Insert, Target};
 use tidemark_cluster::{Rights, Topology};
+use tidemark_history::encrypted;
 use tidemark_model::raw::{self, Element};
 use tidemark_model::{CollectionSpec, Error, Result};
 use tidemark_oplog::push_key;
@@ -13,7 +14,6 @@ use tidemark_oplog::push_key;
 use super::documents::Documents;
 use super::step::Step;
 use super::tuning::INSERT_DOCUMENTS_MAX;
-use crate::encrypted;
 
 /// Whole buckets are fetched, and each can be large.
 const BUCKETS_AT_ONCE: usize = 100;

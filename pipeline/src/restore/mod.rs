@@ -3,11 +3,10 @@
 //! [`Restore::plan`] looks at the backup, and tries its definitions on the target. It refuses, or says
 //! in a [`RestoreReport`] what would happen. [`Restore::run`] then does that.
 
-pub mod accounts;
+mod accounts;
 mod choose;
 mod documents;
 mod eviction;
-pub(crate) mod expiry;
 mod journal;
 mod load;
 mod merge;

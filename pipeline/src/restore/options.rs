@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bson::{RawDocument, RawDocumentBuf};
 use serde::{Deserialize, Serialize};
+use tidemark_model::query::Query;
 use tidemark_model::{Batch, Error, Moment, Namespace, Point, Renames, Result, Selection};
 use tidemark_storage::BackupId;
 
 use super::tuning::WRITERS_MAX;
-use crate::query::Query;
 
 /// The default restores everything, as of the latest point, into collections that hold no documents.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -3,9 +3,14 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_cluster::target::{Account, Definition, Target};
-use tidemark_cluster::{Connection, Rights, Source, Topology, Version};
-use tidemark_model::{Context, Error, ErrorKind, Purpose, Result, Sharding, raw, text};
+use tidemark_cluster::target::Target;
+use tidemark_cluster::{Connection, Rights, Source, Topology};
+use tidemark_history::state::State;
+use tidemark_history::{encrypted, naming};
+use tidemark_model::query::Query;
+use tidemark_model::{
+    Account, Context, Definition, Error, ErrorKind, Purpose, Result, Sharding, Version, raw, text,
+};
 use tidemark_storage::{Consistency, Origin, Repository};
 
 use super::documents::Documents;
@@ -14,10 +19,7 @@ use super::step::{Start, Step};
 use super::survey::Survey;
 use super::tuning::{COLLECTIONS_AT_ONCE, Limits};
 use super::{RestoreOptions, RestoreReport, accounts, choose, eviction, merge, prove, some_of, undelete};
-use crate::query::Query;
 use crate::spread::Spreader;
-use crate::state::State;
-use crate::{encrypted, naming};
 
 /// More would bury the hint.
 const REFUSALS_SHOWN_MAX: usize = 20;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use tidemark_cluster::Rights;
-use tidemark_cluster::target::{Definition, Refused, Target, Trials, Tried};
-use tidemark_model::{Context, Error, ErrorKind, Result};
+use tidemark_cluster::target::{Refused, Target, Trials, Tried};
+use tidemark_model::{Context, Definition, Error, ErrorKind, Result};
 
 use super::documents::Documents;
 use super::step::{Start, Step};

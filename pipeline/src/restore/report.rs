@@ -1,13 +1,11 @@
 //! What a restore did, or would do.
 
 use serde::Serialize;
-use tidemark_cluster::Version;
-use tidemark_model::{Namespace, Point, Result};
+use tidemark_history::state::State;
+use tidemark_model::{Expiry, Namespace, Point, Result, Version};
 use tidemark_storage::{BackupId, Consistency};
 
-use super::expiry::Expiry;
 use super::step::{Start, Step};
-use crate::state::State;
 
 /// The result of a restore. In a plan, the counts of collections that the oplog changed can be estimates.
 #[derive(Clone, Debug, Serialize)]

@@ -11,20 +11,21 @@ use bson::{RawArrayBuf, rawdoc};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::{join_all, try_join};
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_cluster::target::{Account, Definition, Index, Target, is_about_content};
-use tidemark_model::{CollectionSpec, Context, Error, ErrorKind, Namespace, Result};
+use tidemark_cluster::target::{Target, is_about_content};
+use tidemark_history::naming;
+use tidemark_model::{
+    Account, CollectionSpec, Context, Definition, Error, ErrorKind, Expiry, Index, Namespace, Result,
+};
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::documents::Documents;
-use super::expiry::Expiry;
 use super::journal::{Journal, Record};
 use super::load::{Loaded, load};
 use super::step::{Start, Step};
 use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, NAMES_PER_LISTING, creations_per_record};
 use super::{Restore, RestoreReport};
-use crate::naming;
 use crate::spread::Spreader;
 
 /// What the tasks of one restore share.

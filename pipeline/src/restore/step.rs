@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use bson::RawDocumentBuf;
 use tidemark_cluster::Rights;
-use tidemark_cluster::target::{Definition, Index, Target};
-use tidemark_model::{Batch, CollectionSpec, Namespace, Result, Sharding};
+use tidemark_cluster::target::Target;
+use tidemark_model::{Batch, CollectionSpec, Definition, Expiry, Index, Namespace, Result, Sharding};
 
-use super::expiry::Expiry;
 use super::journal::Entry;
 use super::tuning::{BUILDS_AT_ONCE, INDEXES_FIRST_DOCUMENTS_MAX, SEPARATE_BUILDS_DOCUMENTS_MIN};
 use super::undelete::LastWrites;

@@ -5,9 +5,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use bson::rawdoc;
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_cluster::Topology;
-use tidemark_cluster::target::{Definition, Target};
+use tidemark_cluster::target::Target;
+use tidemark_history::{naming, views};
 use tidemark_model::{
-    CollectionSpec, Error, ErrorKind, Namespace, Purpose, Renames, Result, is_server_database,
+    CollectionSpec, Definition, Error, ErrorKind, Namespace, Purpose, Renames, Result, is_server_database,
 };
 
 use super::documents::Documents;
@@ -15,7 +16,6 @@ use super::journal::{Entry, Record};
 use super::step::{Start, Step};
 use super::tuning::COLLECTIONS_AT_ONCE;
 use super::{RestoreOptions, resume, some_of};
-use crate::{naming, views};
 
 /// The target's collections and views, by the names that users know.
 pub(super) struct Survey(HashMap<Namespace, CollectionSpec>);

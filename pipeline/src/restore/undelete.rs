@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use tidemark_history::state::{State, entries};
 use tidemark_model::{
     Batch, Context, Error, Namespace, OpTime, Point, Purpose, Result, Selection, order, raw,
 };
@@ -13,7 +14,6 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::step::Step;
 use super::{choose, some_of};
-use crate::state::{State, entries};
 
 /// A position among the state's collections, and the key of an `_id`.
 type DocumentKey = (usize, Vec<u8>);

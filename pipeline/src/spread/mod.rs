@@ -6,13 +6,13 @@ mod placement;
 
 use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
-use tidemark_cluster::{Connection, Rights, Version};
+use tidemark_cluster::{Connection, Rights};
+use tidemark_history::routing::Routing;
 use tidemark_model::{
-    Chunk, CollectionId, CollectionSpec, Context, Error, ErrorKind, Namespace, Result, Sharding, raw,
+    Chunk, CollectionId, CollectionSpec, Context, Error, ErrorKind, Namespace, Result, Sharding, Version, raw,
 };
 use tokio::sync::Mutex;
 
-use crate::routing::Routing;
 pub use placement::{Placement, Shard, place};
 
 const CONFLICTING_OPERATION: i32 = 117;

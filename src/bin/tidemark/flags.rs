@@ -173,3 +173,6 @@ fn tag(text: &str) -> Result<(String, String), String> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as use=backup")?;
     Ok((name.to_owned(), value.to_owned()))
 }
+
+/// The path that stands for stdin or stdout.
+pub const STANDARD_STREAM: &str = "-";

@@ -72,3 +72,10 @@ pub fn without_passwords(text: &str) -> String {
 pub fn name(variant: &impl serde::Serialize) -> String {
     serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
 }
+
+pub fn period(period: &tidemark::Period) -> String {
+    match period.from == period.to {
+        true => point(period.from),
+        false => format!("{} to {}", point(period.from), point(period.to)),
+    }
+}

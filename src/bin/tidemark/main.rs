@@ -1,5 +1,6 @@
 //! The command line: it reads flags, calls the library and prints the result.
 
+mod agents;
 mod commands;
 mod config;
 mod flags;

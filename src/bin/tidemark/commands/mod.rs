@@ -1,51 +1,108 @@
 //! The commands, in the order that `--help` lists them.
 
-mod agents;
+mod agent;
+mod backup;
+mod cancel;
+mod compact;
+mod copy;
 mod deployment;
+mod doctor;
 mod drill;
-mod dump;
-mod history;
+mod export;
+mod follow;
+mod import;
+mod list;
+mod log;
+mod marks;
+mod password;
+mod prune;
+mod repair;
 mod restore;
-mod saving;
+mod schedule;
 mod shell;
-mod upkeep;
+mod show;
+mod status;
+mod submit;
+mod verify;
+mod work;
 
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
 use tidemark::Result;
 
 use crate::session::{Outcome, Session};
 
 #[derive(clap::Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "a process makes one")]
 pub enum Command {
-    #[command(flatten)]
-    Saving(saving::Command),
-    Restore(Box<restore::Args>),
-    #[command(flatten)]
-    History(history::Command),
-    #[command(flatten)]
-    Upkeep(upkeep::Command),
+    Backup(backup::Args),
+    Follow(follow::Args),
+    List(list::Args),
+    Show(show::Args),
+    Restore(restore::Args),
+    Log(log::Args),
+    Compact(compact::Args),
+    Verify(verify::Args),
+    Prune(prune::Args),
+    /// Delete one backup for good
+    #[command(after_help = "Example:\n  tidemark delete 20260131-120000-0a1b2c3d4e")]
+    Delete(marks::DeleteArgs),
+    /// Keep one backup from being pruned or deleted
+    #[command(after_help = "Example:\n  tidemark pin 20260131-120000-0a1b2c3d4e")]
+    Pin(marks::Args),
+    /// Let a pinned backup be pruned or deleted again
+    #[command(after_help = "Example:\n  tidemark unpin 20260131-120000-0a1b2c3d4e")]
+    Unpin(marks::Args),
+    Copy(copy::Args),
+    Repair(repair::Args),
+    #[command(subcommand)]
+    Password(password::Command),
     Drill(drill::Args),
     #[command(subcommand)]
     Deployment(deployment::Command),
-    #[command(flatten)]
-    Dump(dump::Command),
-    #[command(flatten)]
-    Agents(Box<agents::Command>),
+    Export(export::Args),
+    Import(import::Args),
+    Agent(agent::Args),
+    Submit(submit::Args),
+    Schedule(schedule::Args),
+    Status(status::Args),
+    Cancel(cancel::Args),
+    Doctor(doctor::Args),
     #[command(flatten)]
     Shell(shell::Command),
 }
 
 impl Command {
-    pub async fn run(self, session: &Session) -> Result<Outcome> {
+    /// Each future is boxed, so that no type holds them all.
+    pub fn run(self, session: &Session) -> LocalBoxFuture<'_, Result<Outcome>> {
+        let context = session.context();
         match self {
-            Self::Saving(command) => command.run(session).await,
-            Self::Restore(command) => command.run(session).await,
-            Self::History(command) => command.run(session).await,
-            Self::Upkeep(command) => command.run(session).await,
-            Self::Drill(command) => command.run(session).await,
-            Self::Deployment(command) => command.run(session).await,
-            Self::Dump(command) => command.run(session).await,
-            Self::Agents(command) => command.run(session).await,
-            Self::Shell(command) => command.run(session),
+            Self::Backup(args) => args.run(session).boxed_local(),
+            Self::Follow(args) => args.run(session).boxed_local(),
+            Self::List(args) => args.run(session).boxed_local(),
+            Self::Show(args) => args.run(session).boxed_local(),
+            Self::Restore(args) => args.run(session).boxed_local(),
+            Self::Log(args) => args.run(session).boxed_local(),
+            Self::Compact(args) => args.run(session).boxed_local(),
+            Self::Verify(args) => args.run(session).boxed_local(),
+            Self::Prune(args) => args.run(session).boxed_local(),
+            Self::Delete(args) => args.run(session).boxed_local(),
+            Self::Copy(args) => args.run(session).boxed_local(),
+            Self::Repair(args) => args.run(session).boxed_local(),
+            Self::Password(args) => args.run(session).boxed_local(),
+            Self::Drill(args) => args.run(session).boxed_local(),
+            Self::Deployment(args) => args.run(session).boxed_local(),
+            Self::Export(args) => args.run(session).boxed_local(),
+            Self::Import(args) => args.run(session).boxed_local(),
+            Self::Agent(args) => args.run(session).boxed_local(),
+            Self::Submit(args) => args.run(session).boxed_local(),
+            Self::Pin(args) => args.pin(session).boxed_local(),
+            Self::Unpin(args) => args.unpin(session).boxed_local(),
+            Self::Schedule(args) => context.interruptible(args.run(session)).boxed_local(),
+            Self::Status(args) => context.interruptible(args.run(session)).boxed_local(),
+            Self::Cancel(args) => context.interruptible(args.run(session)).boxed_local(),
+            Self::Doctor(args) => context.interruptible(args.run(session)).boxed_local(),
+            Self::Shell(command) => async move { command.run(session) }.boxed_local(),
         }
     }
 }

@@ -1,0 +1,13 @@
+//! What a repository says of the past. Nothing here talks to a server.
+//!
+//! A [`state`] is the documents of one point. The [`log`] searches the saved oplog, and [`compact`]
+//! stores a state as a new backup.
+
+pub mod accounts;
+pub mod compact;
+pub mod encrypted;
+pub mod log;
+pub mod naming;
+pub mod routing;
+pub mod state;
+pub mod views;

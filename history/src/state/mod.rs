@@ -1,0 +1,207 @@
+//! The documents of one point: a backup's copy, folded with the oplog and cut to what each shard owned.
+
+mod assemble;
+pub mod entries;
+pub(crate) mod markers;
+mod repeats;
+pub(crate) mod sets;
+mod stream;
+
+use std::sync::Arc;
+
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use tidemark_model::{Batch, Budget, CollectionSpec, Context, Error, Point, Result, Selection, Sharding};
+use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Wanted};
+
+use assemble::Share;
+pub use repeats::RepeatedIds;
+use sets::Sets;
+
+/// Every selected collection as it was at one point. Clones share it.
+///
+/// While it lives, it holds up to a quarter of its context's memory, and a prune leaves its data alone.
+#[derive(Clone)]
+pub struct State(Arc<Inner>);
+
+struct Inner {
+    deployment: String,
+    sets: Sets,
+    collections: Vec<StateCollection>,
+    /// For each collection.
+    shares: Vec<Vec<Share>>,
+    omissions: Vec<String>,
+    context: Context,
+    _activity: Option<Activity>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StateCollection {
+    pub spec: CollectionSpec,
+    pub sharding: Option<Sharding>,
+    /// Each as `createSearchIndexes` takes it, as of when the backup began.
+    pub search_indexes: Vec<bson::RawDocumentBuf>,
+    /// An estimate unless `is_count_exact`: even 0 does not then mean that there are none.
+    pub documents: u64,
+    pub bytes: u64,
+    pub is_count_exact: bool,
+}
+
+impl State {
+    /// Reads the oplog up to the wanted point once. Refuses a point that is not covered or not safe,
+    /// and an include that matches nothing.
+    pub async fn open(
+        repository: &Repository,
+        wanted: Wanted,
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<Self> {
+        context
+            .interruptible(async {
+                let timeline = repository.timeline().await?;
+                let (sets, plan, activity) =
+                    Sets::open(repository, &timeline, &wanted, None, selection, context).await?;
+                Self::assemble(plan.deployment, sets, selection, Some(activity), context).await
+            })
+            .await
+    }
+
+    /// Only the documents that users deleted after `from` and that are still gone at `to`, each as
+    /// it last was. Collections that are capped, or gone at `to`, are left out.
+    pub async fn open_deleted(
+        repository: &Repository,
+        deployment: Option<String>,
+        from: Point,
+        to: Point,
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<Self> {
+        if from >= to {
+            return Err(Error::usage(format!("{from} is not before {to}"))
+                .with_hint("give a point before the delete, then one after it; `tidemark log` shows both"));
+        }
+        context
+            .interruptible(async {
+                let timeline = repository.timeline().await?;
+                let wanted = timeline.plan(&Wanted::at(from).of(deployment), selection)?.wanted_at(to);
+                let (sets, plan, activity) =
+                    Sets::open(repository, &timeline, &wanted, Some(from), selection, context).await?;
+                Self::assemble(plan.deployment, sets, selection, Some(activity), context).await
+            })
+            .await
+    }
+
+    /// A backup at its own point, whether or not it has been published.
+    pub async fn of_manifest(repository: &Repository, manifest: Manifest, context: &Context) -> Result<Self> {
+        context
+            .interruptible(async {
+                let (selection, manifest) = (Selection::default(), Arc::new(manifest));
+                let sets = Sets::fold(repository, manifest, None, None, &selection, context).await?;
+                Self::assemble(String::new(), sets, &selection, None, context).await
+            })
+            .await
+    }
+
+    async fn assemble(
+        deployment: String,
+        sets: Sets,
+        selection: &Selection,
+        activity: Option<Activity>,
+        context: &Context,
+    ) -> Result<Self> {
+        let mut omissions = Vec::new();
+        let (collections, shares) =
+            assemble::collections(&sets, selection, &mut omissions, context).await?.into_iter().unzip();
+        let context = context.clone();
+        Ok(Self(Arc::new(Inner {
+            deployment,
+            sets,
+            collections,
+            shares,
+            omissions,
+            context,
+            _activity: activity,
+        })))
+    }
+
+    /// `None` for a backup that is not of one moment.
+    pub fn point(&self) -> Option<Point> {
+        self.0.sets.point
+    }
+
+    /// The name of the deployment that it is a state of. Empty for a backup that is not published.
+    pub fn deployment(&self) -> &str {
+        &self.0.deployment
+    }
+
+    /// For a state of deleted documents, the point after which they were deleted.
+    pub fn deleted_after(&self) -> Option<Point> {
+        self.0.sets.deleted_after
+    }
+
+    /// The backup that the state starts from.
+    pub fn manifest(&self) -> &Manifest {
+        &self.0.sets.manifest
+    }
+
+    /// By name: the selected collections and views, and the users and roles whatever the selection.
+    pub fn collections(&self) -> &[StateCollection] {
+        &self.0.collections
+    }
+
+    /// What the state leaves out, besides the omissions of its backup.
+    pub fn omissions(&self) -> &[String] {
+        &self.0.omissions
+    }
+
+    /// Each document of a collection once; those of a capped one in order. The batches are the same
+    /// on every run, whatever the memory, and none is empty.
+    ///
+    /// Each stream needs a `budget` of its own. Batches count against it until they are dropped.
+    pub fn read(&self, index: usize, budget: Budget) -> BoxStream<'static, Result<Batch>> {
+        let state = self.clone();
+        let read_share = move |share: Share| {
+            let read = |budget| state.0.sets.read(share.place, share.wanted, budget);
+            match share.ownership {
+                Some(ownership) => stream::owned(read(budget.part(3, 4)), ownership, budget.part(1, 4)),
+                None => read(budget.clone()),
+            }
+        };
+        futures::stream::iter(self.0.shares[index].clone()).flat_map(read_share).boxed()
+    }
+
+    /// Checks that every needed object exists and is long enough, without reading any.
+    pub async fn check_present(&self) -> Result<()> {
+        let frames: Vec<&FrameRef> = (0..self.0.shares.len()).flat_map(|index| self.frames(index)).collect();
+        self.0.context.interruptible(self.0.sets.repository.check_present(frames)).await
+    }
+
+    /// Reads and checks every frame that these collections need.
+    pub async fn check_frames(&self, indexes: &[usize]) -> Result<()> {
+        let frames: Vec<FrameRef> = indexes.iter().flat_map(|&index| self.frames(index)).cloned().collect();
+        let context = &self.0.context;
+        context.phase("checking", frames.iter().map(|frame| frame.bytes).sum());
+        let mut batches = self.0.sets.repository.read_frames(frames, context.budget().part(1, 2));
+        context
+            .interruptible(async {
+                while let Some(batch) = batches.try_next().await? {
+                    context.progress(batch.len() as u64, batch.document_bytes() as u64);
+                }
+                Ok(())
+            })
+            .await
+    }
+
+    /// All that a fold of the collection reads, and so a bound on any of its documents. `None` if it needs no fold.
+    pub fn fold_bytes(&self, index: usize) -> Option<u64> {
+        let shares = &self.0.shares[index];
+        let written = shares.iter().map(|share| self.0.sets.collection(share.place).tally.written_bytes);
+        shares
+            .iter()
+            .any(|share| share.wanted.is_some())
+            .then(|| written.chain(self.frames(index).map(|frame| frame.bytes)).sum())
+    }
+
+    fn frames(&self, index: usize) -> impl Iterator<Item = &FrameRef> {
+        self.0.shares[index].iter().flat_map(|share| self.0.sets.frames(share.place))
+    }
+}
