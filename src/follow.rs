@@ -1,62 +1,8 @@
 //! Saving the oplog between backups.
 
-use std::time::Duration;
+use tidemark_pipeline::follow::follow;
 
-use serde::{Deserialize, Serialize};
-use tidemark_pipeline::follow::{FollowSettings, follow};
-
-use crate::{Context, Deployment, Point, Repository, Result, Selection};
-
-/// What [`Repository::follow`] saves, and for how long.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct FollowOptions {
-    /// The name for a deployment that the repository does not know yet.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub deployment: Option<String>,
-    /// The collections whose oplog is saved. It continues every backup, as far as that has them.
-    pub selection: Selection,
-    /// The longest that an entry is held before it is saved. The default is 10 seconds.
-    pub interval: Duration,
-    /// Catch up with the present and return.
-    pub once: bool,
-}
-
-impl Default for FollowOptions {
-    fn default() -> Self {
-        Self {
-            deployment: None,
-            selection: Selection::default(),
-            interval: Duration::from_secs(10),
-            once: false,
-        }
-    }
-}
-
-impl FollowOptions {
-    pub(crate) fn settings(&self) -> FollowSettings {
-        FollowSettings {
-            deployment: self.deployment.clone(),
-            selection: self.selection.clone(),
-            interval: self.interval,
-        }
-    }
-}
-
-/// The oplog that was saved.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct FollowReport {
-    /// The name of the deployment that it is of.
-    pub deployment: String,
-    /// The entries that were worth storing.
-    pub entries: u64,
-    /// Their size.
-    pub bytes: u64,
-    /// The point through which every replica set was saved, if any was.
-    pub point: Option<Point>,
-}
+use crate::{Context, Deployment, FollowOptions, FollowReport, Repository, Result};
 
 impl Repository {
     /// Saves the oplog of `source`, from where the repository's ends, and waits out any outage.
@@ -69,13 +15,6 @@ impl Repository {
         options: &FollowOptions,
         context: &Context,
     ) -> Result<FollowReport> {
-        let (deployment, followed) =
-            follow(&self.storage, &source.source, &options.settings(), options.once, context).await?;
-        Ok(FollowReport {
-            deployment,
-            entries: followed.entries,
-            bytes: followed.bytes,
-            point: followed.through,
-        })
+        follow(&self.storage, &source.source, options, context).await
     }
 }

@@ -43,19 +43,23 @@ pub use agent::{
     Agent, AgentInfo, AgentOptions, Checkup, Coverage, Diagnosis, Grade, JobInfo, JobState, LockInfo, Queue,
     ScheduleInfo, Status, StatusOptions, Work,
 };
-pub use backup::{BackupOptions, BackupReport};
+pub use backup::BackupReport;
 pub use deployment::{ConnectOptions, Deployment};
 pub use deployments::DeploymentInfo;
-pub use dump::{ExportFormat, ExportOptions, ExportReport, ExportTarget, ImportOptions, ImportSource};
-pub use follow::{FollowOptions, FollowReport};
 pub use history::{Change, ChangeKind, CompactOptions, Interval, LogOptions, State, StateOptions};
 pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
 pub use proof::{Comparison, Difference, DifferenceKind, DrillOptions, DrillReport};
 pub use repository::Repository;
 pub use restore::RestorePlan;
+pub use tidemark_dump::{
+    Destination as ExportTarget, ExportOptions, ExportReport, Format as ExportFormat, ImportOptions,
+    Source as ImportSource,
+};
 pub use tidemark_model::{
     Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,
 };
+pub use tidemark_pipeline::backup::BackupOptions;
+pub use tidemark_pipeline::follow::{FollowOptions, FollowReport};
 pub use tidemark_pipeline::restore::{
     DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, Transform,
     Transformed,

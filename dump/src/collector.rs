@@ -8,7 +8,7 @@ use tidemark_oplog::is_saved;
 use tokio::sync::mpsc;
 
 use super::oplog::DumpOplog;
-use super::{ImportSettings, Metadata, Receiver, Slot, names};
+use super::{ImportOptions, Metadata, Receiver, Slot, names};
 
 const FRAME_BYTES: usize = 4 << 20;
 /// What the definitions of all collections may take under any budget.
@@ -25,7 +25,7 @@ pub struct Collector {
     spec_bytes: usize,
     /// Each name that was declared: its position in `specs`, and whether it was borrowed from `admin`.
     declared: HashMap<Namespace, (usize, bool)>,
-    settings: ImportSettings,
+    options: ImportOptions,
     filling: BTreeMap<Slot, Vec<u8>>,
     filling_bytes: usize,
     /// An archive may have any number of collections open at once.
@@ -38,7 +38,7 @@ pub struct Collector {
 
 impl Collector {
     pub fn new(
-        settings: ImportSettings,
+        options: ImportOptions,
         filling_budget: Budget,
         waiting: Budget,
         frames: mpsc::Sender<(Slot, Batch)>,
@@ -50,7 +50,7 @@ impl Collector {
             omissions: Vec::new(),
             spec_bytes: 0,
             declared: HashMap::new(),
-            settings,
+            options,
             filling: BTreeMap::new(),
             filling_bytes: 0,
             filling_budget,
@@ -69,7 +69,7 @@ impl Collector {
                 Some(oplog) => oplog,
                 None => {
                     let first = entries.documents().next().unwrap_or_default();
-                    self.oplog.insert(DumpOplog::starting_with(first, &self.settings.selection)?)
+                    self.oplog.insert(DumpOplog::starting_with(first, &self.options.selection)?)
                 }
             };
             documents = oplog.accept(&entries)?;
@@ -93,7 +93,7 @@ impl Receiver for Collector {
         let borrowed = listed.collection().strip_prefix(BORROWED_FROM_ADMIN);
         let namespace = borrowed.map_or_else(|| listed.clone(), |name| Namespace::new("admin", name));
         if !matches!(namespace.purpose(), Purpose::Data | Purpose::Auth | Purpose::Temporary)
-            || !is_saved(&self.settings.selection, namespace.database(), namespace.collection())
+            || !is_saved(&self.options.selection, namespace.database(), namespace.collection())
         {
             return Ok(Slot::Skipped);
         }
@@ -130,7 +130,7 @@ impl Receiver for Collector {
     }
 
     fn document(&mut self, slot: Slot, document: &[u8]) -> Result<()> {
-        if slot == Slot::Skipped || (slot == Slot::Oplog && self.settings.ignore_oplog) {
+        if slot == Slot::Skipped || (slot == Slot::Oplog && self.options.ignore_oplog) {
             return Ok(());
         }
         if self.filling.get(&slot).is_some_and(|documents| documents.len() + document.len() > FRAME_BYTES) {

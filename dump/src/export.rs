@@ -2,60 +2,28 @@
 
 use std::path::Path;
 use std::sync::mpsc::{Sender, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bson::rawdoc;
 use futures::TryStreamExt;
-use serde::{Deserialize, Serialize};
 use tidemark_history::state::State;
 use tidemark_history::{accounts, encrypted, naming};
 use tidemark_model::query::Query;
 use tidemark_model::{
-    Batch, Context, Definition, Error, ErrorKind, Expiry, Namespace, Purpose, Renames, Result, Selection,
-    Version, raw,
+    Batch, Context, Definition, Error, ErrorKind, Expiry, Namespace, Purpose, Result, Version, raw,
 };
 use tidemark_oplog::retain;
+use tidemark_storage::{Repository, Wanted};
 use tokio::sync::mpsc;
 
 use super::archive::ArchiveWriter;
 use super::directory::DirectoryWriter;
 use super::lines::{Lines, LinesWriter};
 use super::output::{Destination, Folder, Output};
-use super::{Entry, Metadata, Writer, names};
+use super::{Entry, ExportOptions, ExportReport, Format, Metadata, Writer, names};
 
 /// How long a cancelled writer gets to remove its files. One that is stuck on a full pipe has none.
 const CLEANUP_LIMIT: Duration = Duration::from_secs(3);
-
-/// The form of an export.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Format {
-    /// One file, for `mongorestore --archive`.
-    #[default]
-    Archive,
-    /// A folder, for `mongorestore --dir`.
-    Directory,
-    /// Canonical Extended JSON, one document a line, for `mongoimport`.
-    Jsonl,
-}
-
-pub struct ExportSettings {
-    pub format: Format,
-    pub gzip: bool,
-    pub renames: Renames,
-    pub query: Option<Query>,
-    /// With it, the users and roles of the databases that it touches are written too.
-    pub users: Option<Selection>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Exported {
-    pub collections: u64,
-    pub documents: u64,
-    pub bytes: u64,
-    pub omissions: Vec<String>,
-}
 
 /// Where an entry's documents come from.
 #[derive(Clone, Copy)]
@@ -76,11 +44,15 @@ enum Message {
 }
 
 pub async fn export(
-    state: &State,
+    repository: &Repository,
     destination: Destination,
-    settings: &ExportSettings,
+    options: &ExportOptions,
     context: &Context,
-) -> Result<Exported> {
+) -> Result<ExportReport> {
+    let started = Instant::now();
+    let query = options.query.as_deref().map(Query::parse).transpose()?;
+    let wanted = Wanted::new(options.backup.clone(), options.to).of(options.deployment.clone());
+    let state = &State::open(repository, wanted, &options.selection, context).await?;
     let mut omissions =
         [&state.manifest().omissions, state.omissions(), &encrypted::missing_state(state)].concat();
     match encrypted::key_vault(state) {
@@ -88,13 +60,14 @@ pub async fn export(
         Some((words, false)) => omissions.push(words),
         None => {}
     }
-    if let Some(selection) = &settings.users {
-        context.interruptible(accounts::selected(state, selection, &mut omissions, context)).await?;
+    if options.users {
+        context.interruptible(accounts::selected(state, &options.selection, &mut omissions, context)).await?;
     }
-    let (entries, contents): (Vec<_>, Vec<_>) = plan(state, settings, &mut omissions)?.into_iter().unzip();
+    let (entries, contents): (Vec<_>, Vec<_>) =
+        plan(state, options, query.as_ref(), &mut omissions)?.into_iter().unzip();
     context.interruptible(state.check_present()).await?;
     let version = declared_version(&state.manifest().server_version, &entries).to_owned();
-    let (format, gzip) = (settings.format, settings.gzip);
+    let (format, gzip) = (options.format, options.gzip);
     let (listener, found_while_writing) = channel();
     let (messages, mut queue) = mpsc::channel(1);
     let writing = tokio::task::spawn_blocking(move || {
@@ -109,7 +82,7 @@ pub async fn export(
         }
         Ok(())
     });
-    let fed = context.interruptible(feed(state, &contents, settings, messages, context)).await;
+    let fed = context.interruptible(feed(state, &contents, options, query.as_ref(), messages, context)).await;
     // Awaited after a failure too, since the writer then removes what it wrote.
     let give_up = async {
         context.cancelled().await;
@@ -120,12 +93,13 @@ pub async fn export(
         () = give_up => return Err(Error::new(ErrorKind::Interrupted, "interrupted")),
     };
     omissions.extend(found_while_writing.try_iter().chain(exported.omissions));
-    Ok(Exported { omissions, ..exported })
+    Ok(ExportReport { omissions, seconds: started.elapsed().as_secs_f64(), ..exported })
 }
 
 fn plan(
     state: &State,
-    settings: &ExportSettings,
+    options: &ExportOptions,
+    query: Option<&Query>,
     omissions: &mut Vec<String>,
 ) -> Result<Vec<(Entry, Content)>> {
     let with_purpose = |purpose| {
@@ -136,7 +110,7 @@ fn plan(
             .filter(move |(_, collection)| collection.spec.purpose() == purpose)
     };
     let mut planned = Vec::new();
-    if settings.users.is_some() {
+    if options.users {
         // mongorestore wants users, then roles, then all else.
         for (position, collection) in with_purpose(Purpose::Auth).rev() {
             let entry = Entry {
@@ -152,22 +126,22 @@ fn plan(
         ));
     }
     let specs = with_purpose(Purpose::Data).map(|(_, collection)| &collection.spec);
-    let renamed = naming::rename(specs, &settings.renames, omissions)?;
+    let renamed = naming::rename(specs, &options.renames, omissions)?;
     for ((position, collection), spec) in with_purpose(Purpose::Data).zip(renamed) {
         names::check(&spec.namespace)?;
-        settings.query.as_ref().map(|query| query.check_applies(&collection.spec)).transpose()?;
+        query.map(|query| query.check_applies(&collection.spec)).transpose()?;
         let name = collection.spec.namespace.logical();
-        if settings.format == Format::Jsonl && spec.is_view() {
+        if options.format == Format::Jsonl && spec.is_view() {
             omissions.push(format!("the view {name}: it has no documents of its own"));
             continue;
         }
-        if settings.format == Format::Jsonl && spec.is_time_series() {
+        if options.format == Format::Jsonl && spec.is_time_series() {
             omissions.push(format!(
                 "the measurements of {name} one by one: a time series is written as its buckets"
             ));
         }
         let has_definition = !spec.options.is_empty() || spec.indexes.len() > 1;
-        if settings.format == Format::Jsonl && has_definition {
+        if options.format == Format::Jsonl && has_definition {
             omissions.push(format!("the options and indexes of {name}: JSON lines hold only documents"));
         }
         for index in &collection.search_indexes {
@@ -240,24 +214,34 @@ fn names_json_file(path: &Path) -> bool {
 async fn feed(
     state: &State,
     contents: &[Content],
-    settings: &ExportSettings,
+    options: &ExportOptions,
+    query: Option<&Query>,
     messages: mpsc::Sender<Message>,
     context: &Context,
-) -> Result<Exported> {
+) -> Result<ExportReport> {
     let messages = &messages;
     let send = |message| async move {
         messages.send(message).await.map_err(|_| Error::failed("the writer has stopped"))
     };
     context.phase("exporting", state.collections().iter().map(|collection| collection.bytes).sum());
-    let mut exported = Exported::default();
+    let mut exported = ExportReport {
+        deployment: state.deployment().into(),
+        backup: state.manifest().id.clone(),
+        point: state.point(),
+        collections: 0,
+        documents: 0,
+        bytes: 0,
+        omissions: Vec::new(),
+        seconds: 0.0,
+    };
     for (entry, &content) in contents.iter().enumerate() {
         send(Message::Begin(entry)).await?;
         match content {
             Content::Data(position) | Content::Accounts(position) => {
                 let is_state = state.collections()[position].spec.namespace.encrypted_owner().is_some();
-                let query = settings.query.as_ref().filter(|_| !is_state);
+                let query = query.filter(|_| !is_state);
                 let spec = &state.collections()[position].spec;
-                let has_definition = settings.format != Format::Jsonl;
+                let has_definition = options.format != Format::Jsonl;
                 let expiry = Definition::new(spec)
                     .ok()
                     .filter(|_| has_definition)
@@ -270,10 +254,10 @@ async fn feed(
                         batch = if let Some(query) = query { query.filter(&batch)? } else { batch };
                         exported.documents += batch.len() as u64;
                         exported.bytes += batch.document_bytes() as u64;
-                    } else if let Some(selection) = &settings.users {
+                    } else {
                         batch = retain(batch, |account| {
                             let database = raw::field(account, "db")?.and_then(|name| name.as_str());
-                            Ok(selection.touches_database(database.unwrap_or_default()))
+                            Ok(options.selection.touches_database(database.unwrap_or_default()))
                         })?;
                     }
                     expiry.iter().try_for_each(|expiry| expiry.observe(&batch))?;

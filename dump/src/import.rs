@@ -7,17 +7,17 @@ use std::path::PathBuf;
 
 use futures::TryStreamExt;
 use tidemark_history::state::State;
-use tidemark_model::{Context, Error, ErrorKind, Result, Selection};
+use tidemark_model::{Context, Error, ErrorKind, Result};
 use tidemark_storage::{
     BackupId, CollectionCopy, Consistency, FrameRef, Group, Layout, Manifest, Origin, PendingFrame,
-    Repository, SetCopy, SetOplog, SetRole,
+    Repository, SetCopy, SetOplog, SetRole, checked_label,
 };
 use tokio::sync::mpsc;
 
 use super::collector::Collector;
 use super::input::cannot_read;
 use super::oplog::cannot_fold;
-use super::{Slot, archive, directory};
+use super::{ImportOptions, Slot, archive, directory};
 
 /// Where a dump is read from.
 #[non_exhaustive]
@@ -26,14 +26,6 @@ pub enum Source {
     Path(PathBuf),
     /// An archive. It is read on a thread that may block.
     Stream(Box<dyn Read + Send>),
-}
-
-#[derive(Clone, Debug)]
-pub struct ImportSettings {
-    pub selection: Selection,
-    pub ignore_oplog: bool,
-    pub taken: Option<jiff::Timestamp>,
-    pub note: Option<String>,
 }
 
 impl Source {
@@ -63,13 +55,19 @@ impl Source {
 pub async fn import(
     repository: &Repository,
     source: Source,
-    settings: &ImportSettings,
+    options: &ImportOptions,
     context: &Context,
 ) -> Result<Manifest> {
+    if let Some(taken) = options.taken.filter(|&taken| taken > jiff::Timestamp::now()) {
+        return Err(Error::usage(format!(
+            "a dump cannot have been taken at {taken}, which is in the future"
+        )));
+    }
+    checked_label(options.label.as_deref())?;
     let id = BackupId::generate();
     let activity = repository.begin_activity("import", vec![id.clone()]).await;
     let stored = context.interruptible(async {
-        let manifest = store(repository, &id, source, settings, context).await?;
+        let manifest = store(repository, &id, source, options, context).await?;
         prove_foldable(repository, &manifest, context).await?;
         Ok(manifest)
     });
@@ -89,14 +87,14 @@ async fn store(
     repository: &Repository,
     id: &BackupId,
     source: Source,
-    settings: &ImportSettings,
+    options: &ImportOptions,
     context: &Context,
 ) -> Result<Manifest> {
     let (started, label, budget) = (jiff::Timestamp::now(), source.label(), context.budget());
     context.phase("importing", 0);
     let (sender, mut filled) = mpsc::channel(1);
     let mut collector =
-        Collector::new(settings.clone(), budget.part(1, 4), budget.part(1, 4), sender, context.clone());
+        Collector::new(options.clone(), budget.part(1, 4), budget.part(1, 4), sender, context.clone());
     let reading = tokio::task::spawn_blocking(move || {
         let version = source.read(&mut collector)?;
         Ok::<_, Error>((version, collector.specs, collector.oplog, collector.omissions))
@@ -109,7 +107,7 @@ async fn store(
         pending.push((slot, writer.write(batch).await?));
     }
     let (server_version, specs, oplog, omissions) = reading.await??;
-    settings.selection.require_matches(specs.iter().map(|spec| &spec.namespace))?;
+    options.selection.require_matches(specs.iter().map(|spec| &spec.namespace))?;
     let mut frames: BTreeMap<Slot, Vec<FrameRef>> = BTreeMap::new();
     for (slot, frame) in pending {
         frames.entry(slot).or_default().push(frame.await?);
@@ -127,7 +125,7 @@ async fn store(
     let deployment = format!("{:032x}", rand::random::<u128>());
     Ok(Manifest {
         id: id.clone(),
-        group: Group { deployment, selection: settings.selection.clone() },
+        group: Group { deployment, selection: options.selection.clone() },
         label,
         layout: if oplog.is_some() { Layout::ReplicaSet } else { Layout::Standalone },
         origin: Origin::Import,
@@ -136,9 +134,9 @@ async fn store(
         server_version: server_version.unwrap_or_else(|| "unknown".into()),
         started,
         finished: jiff::Timestamp::now(),
-        taken: settings.taken,
+        taken: options.taken,
         order: None,
-        note: settings.note.clone(),
+        note: checked_label(options.label.as_deref())?,
         sets: vec![SetCopy { name: "dump".into(), role: SetRole::Whole, collections, oplog }],
         omissions,
     })

@@ -14,6 +14,7 @@ mod lines;
 mod metadata;
 mod names;
 mod oplog;
+mod options;
 mod output;
 mod series;
 
@@ -21,9 +22,10 @@ use std::path::Path;
 
 use tidemark_model::{Batch, Namespace, Result};
 
-pub use export::{ExportSettings, Exported, Format, export};
-pub use import::{ImportSettings, Source, import};
+pub use export::export;
+pub use import::{Source, import};
 pub use metadata::Metadata;
+pub use options::{ExportOptions, ExportReport, Format, ImportOptions};
 pub use output::Destination;
 
 /// What a dump says of the program that wrote it.

@@ -3,24 +3,14 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
-use tidemark_coord::{Assignment, Done, Fitness, Plan, Proposal, Spec, Task};
-use tidemark_pipeline::backup::{BackupPlan, Resources, SetBackup, next_epoch, publish};
+use tidemark_coord::{Assignment, Done, Fitness, Plan, Spec, Task};
+use tidemark_pipeline::backup::{BackupJob, Resources, publish};
 use tidemark_pipeline::follow::follow_set;
 use tokio::sync::Notify;
 
 use super::sets::Sets;
 use super::work::{Work, decode, encode, finding};
 use crate::{BackupId, Context, Deployment, Error, ErrorKind, FollowOptions, Point, Repository, Result};
-
-/// What every holder of a backup's sets is told.
-#[derive(Serialize, Deserialize)]
-struct Briefing {
-    plan: BackupPlan,
-    limit_rate: Option<u64>,
-    /// Added to the locks' epochs, so that they outrank the checkpoints of a run that is resumed.
-    epoch_base: u64,
-}
 
 pub(super) struct Worker {
     /// It takes no locks, since its tasks hold them.
@@ -51,8 +41,8 @@ impl tidemark_coord::Worker for Worker {
                 .map(Done::Found),
             Task::Plan(spec) => context.interruptible(self.plan(&spec, &context)).await.map(Done::Planned),
             Task::Copy { plan, shard } => {
-                let briefing = decode(&plan.detail)?;
-                let copy = Box::pin(self.copy(&briefing, shard.as_deref(), &mut assignment));
+                let job = decode(&plan.detail)?;
+                let copy = Box::pin(self.copy(&job, shard.as_deref(), &mut assignment));
                 context.interruptible(copy).await.map_err(worth_a_new_backup)
             }
             Task::Publish { plan, point, receipts } => {
@@ -84,24 +74,12 @@ impl Worker {
             return Err(Error::usage(format!("a {} has no replica sets to share out", spec.kind)));
         };
         let storage = &self.repository.storage;
-        let (mut plan, _) =
-            BackupPlan::make(storage, &self.deployment.source, &options.settings()?, context).await?;
-        let mut epoch_base = 0;
-        if options.resume {
-            plan = plan.unfinished_like(storage).await?;
-            epoch_base = next_epoch(storage, &plan.id).await?;
-        }
-        let shards = plan.sets.iter().skip(1).cloned().collect();
-        Ok(Plan { shards, detail: encode(&Briefing { plan, limit_rate: options.limit_rate, epoch_base })? })
+        let (job, _) = BackupJob::plan(storage, &self.deployment.source, &options, context).await?;
+        Ok(Plan { shards: job.plan.sets.iter().skip(1).cloned().collect(), detail: encode(&job)? })
     }
 
-    async fn copy(
-        &self,
-        briefing: &Briefing,
-        shard: Option<&str>,
-        assignment: &mut Assignment,
-    ) -> Result<Done> {
-        let (plan, context) = (&briefing.plan, assignment.context.clone());
+    async fn copy(&self, job: &BackupJob, shard: Option<&str>, assignment: &mut Assignment) -> Result<Done> {
+        let (plan, context) = (&job.plan, assignment.context.clone());
         let _activity = match shard {
             Some(_) => None,
             None => {
@@ -114,22 +92,16 @@ impl Worker {
             }
         };
         let name = shard.or(plan.sets.first().map(String::as_str)).unwrap_or_default();
-        let shared = self.resources(briefing, &context);
-        let (resources, epoch) = (shared.reporting_to(&context), briefing.epoch_base + assignment.epoch);
+        let shared = self.resources(job, &context);
+        let resources = shared.reporting_to(&context);
         context.phase("copying", 0);
-        let mut set = SetBackup::begin(&resources, &self.deployment.source, plan, name, epoch).await?;
-        let (mut proposal, mut receipt) = (Proposal::copied(set.copy().await?), None);
-        while let Some(candidate) = assignment.propose(proposal, receipt).await {
-            let answer = set.save_through(candidate).await?;
-            receipt = if answer == candidate { Some(set.finish().await?) } else { None };
-            proposal = Proposal::answered(candidate, answer);
-        }
+        job.copy_set(&resources, &self.deployment.source, name, assignment.epoch, assignment).await?;
         Ok(Done::Nothing)
     }
 
-    fn resources(&self, briefing: &Briefing, context: &Context) -> Arc<Resources> {
-        let (storage, plan) = (&self.repository.storage, &briefing.plan);
-        if let Some(rate) = briefing.limit_rate {
+    fn resources(&self, job: &BackupJob, context: &Context) -> Arc<Resources> {
+        let (storage, plan) = (&self.repository.storage, &job.plan);
+        if let Some(rate) = job.limit_rate {
             // Equal shares keep the sum within the limit, wherever the sets run.
             let sets = plan.sets.len().max(1);
             let context = context.clone().with_memory(context.budget().bytes() / sets);
@@ -143,9 +115,9 @@ impl Worker {
         resources
     }
 
-    async fn publish(&self, briefing: &Briefing, point: Point, receipts: &[String]) -> Result<Done> {
-        match publish(&self.repository.storage, &briefing.plan, point, receipts).await {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => self.published(&briefing.plan.id).await,
+    async fn publish(&self, job: &BackupJob, point: Point, receipts: &[String]) -> Result<Done> {
+        match publish(&self.repository.storage, &job.plan, point, receipts).await {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => self.published(&job.plan.id).await,
             manifest => finding(&self.repository.report_of(&manifest?).await?).map(Done::Found),
         }
     }
@@ -166,15 +138,14 @@ impl Worker {
     }
 
     async fn follow(&self, set: &str, options: FollowOptions, context: &Context) -> Result<Done> {
-        let settings = options.settings();
         context.phase("saving the oplog", 0);
-        follow_set(&self.repository.storage, &self.deployment.source, set, &settings, context).await?;
+        follow_set(&self.repository.storage, &self.deployment.source, set, &options, context).await?;
         Ok(Done::Nothing)
     }
 }
 
 pub(super) fn backup_of(plan: &Plan) -> Result<BackupId> {
-    Ok(decode::<Briefing>(&plan.detail)?.plan.id)
+    Ok(decode::<BackupJob>(&plan.detail)?.plan.id)
 }
 
 /// What ends one backup, such as an oplog that has moved on, does not stand in the way of the next.

@@ -1,8 +1,9 @@
 //! Reading back what is stored.
 
 use serde::{Deserialize, Serialize};
-use tidemark_history::state::RepeatedIds;
-use tidemark_storage::Verified;
+use tidemark_history::state::{RepeatedIds, State};
+use tidemark_pipeline::compare::Comparer;
+use tidemark_storage::{Verified, Wanted};
 
 use crate::{
     BackupId, Comparison, Context, Deployment, ErrorKind, Moment, Period, Problem, Repository, Result,
@@ -78,5 +79,27 @@ impl Repository {
         };
         let ok = problems.is_empty() && comparison.as_ref().is_none_or(|comparison| comparison.ok);
         Ok(VerifyReport { ok, problems, gaps, backups, objects, bytes, comparison })
+    }
+
+    /// Compares a state with what `deployment` holds now, or held at the point: collections, options,
+    /// indexes, and every byte of every document. Users and roles are left out. It writes to
+    /// neither side.
+    pub async fn compare(
+        &self,
+        deployment: &Deployment,
+        options: &VerifyOptions,
+        context: &Context,
+    ) -> Result<Comparison> {
+        let VerifyOptions { deployment: name, backup, to, selection, ignore_expiry, at_point } = options;
+        let wanted = Wanted::new(backup.clone(), *to).of(name.clone());
+        let state = State::open(&self.storage, wanted, selection, context).await?;
+        let connection = &deployment.connection;
+        let comparer =
+            Comparer { state: &state, connection, selection, ignore_expiry: *ignore_expiry, context };
+        let compare = async {
+            comparer.require_visible().await?;
+            if *at_point { comparer.run_at_point(&deployment.source).await } else { comparer.run().await }
+        };
+        context.interruptible(compare).await
     }
 }

@@ -155,3 +155,14 @@ pub struct SetOplog {
     pub span: OplogSpan,
     pub frames: Vec<FrameRef>,
 }
+
+/// Every listing reads the label, so it is kept short.
+pub fn checked_label(label: Option<&str>) -> tidemark_model::Result<Option<String>> {
+    const CHARACTERS_MAX: usize = 200;
+    match label.map(str::trim).filter(|label| !label.is_empty()) {
+        Some(label) if label.chars().count() > CHARACTERS_MAX => Err(tidemark_model::Error::usage(format!(
+            "the label is longer than the limit of {CHARACTERS_MAX} characters"
+        ))),
+        label => Ok(label.map(Into::into)),
+    }
+}

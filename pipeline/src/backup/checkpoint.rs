@@ -1,15 +1,10 @@
-//! One set's progress as it is stored, and the manifest that the finished sets make up.
+//! One set's progress as it is stored.
 
 use bson::RawDocumentBuf;
-use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::scan::{Part, ReadAt, Size};
-use tidemark_model::{CollectionSpec, Error, Point, Result, Sharding, raw};
-use tidemark_storage::{
-    BackupId, CollectionCopy, Consistency, FrameRef, Manifest, Origin, Repository, SetCopy, SetOplog, SetRole,
-};
-
-use super::BackupPlan;
+use tidemark_model::{CollectionSpec, Point, Result, Sharding, raw};
+use tidemark_storage::{BackupId, CollectionCopy, FrameRef, Repository, SetOplog, SetRole};
 
 /// Whole in itself, so that whoever reads it can go on from there.
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,7 +63,7 @@ impl Copying {
         self.parts().filter_map(|part| part.left.as_ref())
     }
 
-    fn into_copy(self) -> Option<CollectionCopy> {
+    pub fn into_copy(self) -> Option<CollectionCopy> {
         let is_done = self.parts().all(|part| part.left.is_none());
         let frames = self.parts.filter(|_| is_done)?.into_iter().flat_map(|part| part.frames).collect();
         Some(CollectionCopy {
@@ -86,7 +81,7 @@ pub(super) fn name(set: usize, epoch: u64, sequence: u32) -> String {
     format!("{}{epoch:010}-{sequence:06}", prefix(set))
 }
 
-fn prefix(set: usize) -> String {
+pub(super) fn prefix(set: usize) -> String {
     format!("set{set:04}-")
 }
 
@@ -99,61 +94,8 @@ pub(super) async fn newest(repository: &Repository, id: &BackupId, set: usize) -
 }
 
 /// An epoch above that of every checkpoint of the backup, for a run that holds no lock to give it one.
-pub async fn next_epoch(repository: &Repository, id: &BackupId) -> Result<u64> {
+pub(super) async fn next_epoch(repository: &Repository, id: &BackupId) -> Result<u64> {
     let names = repository.checkpoint_names(id).await?;
     let epochs = names.iter().filter_map(|name| name.split('-').nth(1)?.parse::<u64>().ok());
     Ok(epochs.max().unwrap_or(0).saturating_add(1))
-}
-
-/// Makes the backup exist. `checkpoints` are those that each set finished with, in the plan's order.
-///
-/// Whoever agreed on `point`, it is checked against each set here.
-pub async fn publish(
-    repository: &Repository,
-    plan: &BackupPlan,
-    point: Point,
-    checkpoints: &[String],
-) -> Result<Manifest> {
-    let mut manifest = Manifest {
-        id: plan.id.clone(),
-        group: plan.group.clone(),
-        label: plan.label.clone(),
-        layout: plan.layout,
-        origin: Origin::Server,
-        consistency: plan.consistency,
-        point: Some(point).filter(|_| plan.consistency != Consistency::None),
-        server_version: plan.server_version.clone(),
-        started: plan.started,
-        finished: jiff::Timestamp::now(),
-        taken: plan.taken,
-        order: plan.order,
-        note: plan.note.clone(),
-        sets: Vec::new(),
-        omissions: Vec::new(),
-    };
-    let reads: Vec<_> =
-        checkpoints.iter().map(|name| repository.checkpoint::<Checkpoint>(&plan.id, name)).collect();
-    let mut read = stream::iter(reads).buffered(8);
-    for (position, set) in plan.sets.iter().enumerate() {
-        let unfinished = || Error::failed(format!("the copy of {set} is not complete at {point}"));
-        let is_its_own = checkpoints.get(position).is_some_and(|name| name.starts_with(&prefix(position)));
-        let checkpoint = read.try_next().await?.flatten().filter(|_| is_its_own).ok_or_else(unfinished)?;
-        let covers = |oplog: &SetOplog| (checkpoint.seen..=oplog.span.settled.point).contains(&point);
-        if plan.consistency == Consistency::Oplog && !checkpoint.oplog.as_ref().is_some_and(covers) {
-            return Err(unfinished());
-        }
-        let collections: Option<_> = checkpoint.collections.into_iter().map(Copying::into_copy).collect();
-        let collections = collections.ok_or_else(unfinished)?;
-        manifest.sets.push(SetCopy {
-            name: set.clone(),
-            role: checkpoint.role,
-            collections,
-            oplog: checkpoint.oplog,
-        });
-        manifest.omissions.extend(checkpoint.omissions);
-    }
-    manifest.omissions.sort();
-    manifest.omissions.dedup();
-    repository.publish(&manifest).await?;
-    Ok(manifest)
 }

@@ -1,21 +1,26 @@
 //! Taking a backup.
 //!
-//! A [`BackupPlan`] fixes what is copied, and how. Each replica set then goes through the steps of
-//! a [`SetBackup`], in one process or in many, and [`publish`] joins their results. Who agrees the
-//! end point in between is the caller's business.
+//! A [`BackupJob`] fixes what is copied, and takes each replica set through its steps. [`publish()`] joins
+//! their results. [`back_up`] does all of that in one process, and agents share the sets out.
 
 mod checkpoint;
 mod copy;
+mod driver;
 mod left_out;
 mod listing;
+mod one_process;
+mod options;
 mod plan;
+mod publish;
 mod replaced;
 mod resources;
 mod set;
 mod tail;
 
-pub use checkpoint::{next_epoch, publish};
+pub use driver::BackupJob;
 pub(crate) use listing::databases_for;
-pub use plan::{BackupPlan, BackupSettings};
+pub use one_process::back_up;
+pub use options::BackupOptions;
+pub use plan::BackupPlan;
+pub use publish::publish;
 pub use resources::Resources;
-pub use set::SetBackup;

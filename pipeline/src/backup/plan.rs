@@ -3,23 +3,12 @@
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::{Source, SourceSet, Topology, catalog};
 use tidemark_model::{Context, Error, ErrorKind, Point, Result, Selection, is_server_database};
-use tidemark_storage::{BackupId, Consistency, Enrolled, Group, Layout, Repository, Timeline};
+use tidemark_storage::{BackupId, Consistency, Enrolled, Group, Layout, Repository, Timeline, checked_label};
 
+use super::{BackupOptions, listing};
 use crate::identity::{Asked, enrol, warn_of_name};
 
-use super::listing;
-
 const CHECKPOINT_NAME: &str = "plan";
-
-#[derive(Clone, Debug, Default)]
-pub struct BackupSettings {
-    /// The name for a deployment that the repository does not know yet.
-    pub deployment: Option<String>,
-    pub note: Option<String>,
-    pub selection: Selection,
-    /// `None` takes the strongest that the deployment and the user's rights allow.
-    pub consistency: Option<Consistency>,
-}
 
 /// All that the sets of one backup must have in common.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,22 +30,23 @@ pub struct BackupPlan {
 
 impl BackupPlan {
     /// Also returns what the repository held before.
-    pub async fn make(
+    pub(super) async fn make(
         repository: &Repository,
         source: &Source,
-        settings: &BackupSettings,
+        options: &BackupOptions,
         context: &Context,
     ) -> Result<(Self, Timeline)> {
         let (connection, started) = (source.connection(), jiff::Timestamp::now());
+        let note = checked_label(options.label.as_deref())?;
         let backoff = connection.backoff();
-        let selection = settings.selection.clone();
+        let selection = options.selection.clone();
         backoff.retry(|| require_readable(source, &selection)).await?;
-        let (consistency, sets) = choose_consistency(source, settings.consistency, context).await?;
+        let (consistency, sets) = choose_consistency(source, options.consistency, context).await?;
         let asked = match consistency {
             Consistency::Oplog => Asked::for_oplog(&sets),
             _ => Asked::if_possible(source),
         };
-        let name = settings.deployment.as_deref();
+        let name = options.deployment.as_deref();
         let (enrolled, identity) = backoff.retry(|| enrol(repository, source, &asked, name, context)).await?;
         warn_of_name(&enrolled, name, context);
         let (mut taken, mut order) = (None, None);
@@ -78,14 +68,14 @@ impl BackupPlan {
             started,
             taken,
             order,
-            note: settings.note.clone(),
+            note,
             sets: sets.into_iter().map(|set| set.name).collect(),
         };
         Ok((plan, enrolled.timeline))
     }
 
     /// The newest unfinished backup that was planned as this one is, to be continued in its place.
-    pub async fn unfinished_like(&self, repository: &Repository) -> Result<Self> {
+    pub(super) async fn unfinished_like(&self, repository: &Repository) -> Result<Self> {
         let ids = repository.unfinished().await?;
         let mut reason =
             "the repository holds no unfinished backup of this deployment with a checkpoint".to_owned();

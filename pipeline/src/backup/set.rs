@@ -24,7 +24,7 @@ const DDL_PAUSE: Duration = Duration::from_millis(100);
 
 /// Call [`copy`](Self::copy), then [`save_through`](Self::save_through) until the point is agreed,
 /// then [`finish`](Self::finish). Dropping it stops all its work.
-pub struct SetBackup {
+pub(super) struct SetBackup {
     resources: Resources,
     source: Source,
     plan: BackupPlan,

@@ -19,6 +19,7 @@ use tidemark_model::{
     Batch, Budget, CollectionSpec, Context, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection,
     Version, is_server_database,
 };
+use tidemark_storage::BackupId;
 
 use crate::backup::databases_for;
 use documents::{Documents, Finding, Summary, Suspects};
@@ -82,13 +83,25 @@ impl Display for Difference {
     }
 }
 
-/// The counts are of what the backup holds and the deployment has too.
-#[derive(Debug, Default)]
-pub struct Compared {
+/// How a deployment differs from a state.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// Whether it does not.
+    pub ok: bool,
+    /// The name of the deployment that the state is of.
+    pub deployment: String,
+    /// The backup that the state starts from.
+    pub backup: BackupId,
+    /// The state's moment; `None` if that backup has no point.
+    pub point: Option<Point>,
+    /// The collections and views that both have.
     pub collections: u64,
+    /// The documents that the state has in those.
     pub documents: u64,
+    /// By collection.
     pub differences: Vec<Difference>,
-    /// What could not be compared at a past point.
+    /// What could not be compared at the point.
     pub omissions: Vec<String>,
 }
 
@@ -130,16 +143,29 @@ impl Comparer<'_> {
         }
     }
 
+    fn empty_comparison(&self) -> Comparison {
+        Comparison {
+            ok: false,
+            deployment: self.state.deployment().into(),
+            backup: self.state.manifest().id.clone(),
+            point: self.state.point(),
+            collections: 0,
+            documents: 0,
+            differences: Vec::new(),
+            omissions: self.state.omissions().to_vec(),
+        }
+    }
+
     /// Compares with what the deployment holds now.
-    pub async fn run(&self) -> Result<Compared> {
+    pub async fn run(&self) -> Result<Comparison> {
         let found = self.found().await?;
         let (mut compared, pairs) = self.compare_definitions(found.clone(), &Redefined::default())?;
         self.compare_documents(&pairs, &found, None, &mut compared).await?;
-        Ok(compared)
+        Ok(Comparison { ok: compared.differences.is_empty(), ..compared })
     }
 
     /// Compares with what the deployment held at the state's point. `source` is the same deployment.
-    pub async fn run_at_point(&self, source: &Source) -> Result<Compared> {
+    pub async fn run_at_point(&self, source: &Source) -> Result<Comparison> {
         let point = self.state.point().ok_or_else(|| {
             Error::refused(format!("backup {} is not of one point", self.state.manifest().id))
                 .with_hint("leave out --at-point, and stop the writes")
@@ -178,7 +204,7 @@ impl Comparer<'_> {
         self.find_unsaved(&redefined, &found, point, &mut compared).await?;
         self.compare_documents(&pairs, &found, Some(point), &mut compared).await?;
         compared.omissions.sort();
-        Ok(compared)
+        Ok(Comparison { ok: compared.differences.is_empty(), ..compared })
     }
 
     /// From 7.0 a snapshot outlives a change of the catalog, but mongos routes by the present one.
@@ -203,8 +229,8 @@ impl Comparer<'_> {
         &self,
         mut found: BTreeMap<Namespace, CollectionSpec>,
         redefined: &Redefined,
-    ) -> Result<(Compared, Vec<usize>)> {
-        let (mut compared, mut pairs) = (Compared::default(), Vec::new());
+    ) -> Result<(Comparison, Vec<usize>)> {
+        let (mut compared, mut pairs) = (self.empty_comparison(), Vec::new());
         for (position, collection) in self.state.collections().iter().enumerate() {
             let (expected, name) = (&collection.spec, &collection.spec.namespace);
             if expected.purpose() != Purpose::Data {
@@ -245,7 +271,7 @@ impl Comparer<'_> {
         redefined: &Redefined,
         found: &BTreeMap<Namespace, CollectionSpec>,
         point: Point,
-        compared: &mut Compared,
+        compared: &mut Comparison,
     ) -> Result<()> {
         let saved: BTreeSet<_> =
             self.state.collections().iter().map(|saved| saved.spec.namespace.logical()).collect();
@@ -296,7 +322,7 @@ impl Comparer<'_> {
         pairs: &[usize],
         found: &BTreeMap<Namespace, CollectionSpec>,
         at: Option<Point>,
-        compared: &mut Compared,
+        compared: &mut Comparison,
     ) -> Result<()> {
         let bytes = pairs.iter().map(|&position| self.state.collections()[position].bytes).sum();
         self.context.phase("comparing", bytes);

@@ -9,7 +9,7 @@ use tidemark_storage::{Group, Repository, Unsaved};
 use tokio::time::Instant;
 
 use super::stretch::Stretch;
-use super::{FollowSettings, Followed};
+use super::{FollowOptions, Followed};
 use crate::identity::{Asked, enrol};
 
 /// An idle primary logs a no-op this often by itself.
@@ -22,7 +22,7 @@ pub(super) struct Follower {
     pub repository: Repository,
     pub source: Source,
     pub set: SourceSet,
-    pub settings: FollowSettings,
+    pub options: FollowOptions,
     pub until: Option<Point>,
     pub segment_bytes: usize,
     pub context: Context,
@@ -99,10 +99,10 @@ impl Follower {
     /// The group that the server belongs to now, what it lacks, and the selections of its backups.
     async fn review(&self) -> Result<(Group, Vec<Unsaved>, BTreeSet<Selection>)> {
         let (asked, name) =
-            (Asked::for_oplog(std::slice::from_ref(&self.set)), self.settings.deployment.as_deref());
+            (Asked::for_oplog(std::slice::from_ref(&self.set)), self.options.deployment.as_deref());
         let (enrolled, _) = enrol(&self.repository, &self.source, &asked, name, &self.context).await?;
         let (group, timeline) =
-            (Group::of(&enrolled.deployment.id, &self.settings.selection), enrolled.timeline);
+            (Group::of(&enrolled.deployment.id, &self.options.selection), enrolled.timeline);
         self.repository.record_group(&group, &timeline).await?;
         Ok((group.clone(), timeline.unsaved(&group, &self.set.name), timeline.continued_selections(&group)))
     }
@@ -122,7 +122,7 @@ impl Follower {
 
     /// Saves the stretch as it grows; with an `end`, only that far.
     async fn save_until(&mut self, stretch: &mut Stretch, end: Option<Point>) -> Result<Ended> {
-        let (context, interval) = (self.context.clone(), self.settings.interval);
+        let (context, interval) = (self.context.clone(), self.options.interval);
         let review_after = interval.saturating_mul(REVIEW_INTERVALS).clamp(REVIEW_AFTER.0, REVIEW_AFTER.1);
         let (started, mut backoff) = (Instant::now(), self.patience());
         let mut due = started + interval;

@@ -1,6 +1,7 @@
 //! Saving the oplog as it grows.
 
 mod follower;
+mod options;
 mod stretch;
 
 use std::collections::HashMap;
@@ -8,24 +9,16 @@ use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
 use tidemark_cluster::{SetKind, Source, SourceSet};
-use tidemark_model::{Context, Error, ErrorKind, Point, Result, Selection};
+use tidemark_model::{Context, Error, ErrorKind, Point, Result};
 use tidemark_storage::{Group, Repository};
 
 use self::follower::Follower;
+pub use self::options::{FollowOptions, FollowReport};
 use crate::identity::{Asked, enrol, warn_of_name};
 
 pub(crate) const OPLOG_FRAME_BYTES: usize = 2 << 20;
 const SEGMENT_BYTES_MAX: usize = 32 << 20;
 const LIST_SHARDS_AGAIN: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug)]
-pub struct FollowSettings {
-    /// The name for a deployment that the repository does not know yet.
-    pub deployment: Option<String>,
-    pub selection: Selection,
-    /// The longest that an entry is held before it is saved.
-    pub interval: Duration,
-}
 
 /// What was saved of one or several sets.
 #[derive(Clone, Debug, Default)]
@@ -38,51 +31,55 @@ pub struct Followed {
     pub group: Option<Group>,
 }
 
-/// Follows every set until `context` is cancelled or, with `once`, up to the present. Returns the
-/// deployment's name too.
+/// Follows every set until `context` is cancelled or, with `once`, up to the present.
 ///
 /// With `once`, it fails if what it saved continues no backup.
 pub async fn follow(
     repository: &Repository,
     source: &Source,
-    settings: &FollowSettings,
-    once: bool,
+    options: &FollowOptions,
     context: &Context,
-) -> Result<(String, Followed)> {
+) -> Result<FollowReport> {
     let backoff = source.connection().backoff();
     let sets = context.interruptible(backoff.retry(|| source.readable_sets())).await?;
     // All sets are asked first, so that each follower finds a fork that only one of them shows.
-    let (asked, name) = (Asked::for_oplog(&sets), settings.deployment.as_deref());
+    let (asked, name) = (Asked::for_oplog(&sets), options.deployment.as_deref());
     let (enrolled, _) =
         context.interruptible(backoff.retry(|| enrol(repository, source, &asked, name, context))).await?;
     warn_of_name(&enrolled, name, context);
-    let group = Group::of(&enrolled.deployment.id, &settings.selection);
-    if !once && enrolled.timeline.continued_selections(&group).is_empty() {
+    let group = Group::of(&enrolled.deployment.id, &options.selection);
+    if !options.once && enrolled.timeline.continued_selections(&group).is_empty() {
         context.warn(
             "no backup of these collections holds its oplog yet; restores reach back to the first that does",
         );
     }
     let whole = source.whole().members;
-    let until = if once { Some(backoff.retry(|| whole.now()).await?) } else { None };
+    let until = if options.once { Some(backoff.retry(|| whole.now()).await?) } else { None };
     context.phase("saving the oplog", 0);
-    let followed = follow_all(repository, source, sets, settings, until, context).await?;
+    let followed = follow_all(repository, source, sets, options, until, context).await?;
 
+    let report = |deployment| FollowReport {
+        deployment,
+        entries: followed.entries,
+        bytes: followed.bytes,
+        point: followed.through,
+    };
     let group = followed.group.as_ref().unwrap_or(&group);
     if until.is_none() && group.deployment == enrolled.deployment.id {
-        return Ok((enrolled.deployment.name, followed));
+        return Ok(report(enrolled.deployment.name));
     }
     let timeline = repository.timeline().await?;
     if let Some(until) = until {
         timeline.check_reaches(group, until).map_err(|error| error.with_kind(ErrorKind::Failed))?;
     }
-    Ok((timeline.name_of(&group.deployment).into(), followed))
+    Ok(report(timeline.name_of(&group.deployment).into()))
 }
 
 async fn follow_all(
     repository: &Repository,
     source: &Source,
     mut sets: Vec<SourceSet>,
-    settings: &FollowSettings,
+    options: &FollowOptions,
     until: Option<Point>,
     context: &Context,
 ) -> Result<Followed> {
@@ -98,7 +95,7 @@ async fn follow_all(
         });
         for set in sets.iter().filter(|set| !stops.contains_key(&set.name)).cloned().collect::<Vec<_>>() {
             let stop = stops.entry(set.name.clone()).or_insert_with(|| context.child());
-            let run = follower(repository, source, set, settings, until, segment_bytes, stop).run();
+            let run = follower(repository, source, set, options, until, segment_bytes, stop).run();
             running.push(tokio_util::task::AbortOnDropHandle::new(tokio::spawn(run)));
         }
         let list_again = async {
@@ -123,21 +120,21 @@ pub async fn follow_set(
     repository: &Repository,
     source: &Source,
     name: &str,
-    settings: &FollowSettings,
+    options: &FollowOptions,
     context: &Context,
 ) -> Result<Followed> {
     let sets = context.interruptible(source.connection().backoff().retry(|| source.sets())).await?;
     let set = sets.iter().find(|set| set.name == name).cloned();
     let set =
         set.ok_or_else(|| Error::new(ErrorKind::NotFound, format!("the cluster has no shard {name}")))?;
-    follower(repository, source, set, settings, None, segment_bytes(context, sets.len()), context).run().await
+    follower(repository, source, set, options, None, segment_bytes(context, sets.len()), context).run().await
 }
 
 fn follower(
     repository: &Repository,
     source: &Source,
     set: SourceSet,
-    settings: &FollowSettings,
+    options: &FollowOptions,
     until: Option<Point>,
     segment_bytes: usize,
     context: &Context,
@@ -146,7 +143,7 @@ fn follower(
         repository: repository.clone(),
         source: source.clone(),
         set,
-        settings: settings.clone(),
+        options: options.clone(),
         until,
         segment_bytes,
         context: context.clone(),

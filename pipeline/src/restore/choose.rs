@@ -9,7 +9,7 @@ use tidemark_storage::{Plan, Recognition, Repository, Timeline, Wanted};
 
 use super::RestoreOptions;
 use super::journal::Record;
-use crate::follow::{FollowSettings, follow};
+use crate::follow::{FollowOptions, follow};
 use crate::identity::recognise;
 
 /// A running `follow` saves every 10 seconds by default, and an idle server logs an entry as often.
@@ -124,8 +124,8 @@ async fn save_recent_deletes(
         return Ok(());
     }
     let selection = selections.into_iter().next().unwrap_or(base.group.selection);
-    let settings = FollowSettings { deployment: None, selection, interval: FOLLOWER_WAIT };
-    let cause = follow(repository, target, &settings, true, context).await.err();
+    let once = FollowOptions { deployment: None, selection, interval: FOLLOWER_WAIT, once: true };
+    let cause = follow(repository, target, &once, context).await.err();
     let deadline = Instant::now() + FOLLOWER_WAIT;
     while latest(&repository.timeline().await?, options)?.point < Some(needed) {
         if cause.is_none() || Instant::now() > deadline {

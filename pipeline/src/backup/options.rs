@@ -1,0 +1,28 @@
+//! What a backup is asked for.
+
+use serde::{Deserialize, Serialize};
+use tidemark_model::Selection;
+use tidemark_storage::Consistency;
+
+/// What a backup copies, and how.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct BackupOptions {
+    /// The name for a deployment that the repository does not know yet. The default is its replica
+    /// set's name, made unique.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deployment: Option<String>,
+    /// A note that listings show.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label: Option<String>,
+    /// The collections to copy.
+    pub selection: Selection,
+    /// Fail unless exactly this is possible. The default is the strongest that the deployment and
+    /// the user's rights allow.
+    pub consistency: Option<Consistency>,
+    /// The most bytes of BSON to read in a second.
+    pub limit_rate: Option<u64>,
+    /// Continue the newest unfinished backup with these options from its last checkpoint.
+    pub resume: bool,
+}

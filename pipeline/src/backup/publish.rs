@@ -1,0 +1,61 @@
+//! The manifest that the finished sets of a backup make up.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_model::{Error, Point, Result};
+use tidemark_storage::{Consistency, Manifest, Origin, Repository, SetCopy, SetOplog};
+
+use super::BackupPlan;
+use super::checkpoint::{Checkpoint, Copying, prefix};
+
+/// Makes the backup exist. `checkpoints` are those that each set finished with, in the plan's order.
+///
+/// Whoever agreed on `point`, it is checked against each set here.
+pub async fn publish(
+    repository: &Repository,
+    plan: &BackupPlan,
+    point: Point,
+    checkpoints: &[String],
+) -> Result<Manifest> {
+    let mut manifest = Manifest {
+        id: plan.id.clone(),
+        group: plan.group.clone(),
+        label: plan.label.clone(),
+        layout: plan.layout,
+        origin: Origin::Server,
+        consistency: plan.consistency,
+        point: Some(point).filter(|_| plan.consistency != Consistency::None),
+        server_version: plan.server_version.clone(),
+        started: plan.started,
+        finished: jiff::Timestamp::now(),
+        taken: plan.taken,
+        order: plan.order,
+        note: plan.note.clone(),
+        sets: Vec::new(),
+        omissions: Vec::new(),
+    };
+    let reads: Vec<_> =
+        checkpoints.iter().map(|name| repository.checkpoint::<Checkpoint>(&plan.id, name)).collect();
+    let mut read = stream::iter(reads).buffered(8);
+    for (position, set) in plan.sets.iter().enumerate() {
+        let unfinished = || Error::failed(format!("the copy of {set} is not complete at {point}"));
+        let is_its_own = checkpoints.get(position).is_some_and(|name| name.starts_with(&prefix(position)));
+        let checkpoint = read.try_next().await?.flatten().filter(|_| is_its_own).ok_or_else(unfinished)?;
+        let covers = |oplog: &SetOplog| (checkpoint.seen..=oplog.span.settled.point).contains(&point);
+        if plan.consistency == Consistency::Oplog && !checkpoint.oplog.as_ref().is_some_and(covers) {
+            return Err(unfinished());
+        }
+        let collections: Option<_> = checkpoint.collections.into_iter().map(Copying::into_copy).collect();
+        let collections = collections.ok_or_else(unfinished)?;
+        manifest.sets.push(SetCopy {
+            name: set.clone(),
+            role: checkpoint.role,
+            collections,
+            oplog: checkpoint.oplog,
+        });
+        manifest.omissions.extend(checkpoint.omissions);
+    }
+    manifest.omissions.sort();
+    manifest.omissions.dedup();
+    repository.publish(&manifest).await?;
+    Ok(manifest)
+}
