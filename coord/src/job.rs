@@ -7,8 +7,6 @@ use bson::DateTime;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, ErrorKind};
 
-use crate::Run;
-
 const ATTEMPTS_MAX: u32 = 5;
 /// A restore that starts long after it was asked for would surprise whoever asked.
 const START_WITHIN: Duration = Duration::from_secs(10 * 60);
@@ -57,6 +55,13 @@ pub enum Cause {
     Damaged,
     Refused,
     NotFound,
+}
+
+/// One attempt at one job.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub job: String,
+    pub attempt: u32,
 }
 
 /// An [`Error`] as it is stored.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bson::DateTime;
 use serde::{Deserialize, Serialize};
 
-use crate::{Failure, Proposal};
+use crate::{Failure, Proposal, Run};
 
 /// Locks of different lanes never exclude each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,13 +18,6 @@ pub enum Lane {
 pub struct LockKey {
     pub lane: Lane,
     pub name: String,
-}
-
-/// One attempt at one job.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Run {
-    pub job: String,
-    pub attempt: u32,
 }
 
 /// How far a holder is in the current phase of its work.

@@ -8,6 +8,7 @@ use tidemark_model::{ErrorKind, Result};
 
 use crate::format::keys::{self, Key};
 use crate::format::object;
+use crate::format::slot::Slot;
 use crate::repository::each;
 use crate::{BackupId, Repository, background};
 
@@ -15,33 +16,6 @@ use crate::{BackupId, Repository, background};
 struct Checkpoint<T> {
     name: String,
     value: T,
-}
-
-/// A place for a value that changes. Objects never do, so each version has a higher serial.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Slot {
-    /// `None` for a restore.
-    pub backup: Option<BackupId>,
-    token: String,
-}
-
-impl Slot {
-    fn of(key: Key) -> Option<(Self, u64)> {
-        match key {
-            Key::Checkpoint { backup, name, serial } => {
-                Some((Self { backup: Some(backup), token: name }, serial))
-            }
-            Key::Restore { name, serial } => Some((Self { backup: None, token: name }, serial)),
-            _ => None,
-        }
-    }
-
-    fn key(&self, serial: u64) -> Key {
-        match self.backup.clone() {
-            Some(backup) => Key::Checkpoint { backup, name: self.token.clone(), serial },
-            None => Key::Restore { name: self.token.clone(), serial },
-        }
-    }
 }
 
 impl Repository {

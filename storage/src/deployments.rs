@@ -1,105 +1,14 @@
-//! The names of the deployments that a repository holds. Each is one line of history.
+//! Changing the records of a repository's deployments.
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, Result};
 
-use crate::catalog::Catalog;
 use crate::format::keys::Key;
-use crate::{BackupSummary, Group, Origin, Repository, Timeline};
+use crate::{DeploymentRecord, Group, Repository, Timeline, check_deployment_name};
 
-const NAME_CHARACTERS_MAX: usize = 64;
-/// What reports say in place of a deployment's name, for an import.
-pub(crate) const IMPORT: &str = "import";
 /// A record is changed by reading it and writing the next, and another writer can come between.
 pub(crate) const TRIES_MAX: usize = 8;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DeploymentRecord {
-    /// As in [`Group`].
-    pub id: String,
-    pub name: String,
-    /// Whether a user chose the name, and so knows of the deployment.
-    pub is_named: bool,
-    /// Counts the repository's deployments in the order that they came.
-    pub number: u32,
-    /// The id that its servers give, which their clones give too.
-    pub server: String,
-    /// As they were last seen; empty if they are not known.
-    pub hosts: Vec<String>,
-    pub retired: bool,
-    /// The id of the deployment that it began as a copy of.
-    pub forked_from: Option<String>,
-}
-
-fn is_name_character(character: char) -> bool {
-    character.is_ascii_alphanumeric() || "._:-".contains(character)
-}
-
-/// Refuses a name that could not be typed into a command as it is.
-pub fn check_deployment_name(name: &str) -> Result<()> {
-    let is_plain = name.starts_with(|first: char| first.is_ascii_alphanumeric())
-        && name.len() <= NAME_CHARACTERS_MAX
-        && name.chars().all(is_name_character);
-    if is_plain && name != IMPORT {
-        return Ok(());
-    }
-    Err(Error::usage(format!("{name:?} cannot be a deployment's name")).with_hint(format!(
-        "use up to {NAME_CHARACTERS_MAX} letters, digits, '.', '_', ':' and '-', start with a letter or a digit, and avoid {IMPORT:?}"
-    )))
-}
-
-/// `wish`, made a name that none of `taken` has.
-pub(crate) fn unique_name(wish: &str, taken: &[DeploymentRecord]) -> String {
-    let plain = wish.chars().map(|character| if is_name_character(character) { character } else { '-' });
-    let stem: String =
-        plain.skip_while(|first| !first.is_ascii_alphanumeric()).take(NAME_CHARACTERS_MAX).collect();
-    let stem = if stem.is_empty() { "deployment" } else { &stem };
-    let mut name = stem.to_owned();
-    for number in 2.. {
-        if name != IMPORT && taken.iter().all(|other| other.name != name) {
-            break;
-        }
-        name = format!("{stem}-{number}");
-    }
-    name
-}
-
-/// Oldest first. One that has backups and no record is named by their label.
-pub(crate) fn all(catalog: &Catalog, backups: &[BackupSummary]) -> Vec<DeploymentRecord> {
-    let mut recorded: Vec<_> = catalog.deployments.values().map(|(_, record)| record).collect();
-    recorded.sort_by_key(|record| (record.number, &record.id));
-    let mut all = Vec::new();
-    for record in recorded {
-        // Two writers can take one name at the same moment.
-        all.push(DeploymentRecord { name: unique_name(&record.name, &all), ..record.clone() });
-    }
-    let labelled = backups.iter().filter(|backup| backup.origin != Origin::Import);
-    let labelled = labelled.map(|backup| (&backup.group.deployment, backup.label.as_str()));
-    let unlabelled = catalog.groups.values().map(|group| (&group.deployment, ""));
-    for (id, label) in labelled.chain(unlabelled) {
-        if all.iter().all(|known| known.id != *id) {
-            all.push(DeploymentRecord::new(id.clone(), id.clone(), label, &all));
-        }
-    }
-    all
-}
-
-impl DeploymentRecord {
-    pub(crate) fn new(id: String, server: String, wished_name: &str, others: &[Self]) -> Self {
-        Self {
-            id,
-            name: unique_name(wished_name, others),
-            is_named: false,
-            number: others.iter().map(|other| other.number.saturating_add(1)).max().unwrap_or(0),
-            server,
-            hosts: Vec::new(),
-            retired: false,
-            forked_from: None,
-        }
-    }
-}
 
 impl Repository {
     pub async fn rename_deployment(&self, name: &str, new_name: &str) -> Result<()> {

@@ -7,8 +7,8 @@ use async_trait::async_trait;
 use futures::TryStreamExt;
 use tidemark_model::{Budget, Descent, EntryDigest, ErrorKind, KnownEntry, Result};
 
-use crate::deployments::{TRIES_MAX, check_deployment_name, contended};
-use crate::{DeploymentRecord, Repository, Timeline};
+use crate::deployments::{TRIES_MAX, contended};
+use crate::{DeploymentRecord, Repository, Timeline, check_deployment_name};
 
 /// Enough to read one frame at a time.
 const READ_BYTES: usize = 8 << 20;

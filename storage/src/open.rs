@@ -9,7 +9,7 @@ use tidemark_model::{Error, ErrorKind, Result};
 use crate::format::cipher::{Secrets, random_key};
 use crate::format::keys::{self, Key};
 use crate::id::random_name;
-use crate::repository::missing;
+use crate::repository::{missing, missing_key};
 use crate::{Password, Repository, Store, background, open_store};
 
 /// How to open a repository.
@@ -189,13 +189,6 @@ impl Repository {
         };
         Ok(Self { secrets: Arc::new(secrets), ..self })
     }
-}
-
-/// The marker or a key file is gone.
-pub(crate) fn missing_key(what: impl std::fmt::Display) -> Error {
-    missing(what).with_hint(
-        "`tidemark repair` brings it back in an S3 bucket with versions; elsewhere, add --from-repo MIRROR",
-    )
 }
 
 fn needs_password(message: impl std::fmt::Display) -> Error {

@@ -10,8 +10,8 @@ use zeroize::Zeroizing;
 use crate::format::cipher::{Cipher, KeyBytes};
 use crate::format::keys::{self, Key};
 use crate::id::random_name;
-use crate::open::missing_key;
 use crate::repository::damage;
+use crate::repository::missing_key;
 use crate::{Repository, workers};
 
 const MEMORY_KIB: u32 = 19 << 10;

@@ -10,10 +10,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, ErrorKind, OpTime, Result};
 
-use crate::checkpoint::Slot;
 use crate::format::cipher::Secrets;
 use crate::format::keys::Key;
 use crate::format::object;
+use crate::format::slot::Slot;
 use crate::{ObjectInfo, SpillKey, Store, workers};
 
 /// How many small requests one operation has under way.
@@ -186,4 +186,11 @@ pub(crate) fn damage(key: impl std::fmt::Display, error: Error) -> Error {
 
 pub(crate) fn missing(key: impl std::fmt::Display) -> Error {
     damage(key, crate::store::not_found(""))
+}
+
+/// The marker or a key file is gone.
+pub(crate) fn missing_key(what: impl std::fmt::Display) -> Error {
+    missing(what).with_hint(
+        "`tidemark repair` brings it back in an S3 bucket with versions; elsewhere, add --from-repo MIRROR",
+    )
 }

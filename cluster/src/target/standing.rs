@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::raw::cstr;
 use bson::{RawArrayBuf, RawDocument, rawdoc};
-use tidemark_model::Result;
 use tidemark_model::raw::{self, Element, kind};
+use tidemark_model::{Account, AccountKind, Result};
 
 use super::Target;
 use super::inspect::if_allowed;
-use super::users::{Account, AccountKind, groups};
+
+/// Keeps commands and replies far below the server's limit on size.
+const ACCOUNTS_AT_ONCE: usize = 200;
 
 /// What the target has under an account's name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -136,4 +138,9 @@ fn unordered(value: Element<'_>) -> Result<Vec<u8>> {
         sorted.insert([name, b"\0", &unordered(part)?].concat());
     }
     Ok(sorted.into_iter().flatten().chain([0xFF]).collect())
+}
+
+/// Runs of accounts of one kind, none of them empty.
+pub(super) fn groups(accounts: &[Account]) -> Vec<&[Account]> {
+    accounts.chunk_by(|a, b| a.kind == b.kind).flat_map(|run| run.chunks(ACCOUNTS_AT_ONCE)).collect()
 }

@@ -3,14 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bson::raw::{CStr, cstr};
-use bson::{RawDocument, RawDocumentBuf, rawdoc};
-use tidemark_model::{Account, AccountKind, Namespace, Result, raw};
+use bson::{RawDocumentBuf, rawdoc};
+use tidemark_model::{Account, AccountKind, AccountName, Namespace, Result, raw};
 
+use super::standing::groups;
 use super::{Standing, Target};
 use crate::{Rights, Topology};
-
-/// Keeps commands and replies far below the server's limit on size.
-const ACCOUNTS_AT_ONCE: usize = 200;
 
 impl Target {
     /// Creates `accounts`, or updates those that exist. Every other user and role stays as it is.
@@ -126,7 +124,7 @@ impl Target {
     /// In place of a merge through mongos. Each role comes after those that it inherits from.
     async fn create_roles(&self, mut waiting: Vec<Account>, causes: &mut Causes) -> Result<()> {
         while !waiting.is_empty() {
-            let missing: BTreeSet<Name> = waiting.iter().map(|role| role.name.clone()).collect();
+            let missing: BTreeSet<AccountName> = waiting.iter().map(|role| role.name.clone()).collect();
             for role in std::mem::take(&mut waiting) {
                 if !AccountKind::Role.names_in(&role.document, "roles")?.is_disjoint(&missing) {
                     waiting.push(role);
@@ -165,11 +163,6 @@ fn note_refusal(account: &Account, outcome: Result<()>, causes: &mut Causes) -> 
 
 fn stored_users() -> Namespace {
     Namespace::new("admin", "system.users")
-}
-
-/// Runs of accounts of one kind, none of them empty.
-pub(super) fn groups(accounts: &[Account]) -> Vec<&[Account]> {
-    accounts.chunk_by(|a, b| a.kind == b.kind).flat_map(|run| run.chunks(ACCOUNTS_AT_ONCE)).collect()
 }
 
 /// The role `restore` can merge only from collections of these names.

@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use futures::TryStreamExt;
-use tidemark_cluster::target::{Insert, InsertBuilder, Inserted};
+use tidemark_cluster::target::{Insert, InsertBuilder, Inserted, Target};
 use tidemark_model::query::{Value, ValueSet};
-use tidemark_model::{Error, Reservation, Result, raw};
+use tidemark_model::{Context, Error, Reservation, Result, raw};
 use tidemark_storage::Consistency;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::documents::Documents;
+use super::journal::Journal;
 use super::journal::{Position, Stage};
 use super::merge;
-use super::run::Work;
 use super::step::{Start, Step};
 use super::tuning::INSERT_DOCUMENTS_MAX;
 
@@ -49,7 +50,7 @@ struct Sent {
 }
 
 struct Load {
-    work: Arc<Work>,
+    work: Arc<Loading>,
     step: Arc<Step>,
     /// Oldest first, each with the position at its end.
     under_way: VecDeque<(AbortOnDropHandle<Result<Sent>>, Position)>,
@@ -58,7 +59,7 @@ struct Load {
     repeated: Option<String>,
 }
 
-pub(super) async fn load(work: Arc<Work>, step: Arc<Step>) -> Result<Loaded> {
+pub(super) async fn load(work: Arc<Loading>, step: Arc<Step>) -> Result<Loaded> {
     let (stage, skipped) = match &step.start {
         Start::Resume { entry, is_checked: true } => (entry.stage, entry.position),
         _ => (Stage::Loading, Position::default()),
@@ -226,7 +227,7 @@ impl Load {
 
 /// `start` counts the collection's documents before those of `insert`.
 async fn send(
-    work: Arc<Work>,
+    work: Arc<Loading>,
     step: Arc<Step>,
     mut insert: Insert,
     start: u64,
@@ -316,4 +317,12 @@ impl LeftOut {
         self.examples.extend(other.examples);
         self.examples.truncate(EXAMPLES_MAX);
     }
+}
+
+/// What the loads of one restore share.
+pub(super) struct Loading {
+    pub documents: Documents,
+    pub target: Target,
+    pub journal: Journal,
+    pub context: Context,
 }

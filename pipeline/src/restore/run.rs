@@ -11,7 +11,7 @@ use bson::{RawArrayBuf, rawdoc};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender, unbounded};
 use futures::future::{join_all, try_join};
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_cluster::target::{Target, is_about_content};
+use tidemark_cluster::target::is_about_content;
 use tidemark_history::naming;
 use tidemark_model::{
     Account, CollectionSpec, Context, Definition, Error, ErrorKind, Expiry, Index, Namespace, Result,
@@ -20,20 +20,16 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::documents::Documents;
 use super::journal::{Journal, Record};
-use super::load::{Loaded, load};
+use super::load::{Loaded, Loading, load};
 use super::step::{Start, Step};
 use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, NAMES_PER_LISTING, creations_per_record};
 use super::{Restore, RestoreReport};
 use crate::spread::Spreader;
 
 /// What the tasks of one restore share.
-pub(super) struct Work {
-    pub documents: Documents,
-    pub target: Target,
-    pub journal: Journal,
-    pub context: Context,
+struct Work {
+    loading: Arc<Loading>,
     spreader: Option<Spreader>,
     /// Whether expiry is turned on even where it is due.
     expires: bool,
@@ -64,21 +60,19 @@ impl Restore {
         let collections = steps.iter().filter_map(|step| step.resumed().cloned()).collect();
         let record = Record { backup: report.backup.clone(), point: report.point, collections };
         let is_resumable = !options.merges() && options.transform.is_none();
+        let journal = Journal::new(&repository, is_resumable.then_some(key), record, context);
         let work = Arc::new(Work {
-            documents,
-            target,
-            journal: Journal::new(&repository, is_resumable.then_some(key), record, context),
-            context: context.clone(),
+            loading: Arc::new(Loading { documents, target, journal, context: context.clone() }),
             spreader,
             expires: options.expire,
             outcome: Mutex::new(Outcome { report, unfinished: HashSet::new(), failure: None }),
         });
 
         let journalled = async {
-            work.journal.save().await;
+            work.loading.journal.save().await;
             tokio::select! {
                 outcome = work.write(&steps, &accounts) => outcome,
-                never = work.journal.save_regularly() => match never {},
+                never = work.loading.journal.save_regularly() => match never {},
             }
         };
         let planned_warnings: HashSet<String> = work.outcome().report.warnings.iter().cloned().collect();
@@ -93,9 +87,9 @@ impl Restore {
             .for_each(|new| context.warn(new));
         // Once a problem is put right, `--resume` can do the rest.
         if report.problems.is_empty() {
-            work.journal.remove().await
+            work.loading.journal.remove().await
         } else {
-            work.journal.save().await
+            work.loading.journal.save().await
         }
         Ok(report)
     }
@@ -130,14 +124,16 @@ impl Work {
         self.drop_replaced(steps).await?;
 
         let total = steps.iter().map(|step| step.bytes).sum();
-        self.context.phase("restoring", if self.documents.transform.is_none() { total } else { 0 });
+        self.loading
+            .context
+            .phase("restoring", if self.loading.documents.transform.is_none() { total } else { 0 });
         let (created, to_load) = unbounded();
         let (mut builds, turns) = (JoinSet::new(), Arc::new(Semaphore::new(BUILDS_AT_ONCE)));
         let ((), loaded) =
             try_join(self.create_all(steps, created), self.load_all(to_load, &mut builds, &turns)).await?;
 
         if steps.iter().any(|step| !step.later_indexes().is_empty() || !step.expiry.is_empty()) {
-            self.context.phase("building indexes", 0);
+            self.loading.context.phase("building indexes", 0);
         }
         while let Some(built) = builds.join_next().await {
             built??;
@@ -163,7 +159,7 @@ impl Work {
             self.start_search_indexes(step).await?;
         }
         if !accounts.is_empty() {
-            let restored = self.target.restore_accounts(accounts).await;
+            let restored = self.loading.target.restore_accounts(accounts).await;
             let problems =
                 self.tolerate(restored.map_err(|error| error.context("cannot restore the users")))?;
             self.outcome().report.problems.extend(problems.unwrap_or_default());
@@ -172,7 +168,7 @@ impl Work {
         let Some(failure) = outcome.failure.take() else { return Ok(loaded) };
         let problems =
             outcome.report.problems.iter().chain(loaded.values().flat_map(|loaded| &loaded.problems));
-        problems.for_each(|problem| self.context.warn(problem));
+        problems.for_each(|problem| self.loading.context.warn(problem));
         Err(failure)
     }
 
@@ -190,9 +186,15 @@ impl Work {
     }
 
     async fn stop(&self, error: Error) -> Error {
-        self.journal.save().await;
-        let next = if self.journal.is_saved() { "; the same command with --resume continues it" } else { "" };
-        self.context.warn(format!("the restore is unfinished, and the target may hold a part of it{next}"));
+        self.loading.journal.save().await;
+        let next = if self.loading.journal.is_saved() {
+            "; the same command with --resume continues it"
+        } else {
+            ""
+        };
+        self.loading
+            .context
+            .warn(format!("the restore is unfinished, and the target may hold a part of it{next}"));
         match error.kind() {
             // These two promise that nothing was changed.
             ErrorKind::Refused | ErrorKind::Usage => error.with_kind(ErrorKind::Failed),
@@ -206,14 +208,14 @@ impl Work {
         // Older servers can refuse `system.js`, and then nothing else should be gone.
         let (scripts, others): (Vec<_>, Vec<_>) = replaced.partition(|name| name.collection() == "system.js");
         for name in scripts {
-            self.target.drop_collection(name).await?;
+            self.loading.target.drop_collection(name).await?;
         }
         let drops: Vec<_> = others.into_iter().map(|name| self.drop_one(name)).collect();
         stream::iter(drops).buffer_unordered(COLLECTIONS_AT_ONCE).try_collect().await
     }
 
     async fn drop_one(&self, name: &Namespace) -> Result<()> {
-        if self.tolerate(self.target.drop_collection(name).await)?.is_none() {
+        if self.tolerate(self.loading.target.drop_collection(name).await)?.is_none() {
             self.outcome().unfinished.insert(name.clone());
         }
         Ok(())
@@ -249,9 +251,9 @@ impl Work {
                         .remove(step.namespace())
                         .and_then(|spec| spec.id)
                         .ok_or_else(|| replaced(step))?;
-                    self.journal.add(step.namespace().clone(), id);
+                    self.loading.journal.add(step.namespace().clone(), id);
                 }
-                self.journal.save().await;
+                self.loading.journal.save().await;
                 for step in group.into_iter().filter(|step| !step.spec.is_view()) {
                     let _ = created.unbounded_send(step);
                 }
@@ -270,7 +272,8 @@ impl Work {
         }
         if let (Some(spreader), Some(sharding)) = (&self.spreader, &step.sharding) {
             // Unsharded documents are better than none, and a resumed restore tries again.
-            let omitted = self.tolerate(spreader.spread(name, &step.spec, sharding, &self.context).await)?;
+            let omitted =
+                self.tolerate(spreader.spread(name, &step.spec, sharding, &self.loading.context).await)?;
             self.outcome().report.omissions.extend(omitted.flatten());
         }
         Ok(Some(step))
@@ -280,8 +283,10 @@ impl Work {
         let name = step.namespace();
         if step.is_created() {
             let added = match step.start {
-                Start::Replace(_) => self.target.create_anew(&step.definition, &step.first_indexes()).await?,
-                _ => self.target.create(&step.definition, &step.first_indexes()).await?,
+                Start::Replace(_) => {
+                    self.loading.target.create_anew(&step.definition, &step.first_indexes()).await?
+                }
+                _ => self.loading.target.create(&step.definition, &step.first_indexes()).await?,
             };
             if let Some(index) = added {
                 self.outcome().report.omissions.push(format!(
@@ -294,7 +299,7 @@ impl Work {
             self.build(name, step.first_indexes(), &Semaphore::new(1)).await?;
         }
         match step.cap.filter(|_| step.final_cap.is_some()) {
-            Some(cap) => self.target.set_cap(name, cap.bytes, cap.documents).await,
+            Some(cap) => self.loading.target.set_cap(name, cap.bytes, cap.documents).await,
             None => Ok(()),
         }
     }
@@ -307,7 +312,8 @@ impl Work {
     ) -> Result<HashMap<Namespace, Loaded>> {
         let work = Arc::clone(self);
         let spawn = move |step: Arc<Step>| {
-            let task = AbortOnDropHandle::new(tokio::spawn(load(Arc::clone(&work), Arc::clone(&step))));
+            let task =
+                AbortOnDropHandle::new(tokio::spawn(load(Arc::clone(&work.loading), Arc::clone(&step))));
             async move { (step, task.await) }
         };
         let (mut loads, mut all) =
@@ -337,7 +343,7 @@ impl Work {
         }
         join_all(builds).await.into_iter().collect::<Result<()>>()?;
         if let Some(cap) = step.final_cap {
-            self.tolerate(self.target.set_cap(step.namespace(), cap.bytes, cap.documents).await)?;
+            self.tolerate(self.loading.target.set_cap(step.namespace(), cap.bytes, cap.documents).await)?;
         }
         Ok(())
     }
@@ -345,7 +351,9 @@ impl Work {
     /// An application that starts during the load can add an expiry of its own.
     async fn check_new_expiry(&self, step: &Step, spec: Option<&CollectionSpec>) -> Result<()> {
         let Some(spec) = spec else { return Ok(()) };
-        let Some(Some(found)) = self.tolerate(self.target.with_indexes(spec).await)? else { return Ok(()) };
+        let Some(Some(found)) = self.tolerate(self.loading.target.with_indexes(spec).await)? else {
+            return Ok(());
+        };
         let known = step
             .target_expiry
             .iter()
@@ -358,11 +366,12 @@ impl Work {
         if added.is_empty() {
             return Ok(());
         }
-        let (_memory, mut batches) = (self.documents.reserve(step).await, self.documents.of(step));
+        let (_memory, mut batches) =
+            (self.loading.documents.reserve(step).await, self.loading.documents.of(step));
         while let Some(batch) = batches.try_next().await? {
             added.iter().try_for_each(|expiry| expiry.observe(&batch))?;
         }
-        let now = self.target.clock().await?;
+        let now = self.loading.target.clock().await?;
         for expiry in added.iter().filter(|expiry| expiry.is_due(now)) {
             let name = expiry.describe(step.namespace());
             self.outcome()
@@ -375,7 +384,7 @@ impl Work {
 
     /// Documents can have come due since the plan was made, so the clock is read again.
     async fn start_expiry(&self, step: &Step, turns: &Semaphore) -> Result<()> {
-        let (name, now) = (step.namespace(), self.target.clock().await?);
+        let (name, now) = (step.namespace(), self.loading.target.clock().await?);
         let mut indexes = Vec::new();
         for expiry in &step.expiry {
             let is_held = expiry.is_due(now) && !self.expires;
@@ -383,12 +392,12 @@ impl Work {
                 let report = &mut self.outcome().report;
                 let on = expiry.describe(name);
                 report.warnings.retain(|warning| !warning.starts_with(&format!("{on} deletes")));
-                report.note_held(expiry, name, false, self.target.connection().version())?;
+                report.note_held(expiry, name, false, self.loading.target.connection().version())?;
             }
             match &expiry.index {
                 Some(index) => indexes.push(if is_held { index.without_expiry()? } else { index.clone() }),
                 None if is_held => {}
-                None => drop(self.tolerate(self.target.set_expiry(name, expiry.seconds).await)?),
+                None => drop(self.tolerate(self.loading.target.set_expiry(name, expiry.seconds).await)?),
             }
         }
         self.build(name, indexes.iter().collect(), turns).await
@@ -397,7 +406,7 @@ impl Work {
     async fn start_search_indexes(&self, step: &Step) -> Result<()> {
         for index in &step.search_indexes {
             let name = naming::search_index(index, step.namespace());
-            let created = self.target.create_search_index(step.namespace(), index).await;
+            let created = self.loading.target.create_search_index(step.namespace(), index).await;
             match self.tolerate(created.map_err(|error| error.context(format!("cannot make {name}"))))? {
                 Some(true) => self
                     .outcome()
@@ -417,11 +426,11 @@ impl Work {
 
     async fn build(&self, namespace: &Namespace, indexes: Vec<&Index>, turns: &Semaphore) -> Result<()> {
         let _turn = turns.acquire().await;
-        match self.target.create_indexes(namespace, &indexes).await {
+        match self.loading.target.create_indexes(namespace, &indexes).await {
             // One index fails the whole command, so the others get a build of their own.
             Err(error) if indexes.len() > 1 && error.kind() == ErrorKind::Failed => {
                 for index in indexes {
-                    self.tolerate(self.target.create_indexes(namespace, &[index]).await)?;
+                    self.tolerate(self.loading.target.create_indexes(namespace, &[index]).await)?;
                 }
                 Ok(())
             }
@@ -442,8 +451,9 @@ impl Work {
                     listed.push(name.logical().collection());
                 }
             }
-            let list =
-                |(database, names)| self.target.collections(database, rawdoc! { "name": { "$in": names } });
+            let list = |(database, names)| {
+                self.loading.target.collections(database, rawdoc! { "name": { "$in": names } })
+            };
             listings.extend(names.into_iter().map(list));
         }
         let specs: Vec<_> = stream::iter(listings).buffer_unordered(COLLECTIONS_AT_ONCE).try_concat().await?;
@@ -461,7 +471,8 @@ impl Work {
         found: &HashMap<Namespace, CollectionSpec>,
     ) -> Result<()> {
         let is_other = |step: &&Arc<Step>| {
-            found.get(step.namespace()).and_then(|spec| spec.id) != self.journal.id_of(step.namespace())
+            found.get(step.namespace()).and_then(|spec| spec.id)
+                != self.loading.journal.id_of(step.namespace())
         };
         steps.iter().find(is_other).map_or(Ok(()), |step| Err(replaced(step)))
     }

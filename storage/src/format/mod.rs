@@ -4,6 +4,7 @@ pub mod cipher;
 pub mod frame;
 pub mod keys;
 pub mod object;
+pub(crate) mod slot;
 
 /// CRC-64/NVME of `parts` in a row.
 pub fn checksum(parts: &[&[u8]]) -> [u8; CHECKSUM_BYTES] {

@@ -4,19 +4,8 @@ use std::collections::BTreeSet;
 
 use tidemark_model::{Error, Moment, Point, Result, Selection};
 
-use super::{Timeline, Wanted, refusals};
+use super::{Request, Timeline, Wanted, refusals};
 use crate::{BackupSummary, DeploymentRecord, Origin};
-
-/// A request, narrowed to one deployment.
-pub(super) struct Request<'a> {
-    pub timeline: &'a Timeline,
-    /// Its id.
-    pub deployment: &'a str,
-    /// The collections in question are in all of these.
-    pub need: Vec<&'a Selection>,
-    /// The backups that may answer, oldest first.
-    pub bases: Vec<&'a BackupSummary>,
-}
 
 impl Timeline {
     /// The base and the point of the wanted state of `needed`. Only a base with no point gives none.

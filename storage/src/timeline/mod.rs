@@ -24,7 +24,7 @@ pub use self::plan::{Plan, Wanted};
 pub use self::protection::Protection;
 pub use self::ranges::Range;
 use crate::catalog::Catalog;
-use crate::deployments::{self, IMPORT};
+use crate::deployment_record::{IMPORT, unique_name};
 use crate::format::cipher::Secrets;
 use crate::format::keys::{self, Key};
 use crate::outcome::no_backup;
@@ -72,7 +72,7 @@ impl Repository {
 
     pub(crate) fn timeline_of(&self, catalog: Catalog, listed: &[Listed]) -> Timeline {
         let backups = in_order(&catalog);
-        let deployments = deployments::all(&catalog, &backups);
+        let deployments = all_deployments(&catalog, &backups);
         let mut tracks = BTreeMap::<Track, Vec<SegmentRef>>::new();
         let mut damaged = Vec::new();
         for (object, segment) in listed.iter().filter_map(|object| Some((object, SegmentRef::of(object)?))) {
@@ -245,4 +245,35 @@ impl Timeline {
     pub(crate) fn chain(&self, group: &Group, set: &str) -> Option<&Chain> {
         self.chains.get(&self.track(group, set))
     }
+}
+
+/// A request, narrowed to one deployment.
+struct Request<'a> {
+    timeline: &'a Timeline,
+    /// Its id.
+    deployment: &'a str,
+    /// The collections in question are in all of these.
+    need: Vec<&'a Selection>,
+    /// The backups that may answer, oldest first.
+    bases: Vec<&'a BackupSummary>,
+}
+
+/// Oldest first. One that has backups and no record is named by their label.
+fn all_deployments(catalog: &Catalog, backups: &[BackupSummary]) -> Vec<DeploymentRecord> {
+    let mut recorded: Vec<_> = catalog.deployments.values().map(|(_, record)| record).collect();
+    recorded.sort_by_key(|record| (record.number, &record.id));
+    let mut all = Vec::new();
+    for record in recorded {
+        // Two writers can take one name at the same moment.
+        all.push(DeploymentRecord { name: unique_name(&record.name, &all), ..record.clone() });
+    }
+    let labelled = backups.iter().filter(|backup| backup.origin != Origin::Import);
+    let labelled = labelled.map(|backup| (&backup.group.deployment, backup.label.as_str()));
+    let unlabelled = catalog.groups.values().map(|group| (&group.deployment, ""));
+    for (id, label) in labelled.chain(unlabelled) {
+        if all.iter().all(|known| known.id != *id) {
+            all.push(DeploymentRecord::new(id.clone(), id.clone(), label, &all));
+        }
+    }
+    all
 }

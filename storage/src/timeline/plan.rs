@@ -5,9 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use tidemark_model::{Error, Moment, Point, Result, Selection};
 
 use super::chain::Chain;
-use super::choice::Request;
 use super::refusals::FILL_OR_BACK_UP;
-use super::{Range, Timeline, refusals};
+use super::{Range, Request, Timeline, refusals};
 use crate::{BackupId, BackupSummary, SegmentRef};
 
 /// Which state of the data is asked for. The default is the latest, of the only deployment.

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use tidemark_model::text::escaped;
 use tidemark_model::{Error, Point};
 
-use super::choice::Request;
-use super::{Range, Timeline};
+use super::{Range, Request, Timeline};
 use crate::{BackupId, BackupSummary, DeploymentRecord};
 
 /// A refusal names at most this many ranges or backups, the nearest ones.

@@ -7,9 +7,9 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tidemark_model::{Budget, Context, Error, ErrorKind, Result};
 
+use super::PruneOptions;
 use super::deletions::Deletions;
 use super::examine::flaw_in;
-use super::prune::PruneOptions;
 use super::survey::{PRUNE, Survey};
 use crate::format::keys::{self, Key};
 use crate::open::Marker;

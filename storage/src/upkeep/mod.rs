@@ -9,6 +9,7 @@ mod last_good;
 mod marks;
 mod merge;
 mod prune;
+mod prune_options;
 mod repair;
 mod retention;
 mod sound;
@@ -18,7 +19,8 @@ mod verify;
 
 pub use copy::CopyReport;
 pub use inspect::{Inspection, Inspector};
-pub use prune::{PruneOptions, PruneReport, Verdict};
+pub use prune::{PruneReport, Verdict};
+pub use prune_options::PruneOptions;
 pub use repair::RepairReport;
 pub use sweep::LockedObject;
 pub use verify::{Period, Problem, Verified};

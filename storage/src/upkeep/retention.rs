@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use tidemark_model::{OplogSpan, Point, Selection};
 
-use super::prune::PruneOptions;
+use super::PruneOptions;
 use super::survey::earlier_by;
 use crate::segments::Track;
 use crate::{BackupId, BackupSummary, Group, Origin, Timeline, point_at};

@@ -7,8 +7,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 use tidemark_model::{ErrorKind, Point, Result};
 
+use super::PruneOptions;
 use super::examine::flaw_in;
-use super::prune::PruneOptions;
 use super::survey::Survey;
 use crate::damaged::mark_of;
 use crate::format::keys::{self, Key};

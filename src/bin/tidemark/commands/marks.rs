@@ -2,6 +2,7 @@ use serde_json::json;
 use tidemark::{BackupId, Result};
 
 use crate::flags;
+use crate::format;
 use crate::session::{Outcome, Session};
 
 #[derive(clap::Args)]

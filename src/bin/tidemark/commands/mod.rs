@@ -33,7 +33,6 @@ use tidemark::Result;
 use crate::session::{Outcome, Session};
 
 #[derive(clap::Subcommand)]
-#[expect(clippy::large_enum_variant, reason = "a process makes one")]
 pub enum Command {
     Backup(backup::Args),
     Follow(follow::Args),
