@@ -17,6 +17,7 @@ pub mod json;
 mod namespace;
 pub mod order;
 mod point;
+pub mod priority;
 pub mod query;
 pub mod raw;
 mod selection;

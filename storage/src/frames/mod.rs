@@ -1,6 +1,7 @@
 //! Documents on their way into packs and out of them.
 
 mod read;
+mod superseded;
 mod write;
 
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Batch, Error, Result};
 
+use superseded::Superseded;
 pub use write::{FrameWriter, PendingFrame};
 
 use crate::buffers::paid;
@@ -28,6 +30,9 @@ pub struct FrameRef {
     /// The sum of the documents' sizes.
     pub bytes: u64,
     pub stored_bytes: u64,
+    /// Its documents that a layer leaves out. `documents` and `bytes` do not count them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    superseded: Option<Arc<Superseded>>,
 }
 
 impl FrameRef {
@@ -43,12 +48,15 @@ impl FrameRef {
         payment: impl Send + 'static,
     ) -> Result<Batch> {
         if frame::stated_checksum(stored) != self.checksum
-            || frame::content_length(stored)? as u64 != self.bytes
+            || frame::content_length(stored)? as u64 != self.content_bytes()
         {
             return Err(Error::damaged("a frame is not the one that the manifest names"));
         }
         let content = frame::decode(stored, Place { cipher, serial: self.serial })?;
-        let batch = Batch::from_stream(paid(content, payment))?;
+        let batch = Batch::from_stream(match &self.superseded {
+            None => paid(content, payment),
+            Some(superseded) => paid(superseded.remove_from(&content)?, payment),
+        })?;
         if batch.len() as u64 != self.documents {
             return Err(Error::damaged("a frame does not hold as many documents as the manifest says"));
         }

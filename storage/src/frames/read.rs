@@ -60,7 +60,7 @@ impl Repository {
             let decode = |frame: FrameRef| {
                 let stored = stored.split_to(stored.len().min(frame.stored_bytes as usize));
                 let (cipher, payment) = (Arc::clone(&cipher), Arc::clone(&payment));
-                workers::run(move || frame.decode(&stored, Option::as_ref(&cipher), payment))
+                workers::run_bulk(move || frame.decode(&stored, Option::as_ref(&cipher), payment))
             };
             let decoding: Vec<_> = frames.into_iter().map(decode).collect();
             try_join_all(decoding).await
@@ -109,7 +109,7 @@ impl Repository {
 fn runs(frames: Vec<FrameRef>, run_bytes_max: u64) -> Vec<Run> {
     let mut runs: Vec<Run> = Vec::new();
     for frame in frames {
-        let memory_bytes = frame.stored_bytes.saturating_add(frame.bytes);
+        let memory_bytes = frame.stored_bytes.saturating_add(frame.content_bytes());
         let follows = |last: &FrameRef| last.pack == frame.pack && last.end() == frame.offset;
         match runs.last_mut() {
             Some(run)

@@ -18,6 +18,7 @@ use crate::format::frame::{self, Place};
 use crate::format::keys::Key;
 use crate::id::random_name;
 use crate::store::Upload;
+use crate::workers::Priority;
 use crate::{BackupId, Repository, Store, workers};
 
 /// A pack is closed once it is this long.
@@ -31,6 +32,7 @@ pub struct FrameWriter {
     common: Arc<Common>,
     packer: mpsc::UnboundedSender<Request>,
     budget: Budget,
+    priority: Priority,
 }
 
 struct Common {
@@ -77,11 +79,17 @@ impl Repository {
             closing: Vec::new(),
         };
         tokio::spawn(task.run(requests));
-        FrameWriter { common, packer, budget: frame_budget }
+        FrameWriter { common, packer, budget: frame_budget, priority: Priority::Bulk }
     }
 }
 
 impl FrameWriter {
+    /// A writer into the same packs that waits for neither the memory nor the threads of documents.
+    #[must_use]
+    pub fn for_oplog(&self, budget: Budget) -> Self {
+        Self { budget, priority: Priority::Normal, ..self.clone() }
+    }
+
     /// Makes one frame of `batch`, which may hold up to 64 MiB. Returns once there is memory for it.
     pub async fn write(&self, batch: Batch) -> Result<PendingFrame> {
         // A batch that is still a server's reply is gathered into a second buffer first.
@@ -90,7 +98,7 @@ impl FrameWriter {
         self.common.check()?;
         let (common, packer) = (Arc::clone(&self.common), self.packer.clone());
         let (reply, pending) = oneshot::channel();
-        workers::start(move || {
+        workers::start(self.priority, move || {
             let serial = common.serials.fetch_add(1, Ordering::Relaxed);
             let (documents, bytes) = (batch.len() as u64, batch.document_bytes() as u64);
             let cipher = common.cipher.as_ref().map_err(Error::clone);
@@ -189,6 +197,7 @@ impl Packer {
             documents,
             bytes,
             stored_bytes: frame.len() as u64,
+            superseded: None,
         };
         pack.upload.push(frame).await?;
         pack.length = placed.end();

@@ -68,7 +68,9 @@ impl Repository {
         run.iter().for_each(|segment| extend(&mut span, &segment.span));
         // An object's key depends on its number of frames, so they are encrypted at the end.
         let compress = |entries: Vec<u8>| {
-            workers::run(move || Ok(frame::encode(&entries, Place { cipher: None, serial: 0 })?.to_vec()))
+            workers::run_bulk(
+                move || Ok(frame::encode(&entries, Place { cipher: None, serial: 0 })?.to_vec()),
+            )
         };
         let (mut frames, mut entries, mut newest) = (Vec::new(), Vec::new(), span.after.point);
         let mut batches = self.read_segments(run.to_vec(), context.budget().part(1, 4));
@@ -89,7 +91,7 @@ impl Repository {
         }
         let key = run[0].track.segment(span);
         let (name, secrets) = (key.to_string(), Arc::clone(&self.secrets));
-        let content = workers::run(move || {
+        let content = workers::run_bulk(move || {
             let envelope = Envelope::new(&name, frames.len(), Some(&secrets))?;
             let sealed = frames
                 .into_iter()

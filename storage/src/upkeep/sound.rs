@@ -59,7 +59,7 @@ impl Repository {
         let (name, secrets, checked) = (key.to_string(), self.secrets_for(key), key.clone());
         let read = async {
             let content = self.store.read(&name, None).await?;
-            workers::run(move || {
+            workers::run_bulk(move || {
                 match &checked {
                     Key::Segment { span, .. } => check_segment(&name, span, &content, secrets.as_deref())?,
                     _ => drop(object::decode_record(&name, &content, secrets.as_deref())?),
@@ -87,8 +87,10 @@ impl Repository {
             .map_err(|error| damage(&name, error))?;
         let repository = self.clone();
         let paid_for = stream::iter(parts).then(move |part| {
-            let (budget, decoding) =
-                (budget.clone(), part.named.iter().map(|frame| frame.bytes.saturating_mul(2)).max());
+            let (budget, decoding) = (
+                budget.clone(),
+                part.named.iter().map(|frame| frame.content_bytes().saturating_mul(2)).max(),
+            );
             let bytes = (part.range.end - part.range.start).saturating_add(decoding.unwrap_or(0));
             async move { (budget.reserve(bytes as usize).await, part) }
         });
@@ -152,7 +154,7 @@ impl Repository {
                 return Err(Error::damaged("it is cut short"));
             }
             let cipher = pack_cipher(&self.secrets, &pack)?;
-            workers::run(move || {
+            workers::run_bulk(move || {
                 if named.is_empty() {
                     frame::check(&stored)?;
                 }
