@@ -55,6 +55,7 @@ pub use tidemark_dump::{
     Destination as ExportTarget, ExportOptions, ExportReport, Format as ExportFormat, ImportOptions,
     Source as ImportSource,
 };
+pub use tidemark_model::priority::set_bulk_nice;
 pub use tidemark_model::{
     Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,
 };

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use futures::TryStreamExt;
 use tidemark_history::state::State;
+use tidemark_model::priority::spawn_bulk;
 use tidemark_model::{Context, Error, ErrorKind, Result};
 use tidemark_storage::{
     BackupId, CollectionCopy, Consistency, FrameRef, Group, Layout, Manifest, Origin, PendingFrame,
@@ -95,7 +96,7 @@ async fn store(
     let (sender, mut filled) = mpsc::channel(1);
     let mut collector =
         Collector::new(options.clone(), budget.part(1, 4), budget.part(1, 4), sender, context.clone());
-    let reading = tokio::task::spawn_blocking(move || {
+    let reading = spawn_bulk(move || {
         let version = source.read(&mut collector)?;
         Ok::<_, Error>((version, collector.specs, collector.oplog, collector.omissions))
     });

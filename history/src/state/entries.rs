@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use tidemark_model::priority::spawn_bulk;
 use tidemark_model::sort::{Cipher, Scratch};
 use tidemark_model::{Batch, Budget, Context, EntryDigest, Error, Result};
 use tidemark_storage::{Repository, SegmentRef, SetCopy, SpillKey};
@@ -66,7 +67,7 @@ pub async fn feed<T: Send + 'static>(
 }
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await?
+    spawn_bulk(work).await?
 }
 
 /// What is encrypted in the repository is encrypted in temporary files too.

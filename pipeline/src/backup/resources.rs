@@ -17,6 +17,7 @@ const BATCH_BYTES_MIN: u64 = 16 << 10;
 pub struct Resources {
     pub(super) repository: Repository,
     pub(super) writer: FrameWriter,
+    pub(super) oplog_writer: FrameWriter,
     pub(super) reads: Budget,
     pub(super) context: Context,
     pace: Option<Arc<Pace>>,
@@ -32,14 +33,16 @@ struct Pace {
 impl Resources {
     /// `limit_rate` is in bytes of BSON a second.
     pub fn new(repository: &Repository, id: &BackupId, limit_rate: Option<u64>, context: &Context) -> Self {
-        // The last eighth is for the replies of the oplog's cursors.
+        // The last eighth is for the oplog: its frames, and the replies of its cursors.
         let budget = context.budget();
         let pace = |rate: u64| {
             Arc::new(Pace { bytes_per_second: rate.max(1), paid_until: Mutex::new(Instant::now()) })
         };
+        let writer = repository.frame_writer(id, budget.part(3, 8));
         Self {
             repository: repository.clone(),
-            writer: repository.frame_writer(id, budget.part(3, 8)),
+            oplog_writer: writer.for_oplog(budget.part(1, 32)),
+            writer,
             reads: budget.part(4, 8),
             context: context.clone(),
             pace: limit_rate.map(pace),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use tidemark_cluster::target::Insert;
+use tidemark_history::state::StateCollection;
 use tidemark_model::Budget;
 
 /// Small collections spend their time waiting for the majority, and waits that overlap share a flush.
@@ -48,34 +49,54 @@ pub fn journal_interval(collections: usize) -> Duration {
         .max(JOURNAL_INTERVAL_MIN)
 }
 
-/// The division of the memory budget. The state keeps the remaining quarter.
+/// The division of the memory budget. The state keeps up to a quarter.
 pub struct Limits {
     pub reading: Budget,
     pub inserting: Budget,
     pub insert_bytes: usize,
     /// Inserts under way for one collection.
     pub writers: usize,
+    reader_bytes_max: usize,
 }
 
 impl Limits {
-    pub fn new(memory: &Budget, writers: Option<usize>) -> Self {
+    pub fn new(memory: &Budget, writers: Option<usize>, collections: &[StateCollection]) -> Self {
+        let means = collections.iter().map(|collection| collection.bytes / collection.documents.max(1));
+        Self::for_documents_of(means.max().unwrap_or(0), memory, writers)
+    }
+
+    fn for_documents_of(document_bytes: u64, memory: &Budget, writers: Option<usize>) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let writers = writers.unwrap_or((cores * WRITERS_PER_CORE).clamp(WRITERS_MIN, WRITERS_DEFAULT_MAX));
-        let inserting = memory.part(3, 8);
+        // A document that outgrows an insert is in memory four times, so its inserts get all that reading can spare.
+        let is_huge = document_bytes > INSERT_BYTES_MAX as u64;
+        let reading = if is_huge { memory.part(1, 4) } else { memory.part(3, 8) };
+        let reader_bytes_max = reading.bytes() / LARGE_READERS_AT_ONCE;
+        let inserting = if is_huge { memory.part(3, 4) } else { memory.part(3, 8) };
         let insert_bytes =
             (inserting.bytes() / Insert::COPIES / writers).clamp(INSERT_BYTES_MIN, INSERT_BYTES_MAX);
-        Self { reading: memory.part(3, 8), inserting, insert_bytes, writers }
+        Self { reading, inserting, insert_bytes, writers, reader_bytes_max }
     }
 
     /// The memory for reading a collection of about `bytes`, stored and decompressed.
     pub fn reader_bytes(&self, bytes: usize) -> usize {
-        bytes.saturating_mul(3).max(READER_BYTES_MIN).min(self.reading.bytes() / LARGE_READERS_AT_ONCE)
+        bytes.saturating_mul(3).max(READER_BYTES_MIN).min(self.reader_bytes_max)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_default_memory_holds_three_inserts_of_huge_documents() {
+        let (memory, document_bytes) = (Budget::new(256 << 20), 15 << 20);
+        let state = memory.part(1, 256);
+        let state_bytes = state.bytes();
+        let limits = Limits::for_documents_of(document_bytes, &memory, None);
+        assert_eq!(limits.inserting.bytes() / Insert::COPIES / document_bytes as usize, 3);
+        assert!(state_bytes + limits.reading.bytes() + limits.inserting.bytes() <= memory.bytes());
+    }
 
     #[test]
     fn the_entries_written_to_the_journal_grow_linearly() {

@@ -40,6 +40,10 @@ pub struct Globals {
     /// Where the fold spills what exceeds --memory [default: the system's]
     #[arg(long, global = true, value_name = "DIR", hide_short_help = true)]
     pub temp_dir: Option<PathBuf>,
+    /// The nice value of compression and other bulk work, from 0 to 19 [default: 19]
+    #[arg(long, global = true, value_name = "N", env = "TIDEMARK_NICE", hide_short_help = true)]
+    #[arg(value_parser = clap::value_parser!(u8).range(0..=19))]
+    pub nice: Option<u8>,
     /// Read only from this member
     #[arg(long, global = true, value_name = "HOST:PORT", hide_short_help = true)]
     pub node: Option<String>,

@@ -64,6 +64,9 @@ impl Session {
         if let Some(folder) = &globals.temp_dir {
             context = context.with_temp_dir(folder);
         }
+        if let Some(nice) = globals.nice {
+            tidemark::set_bulk_nice(nice);
+        }
         Self { globals, matches, progress, context }
     }
 

@@ -16,7 +16,7 @@ use crate::{
 
 const PAUSE: Duration = Duration::from_millis(5);
 const QUIET_TIME: Duration = Duration::from_secs(5);
-const BACKUPS: [&[&str]; 3] = [&[], &["--limit-rate", "100MiB"], &["--limit-rate", "25MiB"]];
+const BACKUPS: [&[&str]; 4] = [&[], &["--nice", "10"], &["--nice", "0"], &["--limit-rate", "100MiB"]];
 /// The default of most drivers. With this one's ten, requests would wait for a connection, not for the server.
 const POOL: &str = "maxPoolSize=100";
 
@@ -31,26 +31,39 @@ pub async fn run(bench: &Bench) {
     source.run("shop", doc! { "count": "orders", "query": { "customer": { "$gte": 0 } } }).await;
     workload(&application, tokio::time::sleep(Duration::from_secs(1))).await;
 
+    let mut finding = Finding::new("latency of 200 indexed reads and 200 writes a second");
     let (mut quiet, mut busy) = (Vec::new(), BACKUPS.map(|_| Vec::new()));
     let (started, stolen) = (Instant::now(), meter::stolen_seconds());
+    let back_up = |flags: &[&str]| {
+        let cli = bench.cli();
+        let command = bench.command(&cli, &[&["backup", "--uri", source.uri()], flags].concat());
+        let servers = servers::process_ids(&source);
+        // The repository goes with `cli`, and removing it is no part of the backup.
+        tokio::task::spawn_blocking(move || (meter::pipeline(vec![command], &servers).0, cli))
+    };
     for _ in bench.runs() {
-        quiet.extend(workload(&application, tokio::time::sleep(QUIET_TIME)).await);
-        for (flags, latencies) in BACKUPS.iter().zip(&mut busy) {
-            let (cli, arguments) = (bench.cli(), [&["backup", "--uri", source.uri()], *flags].concat());
-            latencies.extend(workload(&application, cli.text(&bench.with_extra(&arguments))).await);
+        finding.add("`backup` with no application", back_up(&[]).await.unwrap().0);
+        quiet.extend(workload(&application, tokio::time::sleep(QUIET_TIME)).await.0);
+        for (flags, all) in BACKUPS.iter().zip(&mut busy) {
+            let (latencies, backup) = workload(&application, back_up(flags)).await;
+            finding.add(&name(flags), backup.unwrap().0);
+            all.extend(latencies);
         }
     }
     let (seconds, stolen) = (started.elapsed().as_secs_f64(), meter::stolen_seconds() - stolen);
     application.database("visits").drop().await.unwrap();
     source.stop().await;
 
-    let mut finding = Finding::new("latency of 200 indexed reads and 200 writes a second");
     finding.figure("No backup", percentiles(&quiet));
     for (flags, latencies) in BACKUPS.iter().zip(&busy) {
-        finding.figure(&format!("`{}`", [&["backup"], *flags].concat().join(" ")), percentiles(latencies));
+        finding.figure(&name(flags), percentiles(latencies));
     }
     finding.figure("Stolen", format!("{stolen:.1} s in {seconds:.0} s"));
     bench.record(finding);
+}
+
+fn name(flags: &[&str]) -> String {
+    format!("`{}`", [&["backup"], flags].concat().join(" "))
 }
 
 fn percentiles(latencies: &[Latencies]) -> String {
@@ -64,15 +77,15 @@ fn percentiles(latencies: &[Latencies]) -> String {
 }
 
 /// The latencies of all requests that were due while `during` ran. A slow answer does not hold up the next request.
-async fn workload(application: &Client, during: impl Future) -> Vec<Latencies> {
+async fn workload<T>(application: &Client, during: impl Future<Output = T>) -> (Vec<Latencies>, T) {
     let (mut during, mut ticks, mut requests) = (pin!(during), tokio::time::interval(PAUSE), Vec::new());
-    loop {
+    let output = loop {
         tokio::select! {
-            _ = &mut during => break,
+            output = &mut during => break output,
             due = ticks.tick() => requests.push(tokio::spawn(request(application.clone(), due.into_std()))),
         }
-    }
-    futures::future::try_join_all(requests).await.unwrap()
+    };
+    (futures::future::try_join_all(requests).await.unwrap(), output)
 }
 
 async fn request(application: Client, due: Instant) -> Latencies {

@@ -2,6 +2,7 @@
 
 mod agents;
 mod latency;
+mod layers;
 mod oplog;
 mod round_trip;
 
@@ -35,13 +36,15 @@ pub enum Case {
     Follow,
     /// How soon agents start and take over a job, and what they cost
     Agents,
-    /// The latency of a workload during a backup, with and without `--limit-rate`
+    /// The latency of a workload during a backup, at several priorities and with `--limit-rate`
     Latency,
+    /// Incremental backups of `orders` after changes of 1%, and a restore through 30 of them
+    Layers,
     /// 20,000,000 orders
     OrdersX10,
     /// 10,000 collections
     TenantsX10,
-    /// Documents of 15 MiB
+    /// Documents of 15 MiB, against the floors
     LargeDocuments,
     /// Saving and restoring more than 3 GB of oplog
     Window,
@@ -61,7 +64,7 @@ impl Case {
             Self::Shards => race(Dataset::Shards, vec![tidemark(), Contender::Peer]).await,
             Self::OrdersX10 => race(Dataset::OrdersX10, vec![tidemark()]).await,
             Self::TenantsX10 => race(Dataset::TenantsX10, vec![tidemark()]).await,
-            Self::LargeDocuments => race(Dataset::LargeDocuments, vec![tidemark()]).await,
+            Self::LargeDocuments => race(Dataset::LargeDocuments, vec![tidemark(), Contender::Floor]).await,
             Self::Encryption => {
                 let secret = bench.cli().env("TIDEMARK_PASSWORD", "a password for the benchmark");
                 race(Dataset::Orders, vec![tidemark(), Contender::tidemark("tidemark, encrypted", secret)])
@@ -81,6 +84,7 @@ impl Case {
             Self::Follow => oplog::follow(bench).await,
             Self::Window => oplog::window(bench).await,
             Self::Agents => agents::run(bench).await,
+            Self::Layers => layers::run(bench).await,
             Self::Latency => latency::run(bench).await,
         }
     }
