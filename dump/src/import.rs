@@ -140,6 +140,7 @@ async fn store(
         note: checked_label(options.label.as_deref())?,
         sets: vec![SetCopy { name: "dump".into(), role: SetRole::Whole, collections, oplog }],
         omissions,
+        layer: None,
     })
 }
 

@@ -64,6 +64,7 @@ pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context
         note: None,
         sets: written?,
         omissions: base.omissions.clone(),
+        layer: None,
     };
     repository.publish(&manifest).await?;
     Ok(manifest)

@@ -39,7 +39,8 @@ pub use format::cipher::SpillKey;
 pub use frames::{FrameRef, FrameWriter, PendingFrame};
 pub use id::BackupId;
 pub use manifest::{
-    CollectionCopy, Consistency, Group, Layout, Manifest, Origin, SetCopy, SetOplog, SetRole, checked_label,
+    CollectionCopy, Consistency, Group, Layer, Layout, Manifest, Origin, SetCopy, SetOplog, SetRole,
+    checked_label,
 };
 pub use open::OpenOptions;
 pub use passwords::{Password, PasswordInfo};

@@ -1,11 +1,21 @@
 //! What a backup consists of.
 
+use std::collections::BTreeSet;
+
 use bson::RawDocumentBuf;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{CollectionSpec, OplogSpan, Point, Selection, Sharding, raw};
 
 use crate::format::cipher::Secrets;
+use crate::format::keys::{self, Key};
 use crate::{BackupId, FrameRef};
+
+/// Each layer adds small frames to a restore, and one more backup that must stay sound.
+const DEPTH_MAX: u32 = 60;
+/// Less than this is not worth a full backup, whatever share of the chain it is.
+const SUPERSEDED_BYTES_MIN: u64 = 1 << 20;
+/// The positions of superseded documents are part of the manifest, which every reader holds in memory.
+const RUN_BYTES_MAX: u64 = 32 << 20;
 
 /// How exactly a backup shows one moment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -95,6 +105,20 @@ pub struct Manifest {
     pub sets: Vec<SetCopy>,
     /// What could not be saved, in words for the user.
     pub omissions: Vec<String>,
+    /// Set for an incremental backup, the only kind that names frames of other backups.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer: Option<Layer>,
+}
+
+/// Where an incremental backup stands in its chain, which begins with a full backup.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    /// The backup that it adds to.
+    pub parent: BackupId,
+    /// 1 if that is the full backup.
+    pub depth: u32,
+    /// What the earlier backups of the chain stored.
+    pub earlier_bytes: u64,
 }
 
 impl Manifest {
@@ -104,6 +128,39 @@ impl Manifest {
             let copied = set.collections.iter().flat_map(|collection| &collection.frames);
             copied.chain(set.oplog.iter().flat_map(|oplog| &oplog.frames))
         })
+    }
+
+    /// The size of the frames in its own packs: for a layer, what it adds to the repository.
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        let own = keys::data_of(&self.id);
+        self.frames().filter(|frame| frame.pack.starts_with(&own)).map(|frame| frame.stored_bytes).sum()
+    }
+
+    /// The other backups in whose packs it names frames.
+    pub(crate) fn needs(&self) -> BTreeSet<BackupId> {
+        let packs: BTreeSet<&str> = self.frames().map(|frame| &*frame.pack).collect();
+        let owners = packs.into_iter().filter_map(|pack| Key::parse(pack)?.owner().cloned());
+        owners.filter(|owner| *owner != self.id).collect()
+    }
+
+    /// Where a layer on this backup would stand, or why the chain must end with it.
+    pub fn next_layer(&self) -> Result<Layer, String> {
+        let (depth, earlier_bytes) =
+            self.layer.as_ref().map_or((0, 0), |layer| (layer.depth, layer.earlier_bytes));
+        let chain_bytes = earlier_bytes.saturating_add(self.stored_bytes());
+        let in_use = |frame: &FrameRef| {
+            frame.stored_bytes as f64 * frame.bytes as f64 / frame.content_bytes().max(1) as f64
+        };
+        let used_bytes = self.frames().map(in_use).sum::<f64>() as u64;
+        if depth >= DEPTH_MAX {
+            Err(format!("the chain has reached its limit of {DEPTH_MAX} incremental backups"))
+        } else if chain_bytes.saturating_sub(used_bytes) > (used_bytes / 2).max(SUPERSEDED_BYTES_MIN) {
+            Err("over a third of what the chain stores has been changed or deleted since".into())
+        } else if self.frames().map(FrameRef::run_bytes).sum::<u64>() > RUN_BYTES_MAX {
+            Err("the chain's list of changed documents has reached its limit".into())
+        } else {
+            Ok(Layer { parent: self.id.clone(), depth: depth + 1, earlier_bytes: chain_bytes })
+        }
     }
 }
 

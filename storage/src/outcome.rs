@@ -37,7 +37,8 @@ impl Repository {
     pub async fn publish(&self, manifest: &Manifest) -> Result<()> {
         let id = &manifest.id;
         let (data, checkpoints) = (keys::data_of(id), keys::checkpoints_of(id));
-        if let Some(frame) = manifest.frames().find(|frame| !frame.pack.starts_with(&data)) {
+        let borrowed = manifest.frames().find(|frame| !frame.pack.starts_with(&data));
+        if let Some(frame) = borrowed.filter(|_| manifest.layer.is_none()) {
             return Err(Error::failed(format!("backup {id} names a frame of another, in {}", frame.pack)));
         }
         let (decided, checkpoints, data, ()) = tokio::join!(

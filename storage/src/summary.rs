@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{OplogSpan, Point, Purpose};
 
-use crate::{BackupId, Consistency, Group, Layout, Manifest, Origin, SetRole};
+use crate::{BackupId, Consistency, Group, Layer, Layout, Manifest, Origin, SetRole};
 
 /// The head of a [`Manifest`], and its totals.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -35,9 +35,14 @@ pub struct BackupSummary {
     pub documents: u64,
     /// The size of those documents.
     pub bytes: u64,
-    /// The size of all frames in the repository.
+    /// The size of the frames in its own packs.
     pub stored_bytes: u64,
     pub sets: Vec<SetSummary>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer: Option<Layer>,
+    /// The other backups whose packs it reads. Those packs stay while it does.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub needs: BTreeSet<BackupId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,8 +84,10 @@ impl Manifest {
             collections: data.map(|copy| &copy.spec.namespace).collect::<BTreeSet<_>>().len() as u64,
             documents: frames.clone().map(|frame| frame.documents).sum(),
             bytes: frames.map(|frame| frame.bytes).sum(),
-            stored_bytes: self.frames().map(|frame| frame.stored_bytes).sum(),
+            stored_bytes: self.stored_bytes(),
             sets: self.sets.iter().map(set).collect(),
+            layer: self.layer.clone(),
+            needs: self.needs(),
         }
     }
 }

@@ -54,6 +54,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             oplog: Some(SetOplog { copy_start: point, span, frames }),
         }],
         omissions: vec!["a search index".into()],
+        layer: None,
     };
     let keys = [
         Key::Segment { group: token.into(), set: token.into(), span },

@@ -32,6 +32,7 @@ pub async fn publish(
         note: plan.note.clone(),
         sets: Vec::new(),
         omissions: Vec::new(),
+        layer: None,
     };
     let reads: Vec<_> =
         checkpoints.iter().map(|name| repository.checkpoint::<Checkpoint>(&plan.id, name)).collect();

@@ -59,7 +59,8 @@ impl Held {
     /// Keeps the entries until their frame is recorded, since a caller may give up half way.
     async fn write(&mut self) -> Result<()> {
         if !self.entries.is_empty() {
-            let frame = self.resources.oplog_writer.write(Batch::from_stream(self.entries.clone())?).await?.await?;
+            let frame =
+                self.resources.oplog_writer.write(Batch::from_stream(self.entries.clone())?).await?.await?;
             self.oplog.frames.push(frame);
             self.entries = Vec::new();
         }

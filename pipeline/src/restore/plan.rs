@@ -127,7 +127,7 @@ impl Restore {
         let refusals =
             if options.deleted_between.is_some() { Vec::new() } else { encrypted::missing_state(&state) };
 
-        let limits = Limits::new(&context.budget(), options.writers);
+        let limits = Limits::new(&context.budget(), options.writers, state.collections());
         let documents =
             Documents { state, query: query.map(Arc::new), transform: options.transform.clone(), limits };
         let survey = Survey::take(&target, &steps, options).await?;

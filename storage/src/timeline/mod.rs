@@ -6,6 +6,7 @@
 pub(crate) mod chain;
 mod choice;
 mod following;
+mod layers;
 mod plan;
 mod protection;
 mod ranges;
@@ -23,6 +24,7 @@ pub use self::following::Unsaved;
 pub use self::plan::{Plan, Wanted};
 pub use self::protection::Protection;
 pub use self::ranges::Range;
+pub(crate) use self::ranges::merged;
 use crate::catalog::Catalog;
 use crate::deployment_record::{IMPORT, unique_name};
 use crate::format::cipher::Secrets;

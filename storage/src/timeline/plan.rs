@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tidemark_model::{Error, Moment, Point, Result, Selection};
+use tidemark_model::{Error, Moment, OplogSpan, Point, Result, Selection};
 
-use super::chain::Chain;
+use super::chain::{Chain, extend};
 use super::refusals::FILL_OR_BACK_UP;
 use super::{Range, Request, Timeline, refusals};
-use crate::{BackupId, BackupSummary, SegmentRef};
+use crate::segments::joins;
+use crate::{BackupId, BackupSummary, FrameRef, SegmentRef, SetCopy, SetOplog};
 
 /// Which state of the data is asked for. The default is the latest, of the only deployment.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -55,12 +56,44 @@ pub struct Plan {
     /// Those of the oplog that is read. What one of them lacks is not of the point.
     pub selections: Vec<Selection>,
     segments: BTreeMap<String, Vec<SegmentRef>>,
+    /// By set, the oplog that a running backup has read beyond the segments.
+    tails: BTreeMap<String, SetOplog>,
 }
 
 impl Plan {
     /// What to read after the base's own oplog of `set`, in order, until the point is settled.
     pub fn segments(&self, set: &str) -> &[SegmentRef] {
         self.segments.get(set).map_or(&[], Vec::as_slice)
+    }
+
+    /// What to read after the segments of `set`.
+    pub fn tail(&self, set: &str) -> &[FrameRef] {
+        self.tails.get(set).map_or(&[], |tail| &tail.frames)
+    }
+
+    /// All oplog of `set` that the plan reads, the base's own too. `None` if the base has none.
+    pub fn span(&self, set: &str) -> Option<OplogSpan> {
+        let mut span = self.base.sets.iter().find(|own| own.name == set)?.span?;
+        let later = self.segments(set).iter().map(|segment| &segment.span);
+        later.chain(self.tails.get(set).map(|tail| &tail.span)).for_each(|next| extend(&mut span, next));
+        Some(span)
+    }
+
+    /// Goes on to `point` through the oplog of `sets`, which must join the plan's and reach that far.
+    pub fn continued_by(mut self, sets: &[SetCopy], point: Point) -> Result<Self> {
+        for name in self.base.sets.iter().map(|set| &set.name) {
+            let tail = sets.iter().find(|set| set.name == *name).and_then(|set| set.oplog.clone());
+            let reaches = |tail: &SetOplog| {
+                self.span(name).is_some_and(|span| joins(span.last, tail.span.after))
+                    && tail.span.settled.point >= point
+            };
+            let Some(tail) = tail.filter(reaches) else {
+                let id = &self.base.id;
+                return Err(Error::failed(format!("the oplog of {name} does not lead from {id} to {point}")));
+            };
+            self.tails.insert(name.clone(), tail);
+        }
+        Ok(Self { point: Some(point), ..self })
     }
 
     /// Another point from the same base.
@@ -84,6 +117,7 @@ impl Timeline {
             range: self.range_for(base, need),
             selections: Vec::new(),
             segments: BTreeMap::new(),
+            tails: BTreeMap::new(),
         };
         let Some(point) = point else { return Ok(plan) };
         let reaches =

@@ -157,7 +157,7 @@ impl Timeline {
 }
 
 /// Joins the ranges of a group that overlap.
-pub(super) fn merged(mut ranges: Vec<Range>) -> Vec<Range> {
+pub(crate) fn merged(mut ranges: Vec<Range>) -> Vec<Range> {
     ranges.sort_by(|a, b| (&a.group, a.from).cmp(&(&b.group, b.from)));
     ranges.dedup_by(|later, earlier| {
         let joined = later.group == earlier.group && later.from <= earlier.to;

@@ -1,15 +1,18 @@
 //! Bringing a mirror up to date. A mirror has its origin's id, keys and bytes.
 
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tidemark_model::{Budget, Context, Error, ErrorKind, Result};
+use tokio::sync::OnceCell;
 
 use super::PruneOptions;
 use super::deletions::Deletions;
 use super::examine::flaw_in;
+use super::sound::Pack;
 use super::survey::{PRUNE, Survey};
 use crate::format::keys::{self, Key};
 use crate::open::Marker;
@@ -45,6 +48,8 @@ struct Copier<'a> {
     objects: AtomicU64,
     bytes: AtomicU64,
     damage: Mutex<Vec<Error>>,
+    /// By key, how the sending of each pack ended. The layers of a chain name the same packs.
+    packs: Mutex<HashMap<String, Arc<OnceCell<Result<()>>>>>,
 }
 
 impl Repository {
@@ -54,9 +59,18 @@ impl Repository {
         let to = self.mirror_on(store, create, context).await?;
         let reading = self.begin_activity("copy", Vec::new()).await;
         let (source, mirror) = tokio::try_join!(self.survey(), to.survey())?;
-        let (objects, bytes, damage) = Default::default();
-        let copier =
-            Copier { from: self, to: &to, source: &source, mirror: &mirror, context, objects, bytes, damage };
+        let (objects, bytes, damage, packs) = Default::default();
+        let copier = Copier {
+            from: self,
+            to: &to,
+            source: &source,
+            mirror: &mirror,
+            context,
+            objects,
+            bytes,
+            damage,
+            packs,
+        };
         let report = copier.run().await?;
         reading.end().await;
 
@@ -124,17 +138,17 @@ pub(super) fn not_a_mirror(mirror: &str, of: &str) -> Error {
 impl Copier<'_> {
     async fn run(&self) -> Result<CopyReport> {
         let (source, mirror) = (self.source, self.mirror);
-        let lacks_data =
-            |id: &BackupId| source.under(&keys::data_of(id)).iter().any(|object| !self.has(object));
+        let lacks_data = |id: &BackupId| source.data_of([id]).into_iter().any(|object| !self.has(object));
         let mut backups: Vec<_> =
             source.expected_backups().into_iter().filter(|id| !mirror.is_deleted(id)).collect();
         backups.retain(|id| !mirror.timeline.catalog.published.contains_key(id) || lacks_data(id));
         let segments = self.missing_segments();
-        let data =
-            backups.iter().flat_map(|id| source.under(&keys::data_of(id))).chain(segments.iter().flatten());
+        let data = source.data_of(&backups).into_iter().chain(segments.iter().flatten());
         self.context
             .phase("copying", data.filter(|object| !self.has(object)).map(|object| object.info.bytes).sum());
-        let writing = self.to.begin_activity("copy", backups.clone()).await;
+        let needs = backups.iter().flat_map(|id| source.timeline.needs_of(id));
+        let written: BTreeSet<_> = backups.iter().chain(needs).cloned().collect();
+        let writing = self.to.begin_activity("copy", written.into_iter().collect()).await;
 
         // Before the segments, so that no range in the mirror ever runs past a break.
         self.send_missing(|key| match key {
@@ -193,7 +207,12 @@ impl Copier<'_> {
             Error::unavailable(format!("a prune of {} is in the way", self.to.location()))
                 .with_hint("run the copy again when it has ended")
         };
-        if was_given_up && self.to.is_being_pruned().await? {
+        // It may also be removing those of a parent that no layer of the mirror needed so far.
+        let needed = self.mirror.timeline.needed_by_layers();
+        let needs_garbage = self.source.timeline.needs_of(id).any(|need| {
+            !needed.contains(need) && (catalog.abandoned.contains(need) || self.mirror.is_deleted(need))
+        });
+        if (was_given_up || needs_garbage) && self.to.is_being_pruned().await? {
             return Err(again());
         }
         let send = async {
@@ -201,9 +220,8 @@ impl Copier<'_> {
             let packs = packs?;
             for pack in &packs {
                 let object = self.source.find(&pack.key).ok_or_else(|| missing(&pack.key))?;
-                if was_given_up || !self.has(object) {
-                    self.from.send_pack(self.to, pack, object.info.bytes, &budget, self.context).await?;
-                    self.count(object.info.bytes);
+                if (was_given_up && pack.key.owner() == Some(id)) || !self.has(object) {
+                    self.send_pack(pack, object.info.bytes, &budget).await?;
                 }
             }
             if was_given_up || self.mirror.find(&manifest).is_none() {
@@ -226,6 +244,16 @@ impl Copier<'_> {
         let is_new = damage.is_none() && !catalog.published.contains_key(id);
         self.damage().extend(damage);
         Ok(is_new.then(|| id.clone()))
+    }
+
+    async fn send_pack(&self, pack: &Pack, bytes: u64, budget: &Budget) -> Result<()> {
+        let key = pack.key.to_string();
+        let sent =
+            Arc::clone(self.packs.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default());
+        let send = || async {
+            self.from.send_pack(self.to, pack, bytes, budget, self.context).await.map(|()| self.count(bytes))
+        };
+        sent.get_or_init(send).await.clone()
     }
 
     /// For each replica set, oldest first, the segments that no segment of the mirror covers.

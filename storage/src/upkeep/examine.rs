@@ -1,9 +1,9 @@
 //! Finding the objects that are damaged or missing.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use tidemark_model::{Budget, Context, Error, ErrorKind, Result};
 
 use super::sound::Pack;
@@ -20,8 +20,8 @@ const BACKUPS_AT_ONCE: usize = 4;
 pub(super) struct Flaw {
     pub key: Key,
     pub error: Error,
-    /// The backup that does not restore without it.
-    pub backup: Option<BackupId>,
+    /// The backups that do not restore without it.
+    pub backups: BTreeSet<BackupId>,
     /// What the manifest names in it, if it is a pack.
     pub frames: Vec<FrameRef>,
     /// Whether the object is as it was written, and what was written is wrong.
@@ -30,7 +30,8 @@ pub(super) struct Flaw {
 
 impl Flaw {
     pub fn new(key: &Key, error: Error, backup: Option<&BackupId>) -> Self {
-        Self { key: key.clone(), error, backup: backup.cloned(), frames: Vec::new(), is_in_content: false }
+        let backups = backup.into_iter().cloned().collect();
+        Self { key: key.clone(), error, backups, frames: Vec::new(), is_in_content: false }
     }
 }
 
@@ -39,6 +40,15 @@ pub(super) struct Scope {
     pub backups: BTreeSet<BackupId>,
     /// Objects that no backup needs for itself.
     pub others: Vec<Listed>,
+}
+
+/// Which packs of other backups a backup's examination reads. Most layers of a chain name the same ones.
+#[derive(Clone, Copy)]
+enum Borrowed<'a> {
+    /// All, and its documents are inspected.
+    All,
+    /// Those that are not among these keys, which other examinations read.
+    Unclaimed(&'a Mutex<HashSet<String>>),
 }
 
 impl Survey {
@@ -62,9 +72,8 @@ impl Survey {
     }
 
     pub fn objects_in<'a>(&'a self, scope: &'a Scope) -> impl Iterator<Item = &'a Listed> {
-        let own =
-            |id: &BackupId| self.under(&keys::data_of(id)).iter().chain(self.find(&Key::Outcome(id.clone())));
-        scope.backups.iter().flat_map(own).chain(&scope.others)
+        let outcomes = scope.backups.iter().filter_map(|id| self.find(&Key::Outcome(id.clone())));
+        self.data_of(&scope.backups).into_iter().chain(outcomes).chain(&scope.others)
     }
 }
 
@@ -98,13 +107,8 @@ impl Repository {
         }
 
         let budget = context.budget().part(3, 4);
-        let at_once = BACKUPS_AT_ONCE.min(scope.backups.len());
-        let backups: Vec<_> = scope
-            .backups
-            .iter()
-            .map(|id| self.examine_backup(survey, id, budget.part(1, at_once), inspector, context))
-            .collect();
-        flaws.extend(stream::iter(backups).buffered(BACKUPS_AT_ONCE).try_concat().await?);
+        let of_backups = self.examine_backups(survey, &scope.backups, &budget, inspector, context).await?;
+        flaws.extend(self.blame_layers(survey, of_backups).await?);
 
         let budget = &budget;
         let others = each(scope.others.clone(), |object: Listed| async move {
@@ -129,14 +133,99 @@ impl Repository {
         Ok(flaws)
     }
 
+    /// Reads the first backup of each chain whole, and of the others what that leaves.
+    async fn examine_backups(
+        &self,
+        survey: &Survey,
+        ids: &BTreeSet<BackupId>,
+        budget: &Budget,
+        inspector: Option<&dyn Inspector>,
+        context: &Context,
+    ) -> Result<Vec<Flaw>> {
+        let timeline = &survey.timeline;
+        let (mut firsts, mut layers, mut met) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let mut shallowest_first: Vec<_> = ids.iter().collect();
+        shallowest_first.sort_by_key(|id| timeline.needs_of(id).count());
+        for id in shallowest_first {
+            let is_first = timeline.needs_of(id).all(|need| !met.contains(need) && !ids.contains(need));
+            if is_first { &mut firsts } else { &mut layers }.push(id);
+            met.extend(timeline.needs_of(id));
+        }
+        let examine = |ids: &[&BackupId], borrowed| {
+            let at_once = BACKUPS_AT_ONCE.min(ids.len());
+            let backups: Vec<_> = (ids.iter())
+                .map(|&id| {
+                    self.examine_backup(
+                        survey,
+                        id.clone(),
+                        borrowed,
+                        budget.part(1, at_once),
+                        inspector,
+                        context,
+                    )
+                })
+                .collect();
+            stream::iter(backups).buffered(BACKUPS_AT_ONCE).try_concat().boxed()
+        };
+        let mut flaws: Vec<Flaw> = examine(&firsts, Borrowed::All).await?;
+
+        let mut claimed = HashSet::new();
+        firsts.retain(|id| timeline.needs_of(id).next().is_some());
+        for id in firsts {
+            let packs = self.packs_of(id).await.1.unwrap_or_default();
+            claimed.extend(packs.iter().map(|pack| pack.key.to_string()));
+        }
+        let own = ids.iter().flat_map(|id| survey.under(&keys::data_of(id)));
+        claimed.extend(own.map(|object| object.info.key.clone()));
+        let claimed = Mutex::new(claimed);
+        // A layer has the faults that its parent was taken with, unless later writes replaced those documents.
+        let inherits = flaws.iter().any(|flaw| flaw.is_in_content);
+        let borrowed = if inherits { Borrowed::All } else { Borrowed::Unclaimed(&claimed) };
+        flaws.extend(examine(&layers, borrowed).await?);
+        Ok(flaws)
+    }
+
+    /// Gives one flaw for each pack, with every backup that names it, examined or not.
+    async fn blame_layers(&self, survey: &Survey, found: Vec<Flaw>) -> Result<Vec<Flaw>> {
+        let (mut flaws, mut places) = (Vec::<Flaw>::new(), BTreeMap::<String, usize>::new());
+        for flaw in found {
+            match places.get(&flaw.key.to_string()) {
+                Some(&place) => flaws[place].backups.extend(flaw.backups),
+                None => {
+                    if matches!(flaw.key, Key::Pack { .. }) {
+                        places.insert(flaw.key.to_string(), flaws.len());
+                    }
+                    flaws.push(flaw);
+                }
+            }
+        }
+        let owners: BTreeSet<_> =
+            places.values().filter_map(|&place| flaws[place].key.owner().cloned()).collect();
+        for id in survey.expected_backups() {
+            if !owners.contains(&id) && !survey.timeline.needs_of(&id).any(|need| owners.contains(need)) {
+                continue;
+            }
+            let packs = self.packs_of(&id).await.1;
+            flaw_in(packs.as_ref().map_err(Error::clone))?;
+            for pack in packs.unwrap_or_default() {
+                if let Some(&place) = places.get(&pack.key.to_string()) {
+                    flaws[place].backups.insert(id.clone());
+                }
+            }
+        }
+        Ok(flaws)
+    }
+
     async fn examine_backup(
         &self,
         survey: &Survey,
-        id: &BackupId,
+        id: BackupId,
+        borrowed: Borrowed<'_>,
         budget: Budget,
         inspector: Option<&dyn Inspector>,
         context: &Context,
     ) -> Result<Vec<Flaw>> {
+        let id = &id;
         let (mut flaws, mut unread) = (Vec::new(), survey.under(&keys::data_of(id)).to_vec());
         let mut take =
             |key: &Key| Some(unread.remove(unread.iter().position(|object| object.key == *key)?).info.bytes);
@@ -148,7 +237,7 @@ impl Repository {
             flaw_in(packs.as_ref().map_err(Error::clone))?.map(|error| Flaw::new(&manifest, error, Some(id))),
         );
         let inspecting = budget.part(1, 2);
-        let inspection = match inspector.filter(|_| packs.is_ok()) {
+        let inspection = match inspector.filter(|_| packs.is_ok() && matches!(borrowed, Borrowed::All)) {
             Some(inspector) => inspector.begin(id, inspecting.bytes()).await,
             None => Ok(None),
         };
@@ -157,7 +246,13 @@ impl Repository {
             .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(None) } else { Err(error) })?;
         let _inspecting = inspection.is_some().then_some(inspecting);
         for pack in packs.unwrap_or_default() {
-            let checked = match take(&pack.key) {
+            let own_length = take(&pack.key);
+            if let (None, Borrowed::Unclaimed(claimed)) = (own_length, borrowed)
+                && !claimed.lock().unwrap_or_else(PoisonError::into_inner).insert(pack.key.to_string())
+            {
+                continue;
+            }
+            let checked = match survey.find(&pack.key).map(|object| object.info.bytes) {
                 Some(length) => {
                     self.inspect_pack(&pack, length, budget.clone(), inspection.clone(), context).await
                 }

@@ -104,7 +104,7 @@ impl Repository {
     async fn read_back(&self, survey: &Survey, id: &BackupId, context: &Context) -> Result<Option<Error>> {
         let (started, scope) = (Instant::now(), Scope { backups: [id.clone()].into(), others: Vec::new() });
         let mut flaws = self.examine(survey, &scope, context).await?;
-        flaws.retain(|flaw| flaw.backup.is_some());
+        flaws.retain(|flaw| flaw.backups.contains(id));
         let damage = flaws.first().map(|flaw| flaw.error.clone());
         self.record_verified(&scope.backups, &self.problems(survey, flaws), started, context).await;
         Ok(damage)

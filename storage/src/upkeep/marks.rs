@@ -47,6 +47,11 @@ impl Repository {
         };
         self.record_implied(&timeline, None).await?;
         self.stamp(&Key::Tombstone(id.clone())).await?;
+        if timeline.needed_by_layers().contains(id) {
+            context.notice(format!(
+                "The data of {id} stays while incremental backups need it; `tidemark compact` makes one that does not"
+            ));
+        }
         let range = timeline.backup(id).ok().and_then(|backup| timeline.range_of(backup));
         let mut catalog = timeline.catalog;
         catalog.deleted.insert(id.clone(), jiff::Timestamp::now());

@@ -114,7 +114,7 @@ impl Repository {
             }
             survey = self.survey().await?;
             scope = survey.whole_scope();
-            scope.backups.retain(|id| flaws.iter().any(|flaw| flaw.backup.as_ref() == Some(id)));
+            scope.backups.retain(|id| flaws.iter().any(|flaw| flaw.backups.contains(id)));
             scope.others.retain(|object| {
                 flawed.contains(&object.info.key) || report.healed.contains(&object.info.key)
             });
@@ -146,7 +146,7 @@ impl Repository {
             Key::Segment { .. } => self.cover(key, mirror, flawed, &mut report.healed).await?,
             Key::Password(name) => survey.find(&Key::RemovedPassword(name.clone())).is_some(),
             Key::Marker => false,
-            _ => flaw.backup.is_none(),
+            _ => flaw.backups.is_empty(),
         };
         if is_spare && survey.find(key).is_some() {
             self.store.delete(&key.to_string()).await?;
@@ -204,7 +204,7 @@ impl Repository {
             Key::Break { at, .. } => {
                 object::to_bson(&Break { at: *at, reason: "of a break whose record was lost".into() })?
             }
-            Key::Outcome(id) if flaw.backup.is_some() => {
+            Key::Outcome(id) if !flaw.backups.is_empty() => {
                 let mut published = None;
                 for object in survey.under(&keys::data_of(id)) {
                     if let Key::Manifest { name, .. } = &object.key

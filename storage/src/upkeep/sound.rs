@@ -43,7 +43,7 @@ impl Pack {
         frames.dedup();
         let pack = |frames: &[FrameRef]| {
             let key = Key::parse(&frames[0].pack)
-                .filter(|key| matches!(key, Key::Pack { backup, .. } if *backup == manifest.id));
+                .filter(|key| matches!(key, Key::Pack { backup, .. } if *backup == manifest.id || manifest.layer.is_some()));
             Ok(Self {
                 key: key.ok_or_else(|| Error::damaged("it names a pack that is not its own"))?,
                 frames: frames.to_vec(),

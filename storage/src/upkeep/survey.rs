@@ -116,12 +116,25 @@ impl Survey {
         all.filter(|id| !self.is_deleted(id)).cloned().collect()
     }
 
+    /// The objects of `backups`, and the packs of the other backups that they need.
+    pub fn data_of<'a>(&self, backups: impl IntoIterator<Item = &'a BackupId>) -> Vec<&Listed> {
+        let backups: BTreeSet<_> = backups.into_iter().collect();
+        let needs = backups.iter().flat_map(|id| self.timeline.needs_of(id));
+        let others: BTreeSet<_> = needs.filter(|id| !backups.contains(id)).collect();
+        let own = backups.iter().flat_map(|id| self.under(&keys::data_of(id)));
+        let borrowed = others.into_iter().flat_map(|id| self.under(&keys::data_of(id)));
+        own.chain(borrowed.filter(|object| matches!(object.key, Key::Pack { .. }))).collect()
+    }
+
     /// The objects of each backup that has not ended in any way.
     pub fn unfinished(&self) -> BTreeMap<BackupId, Vec<Listed>> {
         let (expected, mut unfinished) = (self.expected_backups(), BTreeMap::<_, Vec<_>>::new());
+        // A mirror gets a deleted parent's packs before its tombstone.
+        let needed = self.timeline.needed_by_layers();
         for object in &self.objects {
             if let Some(id) = object.key.owner()
                 && !(expected.contains(id)
+                    || needed.contains(id)
                     || self.is_deleted(id)
                     || self.timeline.catalog.abandoned.contains(id))
             {

@@ -48,6 +48,12 @@ struct Judge<'a> {
     /// The groups whose oplog some work may read.
     read_groups: HashSet<String>,
     unfinished: BTreeSet<BackupId>,
+    /// The backups whose packs a layer needs.
+    needed: BTreeSet<&'a BackupId>,
+    /// Those whose packs wait as long as a deleted layer does.
+    awaited: BTreeSet<&'a BackupId>,
+    /// Whether damage hides a backup that may be a layer on any other.
+    all_awaited: bool,
     /// By group, the newest trim that has waited out the grace period.
     ripe_trims: HashMap<&'a str, Point>,
     last_checks: HashSet<&'a str>,
@@ -126,18 +132,26 @@ impl Repository {
         if options.grace.is_zero() {
             ripe_trims.extend(catalog.trims.iter().map(|(group, through)| (group.as_str(), *through)));
         }
-        Judge {
+        let mut judge = Judge {
             all_in_use: survey.live_work(options.silence()).any(|running| running.backups.is_empty()),
             read_groups: (read.flat_map(|backup| survey.timeline.groups_of(&backup.group.deployment)))
                 .map(|group| survey.timeline.token(group))
                 .collect(),
             unfinished: survey.unfinished().into_keys().collect(),
             last_checks: catalog.last_checks.values().map(|checked| checked.key.as_str()).collect(),
+            needed: survey.timeline.needed_by_layers(),
+            awaited: BTreeSet::new(),
+            all_awaited: catalog.lost.values().any(Option::is_none)
+                || survey.lost_outcomes.iter().any(|id| !catalog.lost.contains_key(id)),
             survey,
             options,
             in_use,
             ripe_trims,
-        }
+        };
+        let waiting =
+            catalog.published.values().filter(|layer| judge.deleted_may_go(&layer.id) == Some(false));
+        judge.awaited = waiting.flat_map(|layer| &layer.needs).collect();
+        judge
     }
 }
 
@@ -151,9 +165,13 @@ impl Judge<'_> {
             Key::Checkpoint { backup, .. } if catalog.published.contains_key(backup) => {
                 Some(!self.is_used(backup))
             }
-            Key::Pack { backup, .. } | Key::Manifest { backup, .. } | Key::Checkpoint { backup, .. } => self
-                .deleted_may_go(backup)
-                .or_else(|| catalog.abandoned.contains(backup).then(|| !self.is_used(backup))),
+            Key::Pack { backup, .. } if self.needed.contains(backup) => None,
+            Key::Pack { backup, .. } if self.all_awaited || self.awaited.contains(backup) => {
+                self.data_may_go(backup).map(|_| false)
+            }
+            Key::Pack { backup, .. } | Key::Manifest { backup, .. } | Key::Checkpoint { backup, .. } => {
+                self.data_may_go(backup)
+            }
             // The tombstone takes over as what keeps the backup from being published.
             Key::Outcome(backup) => self.deleted_may_go(backup),
             Key::SeenBackup(backup) => goes_if(survey.is_deleted(backup)),
@@ -195,6 +213,11 @@ impl Judge<'_> {
             | Key::Break { .. }
             | Key::Index(_) => None,
         }
+    }
+
+    fn data_may_go(&self, backup: &BackupId) -> Option<bool> {
+        let is_abandoned = self.survey.timeline.catalog.abandoned.contains(backup);
+        self.deleted_may_go(backup).or_else(|| is_abandoned.then(|| !self.is_used(backup)))
     }
 
     fn deleted_may_go(&self, backup: &BackupId) -> Option<bool> {

@@ -11,6 +11,7 @@ use super::examine::{Flaw, Scope};
 use super::survey::Survey;
 use crate::format::keys::{self, Key};
 use crate::repository::Listed;
+use crate::timeline::merged;
 use crate::{BackupId, Check, CheckKind, ObjectInfo, Range, Repository};
 
 /// A stored check keeps the words of this many problems.
@@ -83,7 +84,11 @@ impl Repository {
         if !(flaws.is_empty() && survey.holes().is_empty()) {
             // A prune does not know of work that may not write, and a listing can miss what is being written.
             survey = self.survey().await?;
-            flaws.retain(|flaw| flaw.backup.as_ref().is_none_or(|id| !survey.is_deleted(id)));
+            flaws.retain_mut(|flaw| {
+                let is_of_no_backup = flaw.backups.is_empty();
+                flaw.backups.retain(|id| !survey.is_deleted(id));
+                is_of_no_backup || !flaw.backups.is_empty()
+            });
             if only.is_none() {
                 survey.add_holes(&mut flaws);
             }
@@ -122,7 +127,9 @@ impl Repository {
         context: &Context,
     ) {
         let affected: BTreeSet<_> = problems.iter().flat_map(|problem| &problem.backups).collect();
-        let (failed, passed) = backups.iter().cloned().partition(|id| affected.contains(id));
+        let passed = backups.iter().filter(|id| !affected.contains(id)).cloned().collect();
+        // Damage in one backup of a chain also fails those that were not asked about.
+        let failed = affected.into_iter().cloned().collect();
         let check = Check {
             kind: CheckKind::Verify,
             at: jiff::Timestamp::now(),
@@ -160,16 +167,16 @@ impl Repository {
             .cloned()
             .collect();
         let mut catalog = survey.timeline.catalog.clone();
-        for id in flaws.iter().filter_map(|flaw| flaw.backup.as_ref()) {
+        for id in flaws.iter().flat_map(|flaw| &flaw.backups) {
             catalog.published.remove(id);
         }
         let (expected, left) = (whole.ranges(), self.timeline_of(catalog, &sound).ranges());
 
         let problem = |flaw: Flaw| {
-            let mut ranges = Vec::new();
-            if let Some(range) = flaw.backup.as_ref().and_then(|id| whole.range_of(whole.backup(id).ok()?)) {
-                ranges = uncovered(&range, &left);
-            } else if let Key::Segment { group, span, .. } = &flaw.key {
+            let given = flaw.backups.iter().filter_map(|id| whole.range_of(whole.backup(id).ok()?));
+            let mut ranges: Vec<_> =
+                merged(given.collect()).iter().flat_map(|range| uncovered(range, &left)).collect();
+            if let Key::Segment { group, span, .. } = &flaw.key {
                 let deployment = whole.groups.get(group).map(|group| &group.deployment);
                 let of_group = expected.iter().filter(|range| Some(&range.group.deployment) == deployment);
                 ranges.extend(of_group.flat_map(|range| uncovered(range, &left)));
@@ -178,7 +185,7 @@ impl Repository {
             Problem {
                 object: flaw.key.to_string(),
                 message: flaw.error.to_string(),
-                backups: flaw.backup.into_iter().collect(),
+                backups: flaw.backups.into_iter().collect(),
                 ranges,
                 is_in_content: flaw.is_in_content,
             }

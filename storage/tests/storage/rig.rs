@@ -143,6 +143,7 @@ pub async fn manifest(repository: &Repository, second: u32) -> Manifest {
             }),
         }],
         omissions: vec![],
+        layer: None,
     }
 }
 

@@ -163,6 +163,7 @@ impl World {
             note: None,
             sets: vec![SetCopy { name: SET.into(), role: SetRole::Whole, collections, oplog }],
             omissions: vec![],
+            layer: None,
         }
     }
 
