@@ -52,10 +52,15 @@ fn make_room<T>(items: &mut Vec<T>, more: usize, limit_bytes: usize) {
 }
 
 impl Buffer {
+    #[inline]
+    pub fn held_bytes(&self) -> usize {
+        self.bytes.len() + self.index.len() * size_of::<Place>()
+    }
+
     /// Makes room for a record of `record_bytes`, unless it would take a buffer in use past `limit_bytes`.
     #[inline]
     pub fn admit(&mut self, record_bytes: usize, limit_bytes: usize) -> bool {
-        let held = self.bytes.len() + self.index.len() * size_of::<Place>();
+        let held = self.held_bytes();
         if held > 0 && held + record_bytes + size_of::<Place>() > limit_bytes {
             return false;
         }

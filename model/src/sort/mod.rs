@@ -37,6 +37,7 @@ type Spilled = (Vec<Arc<Run>>, Buffer);
 pub struct Sorted {
     runs: Vec<Arc<Run>>,
     newest: Arc<Buffer>,
+    spilled_buffer_bytes: usize,
 }
 
 impl Sorter {
@@ -88,13 +89,15 @@ impl Sorter {
             let count = (runs.len() - FAN_IN + 1).min(FAN_IN);
             merge_newest(&mut runs, count, &self.scratch)?;
         }
-        Ok(Sorted { runs, newest: Arc::new(self.buffer) })
+        let spilled_buffer_bytes = if runs.is_empty() { 0 } else { self.buffer_bytes };
+        Ok(Sorted { runs, newest: Arc::new(self.buffer), spilled_buffer_bytes })
     }
 }
 
 /// Only neighbours are merged, which keeps the sort stable.
 fn merge_newest(runs: &mut Vec<Arc<Run>>, count: usize, scratch: &Scratch) -> Result<()> {
-    let merged = Sorted { runs: runs.split_off(runs.len() - count), newest: Arc::default() };
+    let merged =
+        Sorted { runs: runs.split_off(runs.len() - count), newest: Arc::default(), spilled_buffer_bytes: 0 };
     let mut groups: Vec<u32> = merged.runs.iter().flat_map(|run| run.groups()).collect();
     groups.sort_unstable();
     groups.dedup();
@@ -113,6 +116,11 @@ fn merge_newest(runs: &mut Vec<Arc<Run>>, count: usize, scratch: &Scratch) -> Re
 impl Sorted {
     pub fn read(&self, group: u32) -> Result<Cursor> {
         Cursor::new(&self.runs, &self.newest, group)
+    }
+
+    /// The memory that it keeps. Once it has spilled, its buffer has been full, however little is in it now.
+    pub fn held_bytes(&self) -> usize {
+        self.newest.held_bytes().max(self.spilled_buffer_bytes)
     }
 
     pub fn has_spilled(&self) -> bool {
