@@ -1,13 +1,15 @@
 //! What a repository says of the past. Nothing here talks to a server.
 //!
-//! A [`state`] is the documents of one point. The [`log`] searches the saved oplog, and [`compact`]
-//! stores a state as a new backup.
+//! A [`state`] is the documents of one point, and [`between`] gives what differs between two. The
+//! [`log`] searches the saved oplog, and [`compact`] stores a state as a new backup.
 
 pub mod accounts;
+pub mod between;
 pub mod compact;
 pub mod encrypted;
 pub mod log;
 pub mod naming;
+pub mod paths;
 pub mod routing;
 pub mod state;
 pub mod views;

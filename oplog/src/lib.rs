@@ -2,7 +2,8 @@
 //!
 //! A [`Capture`] picks the entries worth storing. A [`Window`] reads stored entries once, evolves the
 //! catalog and sorts the writes by collection and `_id`. What it yields, [`Folded`], makes a [`Fold`]
-//! for each touched collection, through which the documents of the copy then stream.
+//! for each touched collection, through which the documents of the copy then stream. Or it
+//! makes a [`Lookup`], which folds only the documents of some [`Keys`].
 
 mod capture;
 mod catalog;
@@ -10,7 +11,9 @@ mod command;
 mod entry;
 mod filter;
 mod fold;
+mod join;
 mod key;
+mod keys;
 mod transactions;
 mod update;
 mod window;
@@ -20,7 +23,9 @@ pub use capture::{Capture, Rename, is_saved};
 pub use command::Command;
 pub use entry::{Action, Entry, Operation};
 pub use fold::{Fold, Rest, Yield, retain};
+pub use join::Lookup;
 pub use key::push_key;
+pub use keys::Keys;
 pub use transactions::{Step, Transactions};
 pub use update::apply_update;
 pub use window::{Bounds, Folded, FoldedCollection, Window};

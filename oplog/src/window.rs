@@ -4,19 +4,20 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use tidemark_model::sort::Scratch;
+use tidemark_model::sort::{Cursor, Scratch};
 use tidemark_model::{Batch, CollectionSpec, Error, OpTime, Point, Purpose, Result, Selection};
 
 use crate::catalog::{Catalog, Start};
+use crate::join::Rules;
 use crate::writes::{Recorder, Writes};
-use crate::{Action, Command, Entry, Fold, Operation, Step, Tally, Transactions, Yield};
+use crate::{Action, Command, Entry, Fold, Lookup, Operation, Step, Tally, Transactions, Yield};
 
 /// The stretch of history that is folded.
 #[derive(Clone, Copy, Debug)]
 pub struct Bounds {
     /// The copy holds every write up to here.
     pub copy_start: Point,
-    /// Only deletes after this count for [`Yield::Deleted`].
+    /// An earlier point. What became visible after it is told from the rest.
     pub mark: Point,
     /// The point whose state is wanted.
     pub point: Point,
@@ -101,6 +102,8 @@ impl Window {
             self.needed_after = Some(self.before_open_transactions());
         }
         let changes = &mut self.changes;
+        changes.writes.now = at;
+        changes.catalog.is_after_mark = at > mark;
         if at > mark {
             changes.writes.first_marked.get_or_insert(changes.writes.serial);
         }
@@ -115,10 +118,11 @@ impl Window {
                     )
                     .with_hint("restore an earlier point, or one after a later backup"));
                 }
+                changes.catalog.is_after_mark = visible > mark;
                 if visible > mark {
                     changes.writes.late.add(held.serials);
                 }
-                held.collections.into_iter().for_each(|number| changes.catalog.confirm(number));
+                held.collections.into_iter().for_each(|number| changes.catalog.note_write(number));
                 held.definitions.iter().try_for_each(|bytes| changes.apply(&Operation::parse(bytes)?))?;
                 entry.operation.for_each(&mut |one| changes.apply(one))?;
             }
@@ -144,6 +148,8 @@ impl Window {
             spec: life.spec.under_stored_name(),
             copy: if let Start::Copy(position) = life.start { Some(position) } else { None },
             is_missing: life.start == Start::Missing,
+            began_after_mark: life.began_after_mark,
+            is_written_after_mark: life.is_written_after_mark,
             tally: writes.tally(number),
             number,
         });
@@ -151,6 +157,8 @@ impl Window {
             spec,
             copy: None,
             is_missing: false,
+            began_after_mark: false,
+            is_written_after_mark: false,
             tally: Tally::default(),
             number: usize::MAX,
         });
@@ -184,7 +192,7 @@ impl Changes {
             _ if operation.collection == "system.views" => self.catalog.views.write(operation),
             _ => {
                 let number = self.catalog.find(operation);
-                self.catalog.confirm(number);
+                self.catalog.note_write(number);
                 self.writes.record(number, operation)
             }
         }
@@ -225,6 +233,9 @@ pub struct FoldedCollection {
     pub copy: Option<usize>,
     /// The oplog shows that it exists, but neither the copy nor the oplog has all its documents.
     pub is_missing: bool,
+    /// It was created or emptied after the mark, so none of its earlier documents carry over.
+    pub began_after_mark: bool,
+    pub is_written_after_mark: bool,
     pub tally: Tally,
     pub(crate) number: usize,
 }
@@ -233,6 +244,11 @@ impl Folded {
     /// Starts on the collection at `position`, within `memory_bytes`. Several folds can run at once.
     pub fn fold(&self, position: usize, wanted: Yield, memory_bytes: usize) -> Result<Fold> {
         Fold::new(self, &self.collections[position], wanted, memory_bytes)
+    }
+
+    /// For single documents of the collection at `position`. `copies` has their copied versions, by key.
+    pub fn lookup(&self, position: usize, copies: Cursor) -> Result<Lookup> {
+        Lookup::new(Rules::new(self, &self.collections[position]), copies)
     }
 
     /// Whether the writes outgrew their memory.

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use tidemark_model::sort::{Cursor, Scratch, Sorted, Sorter};
-use tidemark_model::{Error, Result, raw};
+use tidemark_model::{Error, Point, Result, raw};
 
 use crate::{Action, Operation, push_key};
 
@@ -21,10 +21,11 @@ pub(crate) enum Kind {
     Cleanup,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Write<'a> {
     pub kind: Kind,
     pub serial: u64,
-    /// The document or the change.
+    /// The document, the change, or the time of a delete.
     pub object: &'a [u8],
 }
 
@@ -37,6 +38,10 @@ impl<'a> Write<'a> {
             Some(Self { kind: *KINDS.get(head as usize & 7)?, serial: head >> 3, object })
         });
         decoded.ok_or_else(|| Error::failed("a temporary file was changed after it was written"))
+    }
+
+    pub fn deleted_at(&self) -> Option<Point> {
+        raw::Element { kind: raw::kind::TIMESTAMP, name: b"", value: self.object }.as_point()
     }
 }
 
@@ -80,6 +85,8 @@ pub(crate) struct Recorder {
     key: Vec<u8>,
     /// The serial number of the next write.
     pub serial: u64,
+    /// The time of the entry that is being read.
+    pub now: Point,
     /// The writes that do not count.
     pub void: Serials,
     /// The writes that were read before the window's mark, and became visible after it.
@@ -95,6 +102,7 @@ impl Recorder {
             tallies: Vec::new(),
             key: Vec::new(),
             serial: 0,
+            now: Point::MIN,
             void: Serials::default(),
             late: Serials::default(),
             first_marked: None,
@@ -109,6 +117,7 @@ impl Recorder {
         let (tally, object) = (&mut self.tallies[collection], operation.object);
         tally.writes += 1;
         tally.written_bytes += object.len() as u64;
+        let now = (u64::from(self.now.seconds()) << 32 | u64::from(self.now.increment())).to_le_bytes();
         let (kind, object) = match operation.action {
             Action::Insert => {
                 tally.inserts += 1;
@@ -117,7 +126,7 @@ impl Recorder {
             }
             Action::Delete => {
                 tally.deletes += 1;
-                (if operation.is_migration { Kind::Cleanup } else { Kind::Delete }, &[][..])
+                (if operation.is_migration { Kind::Cleanup } else { Kind::Delete }, &now[..])
             }
             // The server's own test: a replacement may well have a field called `$v`.
             _ if raw::field(object, "_id")?.is_some() => (Kind::Replace, object),

@@ -47,15 +47,13 @@ fn fold(entries: &Batch, point: Point, visit: &mut dyn FnMut(&[u8])) -> Result<(
             .iter()
             .chain([&collection.spec.options])
             .for_each(|part| visit(part.as_bytes()));
-        for wanted in [Yield::Present, Yield::Deleted] {
-            let mut fold = folded.fold(position, wanted, MEMORY_BYTES)?;
-            if collection.copy.is_some() {
-                fold.sift(copy.clone())?.documents().for_each(&mut *visit);
-            }
-            let mut rest = fold.finish()?;
-            while let Some(batch) = rest.next_batch()? {
-                batch.documents().for_each(&mut *visit);
-            }
+        let mut fold = folded.fold(position, Yield::Present, MEMORY_BYTES)?;
+        if collection.copy.is_some() {
+            fold.sift(copy.clone())?.documents().for_each(&mut *visit);
+        }
+        let mut rest = fold.finish()?;
+        while let Some(batch) = rest.next_batch()? {
+            batch.documents().for_each(&mut *visit);
         }
     }
     Ok(())

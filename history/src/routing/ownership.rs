@@ -49,6 +49,11 @@ impl Ownership {
         })
     }
 
+    /// That of a shard with no chunk.
+    pub fn nothing() -> Self {
+        Self { fields: Vec::new(), owns_first_chunk: false }
+    }
+
     pub fn owns(&self, document: &[u8]) -> Result<bool> {
         // The borders before `start` are below the key, and those from `end` on are above it.
         let (mut start, mut end) = (0, self.fields.first().map_or(0, |field| field.borders.len()));

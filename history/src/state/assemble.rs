@@ -41,12 +41,6 @@ pub async fn collections(
     if !saved.covers(selection) {
         omissions.push(format!("any other collections: backup {} is only of {saved}", sets.manifest.id));
     }
-    selection.require_matches(all.iter().map(|found| &found.spec.namespace)).map_err(|error| {
-        match sets.point {
-            Some(point) => error.context(format!("at {point}")),
-            None => error,
-        }
-    })?;
 
     let mut collections = Vec::new();
     for found in all {
@@ -55,16 +49,12 @@ pub async fn collections(
             omissions.push(format!("{}, which the backup does not hold whole", found.spec.namespace));
             continue;
         }
-        collections.extend(if sets.deleted_after.is_some() {
-            deleted(sets, found)
-        } else {
-            Some(present(sets, found))
-        });
+        collections.push(present(sets, found));
     }
     Ok(collections)
 }
 
-fn share(sets: &Sets, place: Place, ownership: Option<Arc<Ownership>>) -> Share {
+pub fn share(sets: &Sets, place: Place, ownership: Option<Arc<Ownership>>) -> Share {
     Share { place, wanted: sets.present(place), ownership }
 }
 
@@ -117,13 +107,8 @@ async fn routed(
     routes.warnings.iter().for_each(|warning| context.warn(warning));
     omissions.extend(routes.warnings);
     let found = routes.collections.into_iter().map(|routed| {
-        let mut shares: Vec<_> =
+        let shares =
             routed.parts.into_iter().map(|part| share(sets, places[part.held], part.ownership)).collect();
-        // A user's delete happens where the document is owned then, which need not be so at the point.
-        if sets.deleted_after.is_some() && routed.sharding.is_some() {
-            let copies = places.iter().filter(|&&place| sets.collection(place).spec.id == routed.spec.id);
-            shares = copies.map(|&place| share(sets, place, None)).collect();
-        }
         Found { spec: routed.spec, sharding: routed.sharding, shares }
     });
     Ok(found.collect())
@@ -139,25 +124,3 @@ fn present(sets: &Sets, Found { spec, sharding, shares }: Found) -> (StateCollec
     (StateCollection { spec, sharding, search_indexes, documents, bytes, is_count_exact }, shares)
 }
 
-/// A capped collection's deletes are evictions: to undo them would evict what is newer.
-fn deleted(
-    sets: &Sets,
-    Found { spec, sharding, mut shares }: Found,
-) -> Option<(StateCollection, Vec<Share>)> {
-    let deletes = |share: &Share| sets.collection(share.place).tally.deletes;
-    shares.retain(|share| deletes(share) > 0);
-    shares.iter_mut().for_each(|share| share.wanted = Some(Yield::Deleted));
-    let documents = shares.iter().map(deletes).sum();
-    let is_wanted = documents > 0 && !spec.is_capped() && spec.purpose() == Purpose::Data;
-    is_wanted.then_some((
-        StateCollection {
-            spec,
-            sharding,
-            search_indexes: Vec::new(),
-            documents,
-            bytes: 0,
-            is_count_exact: false,
-        },
-        shares,
-    ))
-}

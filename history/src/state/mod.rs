@@ -1,21 +1,26 @@
 //! The documents of one point: a backup's copy, folded with the oplog and cut to what each shard owned.
 
 mod assemble;
+mod deleted;
 pub mod entries;
 pub(crate) mod markers;
 mod repeats;
 pub(crate) mod sets;
 mod stream;
+pub(crate) mod walk;
 
 use std::sync::Arc;
 
+use bson::RawDocumentBuf;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
-use tidemark_model::{Batch, Budget, CollectionSpec, Context, Error, Point, Result, Selection, Sharding};
-use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Wanted};
+use tidemark_model::{Batch, Budget, CollectionSpec, Context, Error, Point, Result, Selection, Sharding, raw};
+use tidemark_oplog::{Keys, push_key};
+use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Timeline, Wanted};
 
 use assemble::Share;
 pub use repeats::RepeatedIds;
-use sets::Sets;
+use sets::{Place, Sets};
+use walk::{Source, Walk};
 
 /// Every selected collection as it was at one point. Clones share it.
 ///
@@ -25,7 +30,9 @@ pub struct State(Arc<Inner>);
 
 struct Inner {
     deployment: String,
-    sets: Sets,
+    sets: Arc<Sets>,
+    /// Set if only the documents deleted after it are wanted.
+    deleted_after: Option<Point>,
     collections: Vec<StateCollection>,
     /// For each collection.
     shares: Vec<Vec<Share>>,
@@ -39,11 +46,44 @@ pub struct StateCollection {
     pub spec: CollectionSpec,
     pub sharding: Option<Sharding>,
     /// Each as `createSearchIndexes` takes it, as of when the backup began.
-    pub search_indexes: Vec<bson::RawDocumentBuf>,
+    pub search_indexes: Vec<RawDocumentBuf>,
     /// An estimate unless `is_count_exact`: even 0 does not then mean that there are none.
     pub documents: u64,
     pub bytes: u64,
     pub is_count_exact: bool,
+}
+
+impl Inner {
+    async fn assemble(
+        deployment: String,
+        sets: Sets,
+        selection: &Selection,
+        activity: Option<Activity>,
+        context: &Context,
+    ) -> Result<Self> {
+        let mut omissions = Vec::new();
+        let (collections, shares) =
+            assemble::collections(&sets, selection, &mut omissions, context).await?.into_iter().unzip();
+        Ok(Self {
+            deployment,
+            sets: Arc::new(sets),
+            deleted_after: None,
+            collections,
+            shares,
+            omissions,
+            context: context.clone(),
+            _activity: activity,
+        })
+    }
+}
+
+fn require_matches(selection: &Selection, known: &[StateCollection], point: Option<Point>) -> Result<()> {
+    selection.require_matches(known.iter().map(|collection| &collection.spec.namespace)).map_err(|error| {
+        match point {
+            Some(point) => error.context(format!("at {point}")),
+            None => error,
+        }
+    })
 }
 
 impl State {
@@ -58,11 +98,24 @@ impl State {
         context
             .interruptible(async {
                 let timeline = repository.timeline().await?;
-                let (sets, plan, activity) =
-                    Sets::open(repository, &timeline, &wanted, None, selection, context).await?;
-                Self::assemble(plan.deployment, sets, selection, Some(activity), context).await
+                let state = Self::open_marked(repository, &timeline, &wanted, None, selection, context).await?;
+                require_matches(selection, &state.0.collections, state.point())?;
+                Ok(state)
             })
             .await
+    }
+
+    /// With a `mark`, the state also knows what was written after that point.
+    pub(crate) async fn open_marked(
+        repository: &Repository,
+        timeline: &Timeline,
+        wanted: &Wanted,
+        mark: Option<Point>,
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<Self> {
+        let (sets, plan, activity) = Sets::open(repository, timeline, wanted, mark, selection, context).await?;
+        Ok(Self(Arc::new(Inner::assemble(plan.deployment, sets, selection, Some(activity), context).await?)))
     }
 
     /// Only the documents that users deleted after `from` and that are still gone at `to`, each as
@@ -85,7 +138,13 @@ impl State {
                 let wanted = timeline.plan(&Wanted::at(from).of(deployment), selection)?.wanted_at(to);
                 let (sets, plan, activity) =
                     Sets::open(repository, &timeline, &wanted, Some(from), selection, context).await?;
-                Self::assemble(plan.deployment, sets, selection, Some(activity), context).await
+                let mut inner = Inner::assemble(plan.deployment, sets, selection, Some(activity), context).await?;
+                require_matches(selection, &inner.collections, inner.sets.point)?;
+                let all = inner.collections.into_iter().zip(inner.shares);
+                (inner.collections, inner.shares) =
+                    all.filter_map(|(collection, shares)| deleted::narrow(&inner.sets, collection, shares)).unzip();
+                inner.deleted_after = Some(from);
+                Ok(Self(Arc::new(inner)))
             })
             .await
     }
@@ -96,31 +155,9 @@ impl State {
             .interruptible(async {
                 let (selection, manifest) = (Selection::default(), Arc::new(manifest));
                 let sets = Sets::fold(repository, manifest, None, None, &selection, context).await?;
-                Self::assemble(String::new(), sets, &selection, None, context).await
+                Ok(Self(Arc::new(Inner::assemble(String::new(), sets, &selection, None, context).await?)))
             })
             .await
-    }
-
-    async fn assemble(
-        deployment: String,
-        sets: Sets,
-        selection: &Selection,
-        activity: Option<Activity>,
-        context: &Context,
-    ) -> Result<Self> {
-        let mut omissions = Vec::new();
-        let (collections, shares) =
-            assemble::collections(&sets, selection, &mut omissions, context).await?.into_iter().unzip();
-        let context = context.clone();
-        Ok(Self(Arc::new(Inner {
-            deployment,
-            sets,
-            collections,
-            shares,
-            omissions,
-            context,
-            _activity: activity,
-        })))
     }
 
     /// `None` for a backup that is not of one moment.
@@ -135,7 +172,7 @@ impl State {
 
     /// For a state of deleted documents, the point after which they were deleted.
     pub fn deleted_after(&self) -> Option<Point> {
-        self.0.sets.deleted_after
+        self.0.deleted_after
     }
 
     /// The backup that the state starts from.
@@ -158,6 +195,9 @@ impl State {
     ///
     /// Each stream needs a `budget` of its own. Batches count against it until they are dropped.
     pub fn read(&self, index: usize, budget: Budget) -> BoxStream<'static, Result<Batch>> {
+        if self.0.deleted_after.is_some() {
+            return deleted::read(self.sources(index), self.written_after_mark(index), &self.0.context, budget);
+        }
         let state = self.clone();
         let read_share = move |share: Share| {
             let read = |budget| state.0.sets.read(share.place, share.wanted, budget);
@@ -167,6 +207,43 @@ impl State {
             }
         };
         futures::stream::iter(self.0.shares[index].clone()).flat_map(read_share).boxed()
+    }
+
+    /// The documents of a collection that have this `_id`: one at most, unless several shards own one.
+    pub async fn lookup(&self, index: usize, id: raw::Element<'_>, budget: Budget) -> Result<Vec<RawDocumentBuf>> {
+        let mut key = Vec::new();
+        push_key(id, &mut key)?;
+        let scratch = entries::scratch(&self.0.sets.repository, &self.0.context)?;
+        let keys = Keys::one(&key, &scratch)?;
+        let mut walk = Walk::open(keys, Vec::new(), self.sources(index), scratch, budget).await?;
+        entries::blocking(move || {
+            walk.advance()?;
+            walk.later()?.into_iter().map(raw::to_owned).collect()
+        })
+        .await
+    }
+
+    pub(crate) fn sets(&self) -> &Arc<Sets> {
+        &self.0.sets
+    }
+
+    pub(crate) fn places(&self, index: usize) -> impl Iterator<Item = Place> {
+        self.0.shares[index].iter().map(|share| share.place)
+    }
+
+    pub(crate) fn sources(&self, index: usize) -> Vec<Source> {
+        let source = |share: &Share| Source {
+            sets: Arc::clone(&self.0.sets),
+            place: share.place,
+            ownership: share.ownership.clone(),
+        };
+        self.0.shares[index].iter().map(source).collect()
+    }
+
+    pub(crate) fn written_after_mark(&self, index: usize) -> walk::Written {
+        let sets = Arc::clone(&self.0.sets);
+        let places = sets.written_after_mark(self.0.collections[index].spec.id, self.places(index));
+        walk::Written { sets, places }
     }
 
     /// Checks that every needed object exists and is long enough, without reading any.

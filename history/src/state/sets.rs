@@ -1,10 +1,11 @@
 //! Each replica set's exact contents at a point, orphans included.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tidemark_model::{
-    Batch, Budget, Context, Error, Namespace, Point, Purpose, Reservation, Result, Selection,
+    Batch, Budget, CollectionId, Context, Error, Namespace, Point, Purpose, Reservation, Result, Selection,
 };
 use tidemark_oplog::{Bounds, Folded, FoldedCollection, Window, Yield};
 use tidemark_storage::{
@@ -24,8 +25,8 @@ pub struct Sets {
     pub point: Option<Point>,
     /// Those of the saved oplog that was folded in.
     followed: Vec<Selection>,
-    /// Set if only the documents deleted after it are wanted.
-    pub deleted_after: Option<Point>,
+    /// Where each collection was written after the mark.
+    written: HashMap<CollectionId, Vec<Place>>,
     /// In the manifest's order.
     pub folded: Vec<Arc<Folded>>,
     markers: Vec<Markers>,
@@ -33,7 +34,7 @@ pub struct Sets {
 }
 
 /// One collection on one replica set.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     pub set: usize,
     pub position: usize,
@@ -46,7 +47,7 @@ impl Sets {
         repository: &Repository,
         timeline: &Timeline,
         wanted: &Wanted,
-        deleted_after: Option<Point>,
+        mark: Option<Point>,
         selection: &Selection,
         context: &Context,
     ) -> Result<(Self, Plan, Activity)> {
@@ -58,7 +59,7 @@ impl Sets {
         loop {
             let manifest = Arc::clone(&manifest);
             let sets =
-                Self::fold(repository, manifest, Some(&plan), deleted_after, selection, context).await?;
+                Self::fold(repository, manifest, Some(&plan), mark, selection, context).await?;
             let Some(point) = plan.point else { return Ok((sets, plan, activity)) };
             let Some(span) = sets.span_around(point, &sets.markers, selection, context).await? else {
                 return Ok((sets, plan, activity));
@@ -81,12 +82,12 @@ impl Sets {
         }
     }
 
-    /// With no `plan`, to the backup's own point.
+    /// With no `plan`, to the backup's own point. What happened after `mark` is told from the rest.
     pub async fn fold(
         repository: &Repository,
         manifest: Arc<Manifest>,
         plan: Option<&Plan>,
-        deleted_after: Option<Point>,
+        mark: Option<Point>,
         selection: &Selection,
         context: &Context,
     ) -> Result<Self> {
@@ -100,7 +101,7 @@ impl Sets {
             .map(|set| async move {
                 let copy_start = set.oplog.as_ref().map_or(Point::MIN, |oplog| oplog.copy_start);
                 let point = point.unwrap_or(Point::MAX);
-                let bounds = Bounds { copy_start, mark: deleted_after.unwrap_or(point), point };
+                let bounds = Bounds { copy_start, mark: mark.unwrap_or(point), point };
                 let specs = set.collections.iter().map(|copy| &copy.spec);
                 let sorting = budget.part(1, 2 * count);
                 let window = Window::new(specs, bounds, selection, scratch, sorting.bytes());
@@ -115,7 +116,15 @@ impl Sets {
                 read.await.map_err(|error| error.context(format!("cannot fold the oplog of {}", set.name)))
             })
             .collect();
-        let (folded, markers) = stream::iter(folds).buffered(SETS_AT_ONCE).try_collect().await?;
+        let (folded, markers): (Vec<Arc<Folded>>, _) = stream::iter(folds).buffered(SETS_AT_ONCE).try_collect().await?;
+        let mut written = HashMap::<_, Vec<_>>::new();
+        for (set, folded) in folded.iter().enumerate() {
+            for (position, collection) in folded.collections.iter().enumerate() {
+                if let Some(id) = collection.spec.id.filter(|_| collection.is_written_after_mark) {
+                    written.entry(id).or_default().push(Place { set, position });
+                }
+            }
+        }
         // A finished window keeps half of what it had.
         let _memory = budget.part(1, 4).reserve(usize::MAX).await;
         let followed = plan.map(|plan| plan.selections.clone()).unwrap_or_default();
@@ -124,7 +133,7 @@ impl Sets {
             manifest,
             point,
             followed,
-            deleted_after,
+            written,
             folded,
             markers,
             _memory,
@@ -161,6 +170,18 @@ impl Sets {
         let of_set =
             |set: usize| (0..self.folded[set].collections.len()).map(move |position| Place { set, position });
         (0..self.folded.len()).flat_map(of_set).collect()
+    }
+
+    /// Where a collection was written after the mark: among the places that hold it at the point, and
+    /// on shards that have given all its chunks away since.
+    pub fn written_after_mark(&self, id: Option<CollectionId>, held: impl Iterator<Item = Place>) -> Vec<Place> {
+        let mut places = id.and_then(|id| self.written.get(&id)).cloned().unwrap_or_default();
+        for place in held {
+            if self.collection(place).is_written_after_mark && !places.contains(&place) {
+                places.push(place);
+            }
+        }
+        places
     }
 
     pub fn set(&self, place: Place) -> &SetCopy {

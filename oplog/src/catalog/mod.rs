@@ -34,6 +34,8 @@ pub(crate) struct Life {
     pub is_dropped: bool,
     /// False while only transactions that may yet abort have named it.
     pub is_certain: bool,
+    pub began_after_mark: bool,
+    pub is_written_after_mark: bool,
 }
 
 pub(crate) struct Catalog {
@@ -44,6 +46,8 @@ pub(crate) struct Catalog {
     /// Most writes go to the same collection as the one before.
     recent: Option<(CollectionId, usize)>,
     pub views: Views,
+    /// Whether what is being applied became visible after the window's mark.
+    pub is_after_mark: bool,
 }
 
 impl Catalog {
@@ -54,6 +58,7 @@ impl Catalog {
             names: BTreeSet::new(),
             recent: None,
             views: Views::default(),
+            is_after_mark: false,
         };
         for (position, spec) in copy.into_iter().enumerate() {
             if spec.is_view() {
@@ -68,7 +73,7 @@ impl Catalog {
     fn begin(&mut self, spec: CollectionSpec, start: Start) -> usize {
         self.living.extend(spec.id.map(|id| (id, self.lives.len())));
         self.names.insert((spec.namespace.clone(), self.lives.len()));
-        self.lives.push(Life { spec, start, is_dropped: false, is_certain: start != Start::Missing });
+        self.lives.push(Life { spec, start, is_dropped: false, is_certain: start != Start::Missing, began_after_mark: self.is_after_mark, is_written_after_mark: false });
         self.lives.len() - 1
     }
 
@@ -123,8 +128,10 @@ impl Catalog {
     }
 
     #[inline]
-    pub fn confirm(&mut self, number: usize) {
-        self.lives[number].is_certain = true;
+    pub fn note_write(&mut self, number: usize) {
+        let life = &mut self.lives[number];
+        life.is_certain = true;
+        life.is_written_after_mark |= self.is_after_mark;
     }
 
     /// Notes that writes to the collection were passed over, so that it cannot be yielded short.
@@ -150,7 +157,7 @@ impl Catalog {
             return Ok(());
         }
         let number = self.find(operation);
-        self.confirm(number);
+        self.lives[number].is_certain = true;
         match command {
             Command::Drop => self.end(number),
             Command::Empty => {
@@ -163,6 +170,7 @@ impl Catalog {
             // The life goes on under its number: a transaction's writes arrive before its commands.
             Command::Create => {
                 self.lives[number].start = Start::Empty;
+                self.lives[number].began_after_mark = self.is_after_mark;
                 self.set_name(number, operation.namespace());
                 definition::change(&mut self.lives[number].spec, command, operation)?;
             }

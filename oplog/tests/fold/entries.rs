@@ -4,7 +4,8 @@ use bson::{RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
 use tidemark_model::{
     Batch, CollectionId, CollectionSpec, ErrorKind, Namespace, OpTime, Point, Result, Selection,
 };
-use tidemark_oplog::{Bounds, Capture, Yield, apply_update};
+use tidemark_model::sort::Sorter;
+use tidemark_oplog::{Bounds, Capture, Keys, Yield, apply_update};
 
 use crate::{batch, between, fold_documents, fold_window, unpack};
 
@@ -159,9 +160,18 @@ fn deleted_documents_come_as_they_last_were() {
     ]);
     let bounds = Bounds { copy_start: Point::MIN, mark: at(3), point: at(8) };
     let folded = fold_window(&[spec(rawdoc! {})], &entries, bounds).unwrap();
-    let copy: Vec<_> = (1..=7).map(|id| rawdoc! { "_id": id }).collect();
-    let deleted = fold_documents(&folded, 0, &copy, Yield::Deleted).unwrap();
-    assert_eq!(deleted, [rawdoc! { "_id": 2, "n": 1 }, rawdoc! { "_id": 5 }]);
+    let keys = Keys::written(&[(&folded, 0)], &scratch(), AMPLE_MEMORY).unwrap().list(9, 999).unwrap().unwrap();
+    let mut copies = Sorter::new(&scratch(), AMPLE_MEMORY);
+    for (key, id) in keys.iter().zip(2..=5) {
+        copies.push(0, key, &[], rawdoc! { "_id": id }.as_bytes()).unwrap();
+    }
+    let mut lookup = folded.lookup(0, copies.finish().unwrap().read(0).unwrap()).unwrap();
+    let last_versions = keys.iter().map(|key| {
+        lookup.seek(key).unwrap();
+        lookup.deleted().map(|(_, document)| RawDocumentBuf::from_bytes(document.to_vec()).unwrap())
+    });
+    let expected = [Some(rawdoc! { "_id": 2, "n": 1 }), None, None, Some(rawdoc! { "_id": 5 })];
+    assert_eq!(last_versions.collect::<Vec<_>>(), expected);
 }
 
 #[test]
