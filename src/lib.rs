@@ -46,7 +46,11 @@ pub use agent::{
 pub use backup::BackupReport;
 pub use deployment::{ConnectOptions, Deployment};
 pub use deployments::DeploymentInfo;
-pub use history::{Change, ChangeKind, CompactOptions, Interval, LogOptions, State, StateOptions};
+pub use history::{
+    Between, Change, ChangeKind, ChangedDocument, CollectionDiff, CompactOptions, Definition, DiffEnd,
+    DiffOptions, DiffReport, FieldChange, FieldCount, HistoryOptions, Interval, LogOptions, State,
+    StateOptions, Version,
+};
 pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
 pub use proof::{Comparison, Difference, DifferenceKind, DrillOptions, DrillReport};
 pub use repository::Repository;

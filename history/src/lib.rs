@@ -6,10 +6,14 @@
 pub mod accounts;
 pub mod between;
 pub mod compact;
+pub mod diff;
 pub mod encrypted;
+mod ids;
 pub mod log;
 pub mod naming;
 pub mod paths;
 pub mod routing;
 pub mod state;
+pub mod values;
+pub mod versions;
 pub mod views;

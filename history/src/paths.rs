@@ -17,7 +17,7 @@ pub struct PathChange<'a> {
 impl PathChange<'_> {
     /// The path for people. Names that hold a dot or invalid text cannot be told from it.
     pub fn dotted(&self) -> String {
-        dotted(&self.path)
+        String::from_utf8_lossy(&self.path.join(&b'.')).into_owned()
     }
 
     /// Whether it is at `dotted`, inside it or around it.
@@ -26,14 +26,11 @@ impl PathChange<'_> {
     }
 }
 
-pub(crate) fn dotted(path: &[&[u8]]) -> String {
-    String::from_utf8_lossy(&path.join(&b'.')).into_owned()
-}
-
 /// Whether one dotted path is the other, or lies inside it. The empty path is the whole document.
 pub(crate) fn overlap(one: &str, other: &str) -> bool {
     let holds = |outer: &str, inner: &str| {
-        outer.is_empty() || inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+        outer.is_empty()
+            || inner.strip_prefix(outer).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
     };
     holds(one, other) || holds(other, one)
 }

@@ -82,6 +82,13 @@ impl<'a> Entry<'a> {
         let point = point.ok_or_else(|| Error::damaged("an oplog entry has no timestamp"))?;
         Ok(Self { time: OpTime { point, term }, operation, link })
     }
+
+    /// The id of the client's session and its transaction number. Retryable writes have them too.
+    pub fn session(&self) -> Option<(bson::Uuid, i64)> {
+        let session = Some(self.link.session).filter(|session| !session.is_empty())?;
+        let id = CollectionId::from_element(raw::field(session, "id").ok()??)?;
+        Some((bson::Uuid::from_bytes(id.0), self.link.number))
+    }
 }
 
 impl<'a> Operation<'a> {

@@ -161,4 +161,3 @@ impl Rest {
         (!out.is_empty()).then(|| Batch::from_stream(out)).transpose()
     }
 }
-

@@ -24,7 +24,8 @@ impl Keys {
             let mut writes = folded.writes.of(folded.collections[position].number)?;
             while let Some((key, value)) = writes.record()? {
                 let Write { serial, .. } = Write::decode(value)?;
-                if key != last && folded.writes.is_after_mark(serial) && !folded.writes.void.contains(serial) {
+                if key != last && folded.writes.is_after_mark(serial) && !folded.writes.void.contains(serial)
+                {
                     sorter.push(0, key, &[], &[])?;
                     key.clone_into(&mut last);
                 }

@@ -27,6 +27,6 @@ pub use join::Lookup;
 pub use key::push_key;
 pub use keys::Keys;
 pub use transactions::{Step, Transactions};
-pub use update::apply_update;
+pub use update::{apply_update, updated_paths};
 pub use window::{Bounds, Folded, FoldedCollection, Window};
 pub use writes::Tally;

@@ -1,8 +1,9 @@
 use std::fmt;
 
-use bson::RawDocumentBuf;
+use bson::{RawBsonRef, RawDocumentBuf, raw::cstr};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
+use tidemark_history::state::StateCollection;
 use tidemark_model::{Batch, CollectionSpec, raw};
 use tidemark_storage::Wanted;
 
@@ -39,6 +40,24 @@ pub struct State {
     context: Context,
 }
 
+/// All that defines a collection or a view at one point, as the server gave it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Definition {
+    /// Its name.
+    pub namespace: Namespace,
+    /// Whether it is a view, and so has no documents.
+    pub is_view: bool,
+    /// The `options` of `listCollections`. For a time series, those of its buckets.
+    pub options: RawDocumentBuf,
+    /// Each as `listIndexes` gives it. For a time series, those of its buckets.
+    pub indexes: Vec<RawDocumentBuf>,
+    /// Each as `createSearchIndexes` takes it, as of when the backup began.
+    pub search_indexes: Vec<RawDocumentBuf>,
+    /// The key pattern, if it is sharded.
+    pub shard_key: Option<RawDocumentBuf>,
+}
+
 impl Repository {
     /// Opens what a restore would write, to be read with no server.
     ///
@@ -60,11 +79,19 @@ impl Repository {
     pub async fn state(&self, options: &StateOptions, context: &Context) -> Result<State> {
         let (wanted, selection) = (options.wanted(), options.selection.clone());
         let folded = tidemark_history::state::State::open(&self.storage, wanted, &selection, context).await?;
-        Ok(State { folded, selection, context: context.clone() })
+        Ok(State::new(folded, selection, context))
     }
 }
 
 impl State {
+    pub(super) fn new(
+        folded: tidemark_history::state::State,
+        selection: Selection,
+        context: &Context,
+    ) -> Self {
+        Self { folded, selection, context: context.clone() }
+    }
+
     /// The name of the deployment that it is a state of.
     pub fn deployment(&self) -> &str {
         self.folded.deployment()
@@ -87,32 +114,68 @@ impl State {
         names
     }
 
+    /// The selected collections and views, sorted by name.
+    pub fn definitions(&self) -> Vec<Definition> {
+        let all = self.folded.collections().iter().filter(|one| self.selection.contains(&one.spec.namespace));
+        let define = |collection: &StateCollection| Definition {
+            namespace: collection.spec.namespace.logical(),
+            is_view: collection.spec.is_view(),
+            options: collection.spec.options.clone(),
+            indexes: collection.spec.indexes.clone(),
+            search_indexes: collection.search_indexes.clone(),
+            shard_key: collection.sharding.as_ref().map(|sharding| sharding.key.clone()),
+        };
+        let mut definitions: Vec<_> = all.map(define).collect();
+        definitions.sort_by(|a, b| a.namespace.cmp(&b.namespace));
+        definitions
+    }
+
+    /// The documents of one of [`namespaces`](Self::namespaces) that have this `_id`: one at most,
+    /// unless several shards hold it. Equal numbers are one `_id`, and no collation applies.
+    pub async fn find(&self, namespace: &Namespace, id: RawBsonRef<'_>) -> Result<Vec<RawDocumentBuf>> {
+        let mut holder = RawDocumentBuf::new();
+        holder.append(cstr!("_id"), id);
+        let id = raw::field(holder.as_bytes(), "_id")?.unwrap_or(raw::Element::NULL);
+        let lookup = self.folded.lookup(self.position(namespace)?, id, self.context.budget().part(1, 2));
+        self.context.interruptible(Box::pin(lookup)).await
+    }
+
     /// Each document of one of [`namespaces`](Self::namespaces) once, byte for byte. Only those of a
     /// capped collection come in order. A time series yields its buckets.
     ///
     /// Each stream holds up to half of the context's memory.
     pub fn documents(&self, namespace: &Namespace) -> Result<BoxStream<'static, Result<RawDocumentBuf>>> {
+        let batches = self.folded.read(self.position(namespace)?, self.context.budget().part(1, 2));
+        let unpack = |batch: Batch| stream::iter(batch.documents().map(raw::to_owned).collect::<Vec<_>>());
+        Ok(interruptible(batches, &self.context).map_ok(unpack).try_flatten().boxed())
+    }
+
+    fn position(&self, namespace: &Namespace) -> Result<usize> {
         let found = self.stored().find(|(_, spec)| spec.namespace.logical() == namespace.logical());
-        let (index, _) = found.ok_or_else(|| {
+        found.map(|(index, _)| index).ok_or_else(|| {
             Error::new(
                 ErrorKind::NotFound,
                 format!("no selected collection is named {namespace} at this point"),
             )
-        })?;
-        let context = self.context.clone();
-        let batches = self.folded.read(index, context.budget().part(1, 2));
-        let batches = stream::try_unfold((batches, context), |(mut batches, context)| async move {
-            let batch = context.interruptible(batches.try_next()).await?;
-            Ok::<_, Error>(batch.map(|batch| (batch, (batches, context))))
-        });
-        let unpack = |batch: Batch| stream::iter(batch.documents().map(raw::to_owned).collect::<Vec<_>>());
-        Ok(batches.map_ok(unpack).try_flatten().boxed())
+        })
     }
 
     fn stored(&self) -> impl Iterator<Item = (usize, &CollectionSpec)> {
         let specs = self.folded.collections().iter().map(|collection| &collection.spec).enumerate();
         specs.filter(|(_, spec)| !spec.is_view() && self.selection.contains(&spec.namespace))
     }
+}
+
+/// Ends with an error once the context is cancelled.
+pub(super) fn interruptible<T: Send + 'static>(
+    items: BoxStream<'static, Result<T>>,
+    context: &Context,
+) -> BoxStream<'static, Result<T>> {
+    let items = stream::try_unfold((items, context.clone()), |(mut items, context)| async move {
+        let item = context.interruptible(items.try_next()).await?;
+        Ok::<_, Error>(item.map(|item| (item, (items, context))))
+    });
+    items.boxed()
 }
 
 impl fmt::Debug for State {

@@ -108,7 +108,7 @@ impl Afternoon {
         let text = self.cli.text(&["log", "--op", "update,ddl", "--until", &calm]).await;
         let lines: Vec<_> = text.lines().collect();
         assert!(lines.len() == 4 && lines[1].contains(all[0]["before"].as_str().unwrap()), "{text}");
-        assert!(lines[1].ends_with("shop.orders  _id 7") && lines[3].ends_with("to shop.quotes"), "{text}");
+        assert!(lines[1].contains("shop.orders  _id 7  ") && lines[3].ends_with("to shop.quotes"), "{text}");
 
         assert!(self.cli.fails(2, &["log", "--op", "drop"]).await.contains("ddl"));
         assert!(

@@ -80,7 +80,11 @@ impl End {
         let mut parts = vec![named("options", &options), named("indexes", &indexes)];
         if let Some(sharding) = sharding {
             parts.push(named("shardKey", &sharding.key));
-            parts.extend(sharding.unique.then_some(Element { kind: kind::BOOLEAN, name: b"unique", value: &[1] }));
+            parts.extend(sharding.unique.then_some(Element {
+                kind: kind::BOOLEAN,
+                name: b"unique",
+                value: &[1],
+            }));
         }
         raw::document_of(parts.into_iter().map(Ok))
     }
@@ -102,7 +106,8 @@ pub(super) fn changed(earlier: &State, later: &State, is_continued: bool) -> Res
         let end = |state: &State, index: usize| End { index, collection: state.collections()[index].clone() };
         let before = old.map(|index| end(earlier, index));
         let after = new.map(|index| end(later, index));
-        let Some(StateCollection { spec, .. }) = before.as_ref().or(after.as_ref()).map(|end| &end.collection)
+        let Some(StateCollection { spec, .. }) =
+            before.as_ref().or(after.as_ref()).map(|end| &end.collection)
         else {
             continue;
         };
@@ -145,7 +150,8 @@ fn pairs(earlier: &State, later: &State) -> Vec<(Option<usize>, Option<usize>)> 
     let compared = |state: &State| -> Vec<usize> {
         let is_compared = |&index: &usize| {
             let spec = &state.collections()[index].spec;
-            spec.purpose() == Purpose::Data && [earlier, later].iter().all(|end| end.sets().holds(&spec.namespace))
+            spec.purpose() == Purpose::Data
+                && [earlier, later].iter().all(|end| end.sets().holds(&spec.namespace))
         };
         (0..state.collections().len()).filter(is_compared).collect()
     };

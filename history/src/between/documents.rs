@@ -52,7 +52,12 @@ pub fn of_walk(
 }
 
 /// Sorts all documents of both ends, where no oplog says which of them may differ.
-pub fn of_both_ends(ends: [(State, usize); 2], pairing: Pairing, context: Context, budget: Budget) -> Changes {
+pub fn of_both_ends(
+    ends: [(State, usize); 2],
+    pairing: Pairing,
+    context: Context,
+    budget: Budget,
+) -> Changes {
     let output = budget.part(1, 8);
     let sort = async move {
         let sorting = budget.part(3, 8);
@@ -73,7 +78,8 @@ fn compare_next((cursor, pairing, _): &mut (Cursor, Pairing, Budget), out: &mut 
         records.push(record.to_vec());
         cursor.advance()?;
     }
-    let of_end = |end: u8| -> Vec<&[u8]> { records.iter().filter_map(|record| record.strip_prefix(&[end])).collect() };
+    let of_end =
+        |end: u8| -> Vec<&[u8]> { records.iter().filter_map(|record| record.strip_prefix(&[end])).collect() };
     pairing.write(&key, of_end(0), of_end(1), out);
     Ok(true)
 }
@@ -85,7 +91,8 @@ pub struct Pairing {
 
 impl Pairing {
     pub fn new(sharding: Option<&Sharding>) -> Self {
-        let fields = sharding.into_iter().flat_map(|sharding| raw::elements(sharding.key.as_bytes()).flatten());
+        let fields =
+            sharding.into_iter().flat_map(|sharding| raw::elements(sharding.key.as_bytes()).flatten());
         Self { shard_key: fields.map(|field| String::from_utf8_lossy(field.name).into_owned()).collect() }
     }
 
@@ -96,7 +103,9 @@ impl Pairing {
     /// Equal documents are no change, and those with one shard key are an update. If just one is
     /// then left at each end, its shard key was updated.
     fn write<'a>(&self, key: &[u8], mut before: Vec<&'a [u8]>, mut after: Vec<&'a [u8]>, out: &mut Vec<u8>) {
-        let mut write = |before: Option<&'a [u8]>, after: Option<&'a [u8]>| DocumentChange { key, before, after }.write(out);
+        let mut write = |before: Option<&'a [u8]>, after: Option<&'a [u8]>| {
+            DocumentChange { key, before, after }.write(out)
+        };
         before.retain(|old| after.iter().position(|new| new == old).map(|at| after.remove(at)).is_none());
         before.retain(|&old| {
             let same = after.iter().position(|new| self.has_same_shard_key(old, new));

@@ -71,7 +71,8 @@ impl Between {
             .with_hint("choose one with --deployment; `tidemark list` shows the points of each"));
         }
         let is_backward = to.1.point < from.1.point;
-        let ((earlier, earlier_plan), (later, later_plan)) = if is_backward { (to, from) } else { (from, to) };
+        let ((earlier, earlier_plan), (later, later_plan)) =
+            if is_backward { (to, from) } else { (from, to) };
 
         let earlier = State::open_marked(repository, &timeline, &earlier, None, selection, context).await?;
         let continued = continued(&timeline, &earlier_plan, &later, &later_plan, selection);
@@ -85,7 +86,9 @@ impl Between {
         let is_continued = mark.is_some() && mark <= later.point();
         let mut collections = collections::changed(&earlier, &later, is_continued)?;
         if is_backward {
-            collections.iter_mut().for_each(|changed| std::mem::swap(&mut changed.before, &mut changed.after));
+            collections
+                .iter_mut()
+                .for_each(|changed| std::mem::swap(&mut changed.before, &mut changed.after));
         }
         collections.sort_by_cached_key(|changed| (changed.namespace().logical(), !changed.is_dropped()));
         let (before, after) = if is_backward { (later, earlier) } else { (earlier, later) };

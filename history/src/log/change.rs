@@ -74,10 +74,19 @@ pub struct Change {
     /// The new name, after a rename.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub renamed_to: Option<String>,
+    /// For an update: the paths that it wrote. `None` where the oplog has only the whole new document.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fields: Option<Vec<String>>,
+    /// The id of the client's session, where the oplog has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub session: Option<String>,
+    /// The number of the transaction or the retryable write within that session.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transaction: Option<i64>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Found {
+pub(crate) struct Found {
     pub point: Point,
     pub before: Point,
     pub kind: ChangeKind,
@@ -87,14 +96,36 @@ pub(super) struct Found {
     pub id: RawDocumentBuf,
     pub command: Option<String>,
     pub renamed_to: Option<String>,
+    pub fields: Option<Vec<String>>,
+    /// With the transaction's number.
+    pub session: Option<(String, i64)>,
+    /// The entry's `o` and `o2`, for a sink that wants them.
+    #[serde(with = "raw::opaque_list")]
+    pub write: Vec<RawDocumentBuf>,
 }
 
 impl Found {
+    pub fn new(point: Point, before: Point, kind: ChangeKind, namespace: String) -> Self {
+        Self {
+            point,
+            before,
+            kind,
+            namespace,
+            id: RawDocumentBuf::new(),
+            command: None,
+            renamed_to: None,
+            fields: None,
+            session: None,
+            write: Vec::new(),
+        }
+    }
+
     pub fn into_change(self, unsafe_points: &UnsafePoints) -> Change {
-        let Self { point, before, kind, namespace, id, command, renamed_to } = self;
+        let Self { point, before, kind, namespace, id, command, renamed_to, fields, session, .. } = self;
         // An `_id` that is not UTF-8 has no form in JSON.
         let id = Document::try_from(id.as_ref()).ok().and_then(|mut holder| holder.remove("_id"));
         let (id, before) = (id.map(bson::Bson::into_relaxed_extjson), unsafe_points.avoid(before));
-        Change { point, before, op: kind, namespace, id, command, renamed_to }
+        let (session, transaction) = session.unzip();
+        Change { point, before, op: kind, namespace, id, command, renamed_to, fields, session, transaction }
     }
 }

@@ -13,9 +13,10 @@ use tidemark_storage::{BackupId, Layout, Plan, Repository, Timeline, Wanted};
 use crate::routing::DdlSpans;
 use crate::state::entries::{self, blocking};
 use crate::state::markers::{self, Markers};
-use change::Found;
+pub(crate) use change::Found;
 pub use change::{Change, ChangeKind};
-use search::{Search, Sink};
+use search::Search;
+pub(crate) use search::Sink;
 pub use summary::Interval;
 use summary::Seconds;
 
@@ -34,6 +35,9 @@ pub struct LogOptions {
     pub kinds: Vec<ChangeKind>,
     /// Their document's `_id`: Extended JSON, a bare word, or `ObjectId("…")` or `UUID("…")`.
     pub id: Option<String>,
+    /// Only the updates that wrote one of these dotted paths, or something inside or around it. A
+    /// replacement writes every path.
+    pub fields: Vec<String>,
     /// The first point that counts.
     pub since: Option<Moment>,
     /// The last point that counts.
@@ -44,6 +48,21 @@ pub struct LogOptions {
     pub backup: Option<BackupId>,
 }
 
+impl LogOptions {
+    fn check(&self) -> Result<()> {
+        self.id.as_deref().map(crate::ids::parse).transpose()?;
+        if self.fields.iter().any(String::is_empty) {
+            return Err(
+                Error::usage("--field is empty").with_hint("write a path such as price or address.city")
+            );
+        }
+        if !self.fields.is_empty() && self.kinds.iter().any(|&kind| kind != ChangeKind::Update) {
+            return Err(Error::usage("--field finds only updates").with_hint("leave out --op"));
+        }
+        Ok(())
+    }
+}
+
 /// The matching changes, oldest first. Any number of them fits, since they spill as the fold does.
 pub async fn changes(
     repository: &Repository,
@@ -52,7 +71,7 @@ pub async fn changes(
 ) -> Result<BoxStream<'static, Result<Change>>> {
     let sorting = context.budget().part(1, 2);
     let sorter = Sorter::new(&entries::scratch(repository, context)?, sorting.bytes());
-    let (sorter, unsafe_points) = context.interruptible(scan(repository, filter, sorter, context)).await?;
+    let (sorter, unsafe_points) = context.interruptible(search(repository, filter, sorter, context)).await?;
     let cursor = blocking(move || sorter.finish()?.read(0)).await?;
     let next = |(mut cursor, unsafe_points): (Cursor, UnsafePoints)| {
         blocking(move || {
@@ -68,7 +87,7 @@ pub async fn changes(
 }
 
 impl Sink for Sorter {
-    const WANTS_IDS: bool = true;
+    const WANTS_DETAILS: bool = true;
 
     fn take(&mut self, found: &Found) -> Result<()> {
         let key = u64::from(found.point.seconds()) << 32 | u64::from(found.point.increment());
@@ -83,12 +102,12 @@ pub async fn summary(
     context: &Context,
 ) -> Result<Vec<Interval>> {
     let (seconds, unsafe_points) =
-        context.interruptible(scan(repository, filter, Seconds::default(), context)).await?;
+        context.interruptible(search(repository, filter, Seconds::default(), context)).await?;
     Ok(seconds.into_intervals(&unsafe_points))
 }
 
 /// For each stretch that was read: the point after which it begins, and its cluster-wide DDL.
-struct UnsafePoints(Vec<(Point, DdlSpans)>);
+pub(crate) struct UnsafePoints(Vec<(Point, DdlSpans)>);
 
 impl UnsafePoints {
     /// The last point at or before `before` that can be restored.
@@ -96,17 +115,34 @@ impl UnsafePoints {
         let Some((_, spans)) = self.0.iter().rfind(|(after, _)| *after <= before) else { return before };
         spans.around(before).map_or(before, |span| span.before)
     }
+
+    /// The first point at or after `point` that can be restored; `None` if the saved oplog ends before it.
+    pub fn leave(&self, point: Point) -> Option<Point> {
+        let Some((_, spans)) = self.0.iter().rfind(|(after, _)| *after < point) else { return Some(point) };
+        spans.around(point).map_or(Some(point), |span| span.after)
+    }
 }
 
-async fn scan<S: Sink>(
+async fn search<S: Sink>(
     repository: &Repository,
     filter: &LogOptions,
     sink: S,
     context: &Context,
 ) -> Result<(S, UnsafePoints)> {
+    filter.check()?;
+    let stretches = stretches(&repository.timeline().await?, filter, context)?;
+    scan(repository, filter, stretches, sink, context).await
+}
+
+pub(crate) async fn scan<S: Sink>(
+    repository: &Repository,
+    filter: &LogOptions,
+    stretches: Vec<(Point, Plan)>,
+    sink: S,
+    context: &Context,
+) -> Result<(S, UnsafePoints)> {
     let held = context.budget().part(1, 16);
     let mut search = Search::new(filter, sink, entries::scratch(repository, context)?, held.bytes())?;
-    let stretches = stretches(&repository.timeline().await?, filter, context)?;
     let _activity = repository
         .begin_activity("log", stretches.iter().map(|(_, plan)| plan.base.id.clone()).collect())
         .await;
@@ -138,7 +174,11 @@ async fn scan<S: Sink>(
 }
 
 /// Plans that cover each restorable point of the wanted time once, each with the point after which it counts.
-fn stretches(timeline: &Timeline, filter: &LogOptions, context: &Context) -> Result<Vec<(Point, Plan)>> {
+pub(crate) fn stretches(
+    timeline: &Timeline,
+    filter: &LogOptions,
+    context: &Context,
+) -> Result<Vec<(Point, Plan)>> {
     let since = filter.since.unwrap_or(Moment::At(Point::MIN));
     if let (Some(since), Some(until)) = (since.point(), filter.until.and_then(Moment::point))
         && since > until

@@ -2,19 +2,22 @@
 
 use std::collections::{HashMap, HashSet};
 
-use bson::{Bson, RawDocumentBuf, doc, oid::ObjectId};
 use tidemark_model::sort::{Scratch, Sorter};
-use tidemark_model::{Batch, Error, Namespace, OpTime, Point, Purpose, Result, Selection, raw};
-use tidemark_oplog::{Action, Command, Entry, Operation, Step, Transactions, push_key};
+use tidemark_model::{Batch, Namespace, OpTime, Point, Purpose, Result, Selection, raw};
+use tidemark_oplog::{Action, Command, Entry, Operation, Step, Transactions, push_key, updated_paths};
 use tidemark_storage::SetCopy;
 
 use super::{ChangeKind, Found, LogOptions};
+use crate::{ids, paths};
 
 /// `dropDatabase` logs a drop of each collection first, each within this time of the one before.
 const DROP_PAUSE_SECONDS_MAX: u32 = 10;
 
-pub(super) trait Sink: Send + 'static {
-    const WANTS_IDS: bool;
+pub(crate) trait Sink: Send + 'static {
+    /// Whether it wants each change's `_id`, paths and session.
+    const WANTS_DETAILS: bool;
+    /// Whether it wants what each write wrote, and the DDL that may concern a wanted `_id`.
+    const WANTS_WRITES: bool = false;
 
     fn take(&mut self, found: &Found) -> Result<()>;
 }
@@ -35,7 +38,10 @@ struct Matcher {
     kinds: Vec<ChangeKind>,
     /// The keys that `--id` may mean; empty for any.
     keys: Vec<Vec<u8>>,
-    wants_ids: bool,
+    /// Only updates that wrote one of these paths; empty for any change.
+    fields: Vec<String>,
+    wants_details: bool,
+    wants_writes: bool,
     /// Every name that was met, so that an include that matches none can be refused.
     names: HashSet<Namespace>,
     /// By database: the first and the last of the drops that nothing else has followed.
@@ -48,8 +54,10 @@ impl<S: Sink> Search<S> {
         let matcher = Matcher {
             selection: filter.selection.clone(),
             kinds: filter.kinds.clone(),
-            keys: filter.id.as_deref().map(keys_of).transpose()?.unwrap_or_default(),
-            wants_ids: S::WANTS_IDS,
+            keys: filter.id.as_deref().map(ids::keys_of).transpose()?.unwrap_or_default(),
+            fields: filter.fields.clone(),
+            wants_details: S::WANTS_DETAILS,
+            wants_writes: S::WANTS_WRITES,
             names: HashSet::new(),
             drops: HashMap::new(),
         };
@@ -78,7 +86,7 @@ impl<S: Sink> Search<S> {
             let point = match self.transactions.step(&entry)? {
                 Some(Step::Hold(held)) if at <= through => {
                     entry.operation.for_each(&mut |operation| {
-                        let Some(found) = matcher.find(operation, at)? else { return Ok(()) };
+                        let Some(found) = matcher.find(&entry, operation, at)? else { return Ok(()) };
                         let held =
                             held.get_or_insert_with(|| Sorter::new(&self.scratch, self.transaction_bytes));
                         held.push(0, &[0], &[], &bson::serialize_to_vec(&found)?)
@@ -100,7 +108,7 @@ impl<S: Sink> Search<S> {
                 _ => continue,
             };
             entry.operation.for_each(&mut |operation| {
-                let found = matcher.find(operation, point)?.filter(|_| point > after);
+                let found = matcher.find(&entry, operation, point)?.filter(|_| point > after);
                 found.map_or(Ok(()), |found| self.sink.take(&found))
             })?;
         }
@@ -117,7 +125,13 @@ impl<S: Sink> Search<S> {
 }
 
 impl Matcher {
-    fn find(&mut self, operation: &Operation<'_>, point: Point) -> Result<Option<Found>> {
+    fn find(&mut self, entry: &Entry<'_>, operation: &Operation<'_>, point: Point) -> Result<Option<Found>> {
+        let Some(found) = self.change(operation, point)? else { return Ok(None) };
+        let session = self.wants_details.then(|| entry.session()).flatten();
+        Ok(Some(Found { session: session.map(|(id, number)| (id.to_string(), number)), ..found }))
+    }
+
+    fn change(&mut self, operation: &Operation<'_>, point: Point) -> Result<Option<Found>> {
         if operation.is_migration {
             return Ok(None);
         }
@@ -137,18 +151,39 @@ impl Matcher {
                 self.command(view_command, view, point, before)
             }
             Purpose::Data | Purpose::Auth if self.wants(kind) && self.is_of_wanted_document(operation)? => {
-                let id = raw::document_of(self.wants_ids.then(|| operation.document_id()))?;
                 let name = operation.namespace().logical();
-                let namespace = name.to_string();
+                let found = Found::new(point, before, kind, name.to_string());
                 self.names.insert(name);
-                Some(Found { point, before, kind, namespace, id, command: None, renamed_to: None })
+                self.write(operation, found)?
             }
             _ => None,
         })
     }
 
+    fn write(&self, operation: &Operation<'_>, mut found: Found) -> Result<Option<Found>> {
+        if found.kind == ChangeKind::Update && (self.wants_details || !self.fields.is_empty()) {
+            found.fields = updated_paths(operation.object)?;
+        }
+        // A replacement writes every path.
+        let is_wanted = |path: &String| self.fields.iter().any(|wanted| paths::overlap(path, wanted));
+        if !self.fields.is_empty()
+            && found.fields.as_ref().is_some_and(|written| !written.iter().any(is_wanted))
+        {
+            return Ok(None);
+        }
+        if self.wants_details {
+            found.id = raw::document_of([operation.document_id()])?;
+        }
+        if self.wants_writes {
+            let parts = [operation.object, operation.target].into_iter().filter(|part| !part.is_empty());
+            found.write = parts.map(raw::to_owned).collect::<Result<_>>()?;
+        }
+        Ok(Some(found))
+    }
+
     fn wants(&self, kind: ChangeKind) -> bool {
-        self.kinds.is_empty() || self.kinds.contains(&kind)
+        (self.kinds.is_empty() || self.kinds.contains(&kind))
+            && (self.fields.is_empty() || kind == ChangeKind::Update)
     }
 
     fn is_of_wanted_document(&self, operation: &Operation<'_>) -> Result<bool> {
@@ -203,52 +238,11 @@ impl Matcher {
                 name.to_string(),
             ),
         };
-        (is_selected && self.wants(ChangeKind::Ddl) && self.keys.is_empty()).then(|| Found {
-            point,
-            before,
-            kind: ChangeKind::Ddl,
-            namespace,
-            id: RawDocumentBuf::new(),
+        let is_wanted = self.wants(ChangeKind::Ddl) && (self.keys.is_empty() || self.wants_writes);
+        (is_selected && is_wanted).then(|| Found {
             command: Some(command.name().to_owned()),
             renamed_to: renamed_to.map(|to| to.to_string()),
+            ..Found::new(point, before, ChangeKind::Ddl, namespace)
         })
     }
-}
-
-/// Reads Extended JSON, `ObjectId("…")` and `UUID("…")` as mongosh prints them, or a bare word. 24 hex digits may be
-/// an object id or a string.
-fn keys_of(text: &str) -> Result<Vec<Vec<u8>>> {
-    let text = text.trim();
-    let unreadable = |cause: &dyn std::fmt::Display| {
-        Error::usage(format!("--id is not an _id in JSON: {cause}"))
-            .with_hint(r#"for example 42, '"alice"', '{"$oid": "65f1…"}' or 'ObjectId("65f1…")'"#)
-    };
-    let values: Vec<Bson> = if let Some(inner) =
-        text.strip_prefix("ObjectId(").and_then(|rest| rest.strip_suffix(')'))
-    {
-        vec![ObjectId::parse_str(inner.trim_matches(['"', '\''])).map_err(|error| unreadable(&error))?.into()]
-    } else if let Some(inner) = text.strip_prefix("UUID(").and_then(|rest| rest.strip_suffix(')')) {
-        vec![
-            bson::Uuid::parse_str(inner.trim_matches(['"', '\'']))
-                .map_err(|error| unreadable(&error))?
-                .into(),
-        ]
-    } else if let Ok(object_id) = ObjectId::parse_str(text) {
-        vec![object_id.into(), text.into()]
-    } else {
-        match serde_json::from_str::<serde_json::Value>(text) {
-            Ok(json) => vec![Bson::try_from(json).map_err(|error| unreadable(&error))?],
-            Err(error) if text.is_empty() || text.contains(['{', '[', '(', '"', '\'']) => {
-                return Err(unreadable(&error));
-            }
-            Err(_) => vec![text.into()],
-        }
-    };
-    let key_of = |value: Bson| {
-        let (holder, mut key) =
-            (doc! { "_id": value }.to_vec().map_err(|error| unreadable(&error))?, Vec::new());
-        raw::elements(&holder).try_for_each(|id| push_key(id?, &mut key))?;
-        Ok(key)
-    };
-    values.into_iter().map(key_of).collect()
 }

@@ -38,7 +38,7 @@ pub struct Interval {
 pub(super) struct Seconds(BTreeMap<u32, Interval>);
 
 impl Sink for Seconds {
-    const WANTS_IDS: bool = false;
+    const WANTS_DETAILS: bool = false;
 
     fn take(&mut self, found: &Found) -> Result<()> {
         let second = self.0.entry(found.point.seconds()).or_default();

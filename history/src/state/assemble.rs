@@ -123,4 +123,3 @@ fn present(sets: &Sets, Found { spec, sharding, shares }: Found) -> (StateCollec
     let is_count_exact = shares.iter().all(|share| share.wanted.is_none() && share.ownership.is_none());
     (StateCollection { spec, sharding, search_indexes, documents, bytes, is_count_exact }, shares)
 }
-

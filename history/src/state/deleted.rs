@@ -32,7 +32,10 @@ pub fn narrow(
         }
     }
     let search_indexes = Vec::new();
-    Some((StateCollection { spec, sharding, search_indexes, documents, bytes: 0, is_count_exact: false }, shares))
+    Some((
+        StateCollection { spec, sharding, search_indexes, documents, bytes: 0, is_count_exact: false },
+        shares,
+    ))
 }
 
 /// Each as it last was. An update of the shard key deletes too, but leaves the `_id` on another shard.

@@ -13,7 +13,9 @@ use std::sync::Arc;
 
 use bson::RawDocumentBuf;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
-use tidemark_model::{Batch, Budget, CollectionSpec, Context, Error, Point, Result, Selection, Sharding, raw};
+use tidemark_model::{
+    Batch, Budget, CollectionSpec, Context, Error, Point, Result, Selection, Sharding, raw,
+};
 use tidemark_oplog::{Keys, push_key};
 use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Timeline, Wanted};
 
@@ -98,7 +100,8 @@ impl State {
         context
             .interruptible(async {
                 let timeline = repository.timeline().await?;
-                let state = Self::open_marked(repository, &timeline, &wanted, None, selection, context).await?;
+                let state =
+                    Self::open_marked(repository, &timeline, &wanted, None, selection, context).await?;
                 require_matches(selection, &state.0.collections, state.point())?;
                 Ok(state)
             })
@@ -114,7 +117,8 @@ impl State {
         selection: &Selection,
         context: &Context,
     ) -> Result<Self> {
-        let (sets, plan, activity) = Sets::open(repository, timeline, wanted, mark, selection, context).await?;
+        let (sets, plan, activity) =
+            Sets::open(repository, timeline, wanted, mark, selection, context).await?;
         Ok(Self(Arc::new(Inner::assemble(plan.deployment, sets, selection, Some(activity), context).await?)))
     }
 
@@ -138,11 +142,13 @@ impl State {
                 let wanted = timeline.plan(&Wanted::at(from).of(deployment), selection)?.wanted_at(to);
                 let (sets, plan, activity) =
                     Sets::open(repository, &timeline, &wanted, Some(from), selection, context).await?;
-                let mut inner = Inner::assemble(plan.deployment, sets, selection, Some(activity), context).await?;
+                let mut inner =
+                    Inner::assemble(plan.deployment, sets, selection, Some(activity), context).await?;
                 require_matches(selection, &inner.collections, inner.sets.point)?;
                 let all = inner.collections.into_iter().zip(inner.shares);
-                (inner.collections, inner.shares) =
-                    all.filter_map(|(collection, shares)| deleted::narrow(&inner.sets, collection, shares)).unzip();
+                (inner.collections, inner.shares) = all
+                    .filter_map(|(collection, shares)| deleted::narrow(&inner.sets, collection, shares))
+                    .unzip();
                 inner.deleted_after = Some(from);
                 Ok(Self(Arc::new(inner)))
             })
@@ -196,7 +202,12 @@ impl State {
     /// Each stream needs a `budget` of its own. Batches count against it until they are dropped.
     pub fn read(&self, index: usize, budget: Budget) -> BoxStream<'static, Result<Batch>> {
         if self.0.deleted_after.is_some() {
-            return deleted::read(self.sources(index), self.written_after_mark(index), &self.0.context, budget);
+            return deleted::read(
+                self.sources(index),
+                self.written_after_mark(index),
+                &self.0.context,
+                budget,
+            );
         }
         let state = self.clone();
         let read_share = move |share: Share| {
@@ -210,7 +221,12 @@ impl State {
     }
 
     /// The documents of a collection that have this `_id`: one at most, unless several shards own one.
-    pub async fn lookup(&self, index: usize, id: raw::Element<'_>, budget: Budget) -> Result<Vec<RawDocumentBuf>> {
+    pub async fn lookup(
+        &self,
+        index: usize,
+        id: raw::Element<'_>,
+        budget: Budget,
+    ) -> Result<Vec<RawDocumentBuf>> {
         let mut key = Vec::new();
         push_key(id, &mut key)?;
         let scratch = entries::scratch(&self.0.sets.repository, &self.0.context)?;

@@ -58,8 +58,7 @@ impl Sets {
         let mut may_move = wanted.is_latest();
         loop {
             let manifest = Arc::clone(&manifest);
-            let sets =
-                Self::fold(repository, manifest, Some(&plan), mark, selection, context).await?;
+            let sets = Self::fold(repository, manifest, Some(&plan), mark, selection, context).await?;
             let Some(point) = plan.point else { return Ok((sets, plan, activity)) };
             let Some(span) = sets.span_around(point, &sets.markers, selection, context).await? else {
                 return Ok((sets, plan, activity));
@@ -116,7 +115,8 @@ impl Sets {
                 read.await.map_err(|error| error.context(format!("cannot fold the oplog of {}", set.name)))
             })
             .collect();
-        let (folded, markers): (Vec<Arc<Folded>>, _) = stream::iter(folds).buffered(SETS_AT_ONCE).try_collect().await?;
+        let (folded, markers): (Vec<Arc<Folded>>, _) =
+            stream::iter(folds).buffered(SETS_AT_ONCE).try_collect().await?;
         let mut written = HashMap::<_, Vec<_>>::new();
         for (set, folded) in folded.iter().enumerate() {
             for (position, collection) in folded.collections.iter().enumerate() {
@@ -174,7 +174,11 @@ impl Sets {
 
     /// Where a collection was written after the mark: among the places that hold it at the point, and
     /// on shards that have given all its chunks away since.
-    pub fn written_after_mark(&self, id: Option<CollectionId>, held: impl Iterator<Item = Place>) -> Vec<Place> {
+    pub fn written_after_mark(
+        &self,
+        id: Option<CollectionId>,
+        held: impl Iterator<Item = Place>,
+    ) -> Vec<Place> {
         let mut places = id.and_then(|id| self.written.get(&id)).cloned().unwrap_or_default();
         for place in held {
             if self.collection(place).is_written_after_mark && !places.contains(&place) {

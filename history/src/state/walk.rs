@@ -35,14 +35,19 @@ impl Source {
     }
 
     /// The copied documents that may have one of `keys`.
-    async fn candidates(&self, keys: &Arc<Keys>, budget: Budget) -> Result<BoxStream<'static, Result<Batch>>> {
+    async fn candidates(
+        &self,
+        keys: &Arc<Keys>,
+        budget: Budget,
+    ) -> Result<BoxStream<'static, Result<Batch>>> {
         let frames = self.sets.frames(self.place).to_vec();
         let keys = Arc::clone(keys);
         let sift = move |batch| {
             let keys = Arc::clone(&keys);
             blocking(move || keys.sift(batch))
         };
-        let sifted = self.sets.repository.read_frames(frames, budget).map_ok(sift).try_buffered(SIFTS_AT_ONCE);
+        let sifted =
+            self.sets.repository.read_frames(frames, budget).map_ok(sift).try_buffered(SIFTS_AT_ONCE);
         Ok(super::stream::filled(sifted))
     }
 }

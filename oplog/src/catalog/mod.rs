@@ -73,7 +73,14 @@ impl Catalog {
     fn begin(&mut self, spec: CollectionSpec, start: Start) -> usize {
         self.living.extend(spec.id.map(|id| (id, self.lives.len())));
         self.names.insert((spec.namespace.clone(), self.lives.len()));
-        self.lives.push(Life { spec, start, is_dropped: false, is_certain: start != Start::Missing, began_after_mark: self.is_after_mark, is_written_after_mark: false });
+        self.lives.push(Life {
+            spec,
+            start,
+            is_dropped: false,
+            is_certain: start != Start::Missing,
+            began_after_mark: self.is_after_mark,
+            is_written_after_mark: false,
+        });
         self.lives.len() - 1
     }
 

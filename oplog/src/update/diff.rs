@@ -81,6 +81,25 @@ pub(super) fn apply_to_document(document: &[u8], diff: &[u8], out: &mut Vec<u8>,
     Ok(())
 }
 
+pub(super) fn push_paths(diff: &[u8], prefix: &str, paths: &mut Vec<String>, depth: usize) -> Result<()> {
+    check_limits(&[], depth)?;
+    let mut changes = Vec::new();
+    for_each_change(diff, |section, field| changes.push((section, field)))?;
+    for (section, field) in changes {
+        let path = format!("{prefix}{}", String::from_utf8_lossy(field.name));
+        if section == Section::Nested && !is_for_array(field.value)? {
+            push_paths(field.value, &format!("{path}."), paths, depth + 1)?;
+        } else {
+            paths.push(path);
+        }
+    }
+    Ok(())
+}
+
+fn is_for_array(diff: &[u8]) -> Result<bool> {
+    Ok(raw::elements(diff).next().transpose()?.is_some_and(|first| first.name == b"a"))
+}
+
 #[inline]
 fn for_each_change<'a>(diff: &'a [u8], mut visit: impl FnMut(Section, Element<'a>)) -> Result<()> {
     for part in raw::elements(diff) {
@@ -122,7 +141,7 @@ fn change_field(field: Element<'_>, change: &Change<'_>, out: &mut Vec<u8>, dept
 
 /// Appends the value that `diff` makes of `value`, and returns its type.
 fn descend(value: Option<Element<'_>>, diff: &[u8], out: &mut Vec<u8>, depth: usize) -> Result<u8> {
-    let is_for_array = raw::elements(diff).next().transpose()?.is_some_and(|first| first.name == b"a");
+    let is_for_array = is_for_array(diff)?;
     match value {
         Some(Element { kind: kind::ARRAY, value, .. }) if is_for_array => {
             apply_to_array(value, diff, out, depth + 1).map(|()| kind::ARRAY)

@@ -36,6 +36,29 @@ pub fn apply_update(document: &[u8], update: &[u8], out: &mut Vec<u8>) -> Result
     }
 }
 
+/// The dotted paths that an update writes, or `None` if it replaces the document. A diff's paths end at arrays.
+pub fn updated_paths(update: &[u8]) -> Result<Option<Vec<String>>> {
+    let is_replacement = raw::field(update, "_id")?.is_some()
+        || !raw::elements(update).flatten().any(|field| field.name.starts_with(b"$"));
+    if is_replacement {
+        return Ok(None);
+    }
+    let mut paths = Vec::new();
+    for part in raw::elements(update) {
+        let part = part?;
+        match part.name {
+            b"diff" => diff::push_paths(part.value, "", &mut paths, 0)?,
+            b"$set" | b"$unset" => {
+                for field in raw::elements(part.value) {
+                    paths.push(String::from_utf8_lossy(field?.name).into_owned());
+                }
+            }
+            _ => {}
+        }
+    }
+    Ok(Some(paths))
+}
+
 #[inline]
 fn check_limits(out: &[u8], depth: usize) -> Result<()> {
     if depth > raw::NESTING_MAX {

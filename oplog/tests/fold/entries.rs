@@ -1,10 +1,10 @@
 //! Entries that are old, rare, damaged or unknown.
 
 use bson::{RawDocumentBuf, Timestamp, raw::cstr, rawdoc};
+use tidemark_model::sort::Sorter;
 use tidemark_model::{
     Batch, CollectionId, CollectionSpec, ErrorKind, Namespace, OpTime, Point, Result, Selection,
 };
-use tidemark_model::sort::Sorter;
 use tidemark_oplog::{Bounds, Capture, Keys, Yield, apply_update};
 
 use crate::{batch, between, fold_documents, fold_window, unpack};
@@ -160,7 +160,8 @@ fn deleted_documents_come_as_they_last_were() {
     ]);
     let bounds = Bounds { copy_start: Point::MIN, mark: at(3), point: at(8) };
     let folded = fold_window(&[spec(rawdoc! {})], &entries, bounds).unwrap();
-    let keys = Keys::written(&[(&folded, 0)], &scratch(), AMPLE_MEMORY).unwrap().list(9, 999).unwrap().unwrap();
+    let keys =
+        Keys::written(&[(&folded, 0)], &scratch(), AMPLE_MEMORY).unwrap().list(9, 999).unwrap().unwrap();
     let mut copies = Sorter::new(&scratch(), AMPLE_MEMORY);
     for (key, id) in keys.iter().zip(2..=5) {
         copies.push(0, key, &[], rawdoc! { "_id": id }.as_bytes()).unwrap();

@@ -5,6 +5,7 @@ mod commands;
 mod config;
 mod flags;
 mod format;
+mod output;
 mod process_list;
 mod progress;
 mod session;

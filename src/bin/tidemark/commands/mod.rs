@@ -6,10 +6,12 @@ mod cancel;
 mod compact;
 mod copy;
 mod deployment;
+mod diff;
 mod doctor;
 mod drill;
 mod export;
 mod follow;
+mod history;
 mod import;
 mod list;
 mod log;
@@ -40,6 +42,8 @@ pub enum Command {
     Show(show::Args),
     Restore(restore::Args),
     Log(log::Args),
+    Diff(diff::Args),
+    History(history::Args),
     Compact(compact::Args),
     Verify(verify::Args),
     Prune(prune::Args),
@@ -82,6 +86,8 @@ impl Command {
             Self::Show(args) => args.run(session).boxed_local(),
             Self::Restore(args) => args.run(session).boxed_local(),
             Self::Log(args) => args.run(session).boxed_local(),
+            Self::Diff(args) => args.run(session).boxed_local(),
+            Self::History(args) => args.run(session).boxed_local(),
             Self::Compact(args) => args.run(session).boxed_local(),
             Self::Verify(args) => args.run(session).boxed_local(),
             Self::Prune(args) => args.run(session).boxed_local(),

@@ -1,14 +1,14 @@
-use std::io::{self, BufWriter, Write};
-
 mod summary;
 
 use futures::TryStreamExt;
-use futures::stream::BoxStream;
-use tidemark::{BackupId, Change, ChangeKind, Error, LogOptions, Moment, Result};
+use tidemark::{BackupId, Change, ChangeKind, LogOptions, Moment, Result};
 
 use crate::flags::{self, SelectionFlags};
 use crate::format;
+use crate::output::{self, Output};
 use crate::session::{Outcome, Session};
+
+const PATHS_SHOWN: usize = 8;
 
 /// Search the saved oplog, and show the point just before each change
 #[derive(clap::Args)]
@@ -25,6 +25,9 @@ pub struct Args {
     /// Only changes of the document with this _id, such as 42, '"alice"' or 'ObjectId("65f1…")'
     #[arg(long, value_name = "JSON", allow_negative_numbers = true)]
     id: Option<String>,
+    /// Only updates that wrote this path, such as address.city (repeatable)
+    #[arg(long, value_name = "PATH")]
+    field: Vec<String>,
     /// Only changes at or after this point
     #[arg(long, value_name = "POINT", value_parser = flags::moment)]
     since: Option<Moment>,
@@ -47,6 +50,7 @@ impl Args {
         options.selection = self.selection.selection()?;
         options.kinds = self.op.clone();
         options.id = self.id.clone();
+        options.fields = self.field.clone();
         (options.since, options.until) = (self.since, self.until);
         options.backup = self.backup.clone();
         options.deployment = self.of.deployment.clone();
@@ -61,37 +65,17 @@ impl Args {
             return session.print(&intervals, || summary::chart(&intervals));
         }
         let mut changes = repository.log(&options, context).await?;
-        let Some(first) = changes.try_next().await? else {
-            return session.print(&[(); 0], || summary::NOTHING.into());
-        };
-        session.clear_progress();
-        match context.interruptible(print(first, changes, session.is_json())).await? {
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Error::failed(format!("cannot write the output: {error}")))
+        let header = format!("{:<20}  {:<16}  {:<16}  {:<6}  WHAT\n", "TIME", "POINT", "BEFORE", "OP");
+        let mut out = Output::new(session);
+        let print = async {
+            while let Some(change) = changes.try_next().await? {
+                out.item(out.list_lead(&header), &change, || Ok(line(&change)))?;
             }
-            _ => Ok(Outcome::Done),
-        }
+            out.end_list(summary::NOTHING)
+        };
+        let printed = context.interruptible(print).await;
+        out.finish(printed)
     }
-}
-
-/// One change at a time, since there can be more than fit in memory.
-async fn print(
-    first: Change,
-    mut rest: BoxStream<'_, Result<Change>>,
-    as_json: bool,
-) -> Result<io::Result<()>> {
-    let header = format!("{:<20}  {:<16}  {:<16}  {:<6}  WHAT\n", "TIME", "POINT", "BEFORE", "OP");
-    let (mut lead, between, end) = if as_json { ("[\n", ",\n", "\n]") } else { (&*header, "\n", "") };
-    let (mut out, mut next) = (BufWriter::new(io::stdout()), Some(first));
-    while let Some(change) = next {
-        let text =
-            if as_json { serde_json::to_string(&change).map_err(Error::failed)? } else { line(&change) };
-        if let Err(error) = write!(out, "{lead}{text}") {
-            return Ok(Err(error));
-        }
-        (lead, next) = (between, rest.try_next().await?);
-    }
-    Ok(writeln!(out, "{end}").and_then(|()| out.flush()))
 }
 
 fn line(change: &Change) -> String {
@@ -102,6 +86,15 @@ fn line(change: &Change) -> String {
         (.., Some(id)) => format!("{namespace}  _id {id}"),
         _ => namespace.clone(),
     };
-    let what = format::escaped(what);
-    format!("{}  {:<16}  {:<16}  {op:<6}  {what}", point.utc(), point.to_string(), before.to_string())
+    let paths = match &change.fields {
+        Some(paths) if paths.len() > PATHS_SHOWN => {
+            format!("  {} and {} more", paths[..PATHS_SHOWN].join(", "), paths.len() - PATHS_SHOWN)
+        }
+        Some(paths) => format!("  {}", paths.join(", ")),
+        None if *op == ChangeKind::Update => "  (whole document)".into(),
+        None => String::new(),
+    };
+    let what =
+        format::escaped(what + &paths + &output::session_of(change.session.as_deref(), change.transaction));
+    format!("{}  {:<16}  {:<16}  {op:<6}  {what}\n", point.utc(), point.to_string(), before.to_string())
 }
