@@ -7,7 +7,7 @@ use tidemark_model::{
 };
 use tidemark_oplog::{Bounds, Capture, Keys, Yield, apply_update};
 
-use crate::{batch, between, fold_documents, fold_window, unpack};
+use crate::{AMPLE_MEMORY, batch, between, fold_documents, fold_window, scratch, unpack};
 
 pub const ID: CollectionId = CollectionId([1; 16]);
 
