@@ -2,7 +2,7 @@
 FROM rust:1.95-trixie AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --release --locked --bin tidemark
+RUN cargo build --release --locked --bin tidemark && strip target/release/tidemark
 
 FROM debian:trixie-slim
 # Schedules need the time zones, and TLS the certificates.

@@ -35,10 +35,10 @@ groups:
         annotations:
           summary: A restore of the latest state would be refused; tidemark status has the reason
       - alert: TidemarkJobFailed
-        expr: max by (job, kind) (tidemark_last_job_failed) == 1
+        expr: max by (job, kind, schedule) (tidemark_last_job_failed) == 1
         labels: { severity: warning }
         annotations:
-          summary: "The last {{ $labels.kind }} failed; tidemark status has the reason"
+          summary: "The last {{ $labels.kind }}{{ with $labels.schedule }} of the schedule {{ . }}{{ end }} failed; tidemark status has the reason"
       - alert: TidemarkQueueIsStuck
         expr: max by (job) (tidemark_queue_wait_seconds) > 6 * 3600
         labels: { severity: warning }

@@ -29,7 +29,12 @@ spec:
             - secretRef: { name: tidemark }
           ports:
             - { name: metrics, containerPort: 9217 }
-          # No liveness probe: an agent that has lost MongoDB goes on by itself once it is back.
+          # /live fails only for a stuck agent. One that has lost MongoDB goes on by itself once it is back.
+          livenessProbe:
+            httpGet: { path: /live, port: metrics }
+            initialDelaySeconds: 120
+            periodSeconds: 20
+            timeoutSeconds: 10
           readinessProbe:
             httpGet: { path: /health, port: metrics }
           resources:
