@@ -41,7 +41,7 @@ pub use bson;
 
 pub use agent::{
     Agent, AgentInfo, AgentOptions, Checkup, Coverage, Diagnosis, Grade, JobInfo, JobState, LockInfo, Queue,
-    ScheduleInfo, Status, StatusOptions, Work,
+    ScheduleInfo, ScheduledWork, Schedules, Status, StatusOptions, Work,
 };
 pub use backup::BackupReport;
 pub use deployment::{ConnectOptions, Deployment};
@@ -70,7 +70,7 @@ pub use tidemark_pipeline::restore::{
     Transformed,
 };
 pub use tidemark_storage::{
-    BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,
+    AuditRecord, BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,
 };
 pub use upkeep::{
     CopyOptions, CopyReport, DeleteReport, LockedObject, PasswordInfo, Period, Problem, PruneOptions,

@@ -21,7 +21,7 @@ pub use hub::{Hub, Registration};
 pub use job::{Cause, Failure, Finding, Job, JobState, Plan, Run, Spec, Stop, Style};
 pub use lock::{Lane, Lock, LockKey, Progress, Report};
 pub use schedule::{Schedule, Slot};
-pub use service::{Assignment, Pulse, Worker, serve};
+pub use service::{Assignment, Heartbeat, Worker, serve};
 pub use view::{Presence, View, Write};
 
 /// A stored time, for people and for JSON.

@@ -58,6 +58,11 @@ impl Schedule {
         })
     }
 
+    /// Whether both run the same work at the same times.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        (&self.cron, &self.zone, &self.spec) == (&other.cron, &other.zone, &other.spec)
+    }
+
     /// The first step, once `next` has come.
     pub fn advance(&self, now: DateTime) -> Result<Self> {
         let calendar = Calendar::new(&self.cron, &self.zone)?;

@@ -1,24 +1,20 @@
-//! Asking a deployment's agents for work, now or periodically.
-
-use std::time::Duration;
+//! Asking a deployment's agents for work.
 
 use jiff::Timestamp;
 use serde::Serialize;
-use tidemark_cluster::Topology;
 use tidemark_cluster::target::blame_majority;
-use tidemark_coord::{Hub, Job, Schedule, Style, timestamp};
+use tidemark_coord::{Hub, Job, timestamp};
 
-use super::work::{Work, encode};
+use super::work::Work;
 use super::worker::backup_of;
-use crate::{
-    CompactOptions, Consistency, Deployment, DrillOptions, Error, FollowOptions, JobState, Moment,
-    Repository, Result,
-};
+use crate::{Deployment, Error, JobState, Repository, Result};
+
+const SUBMITTED_JOBS_READ: i32 = 20;
 
 /// The jobs and schedules of one deployment's agents.
 #[derive(Clone)]
 pub struct Queue {
-    deployment: Deployment,
+    pub(super) deployment: Deployment,
     pub(super) hub: Hub,
 }
 
@@ -74,38 +70,6 @@ impl JobInfo {
     }
 }
 
-/// Periodic work.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct ScheduleInfo {
-    /// Its name.
-    pub name: String,
-    /// When it runs.
-    pub cron: String,
-    /// The time zone that `cron` is read in.
-    pub zone: String,
-    /// The command's name.
-    pub kind: String,
-    /// The command's options.
-    pub options: serde_json::Value,
-    /// Its next slot. One in the past is waiting for an agent, or for the job before it.
-    pub next: Timestamp,
-}
-
-impl ScheduleInfo {
-    pub(super) fn of(schedule: Schedule) -> Self {
-        let work: serde_json::Value = serde_json::from_str(&schedule.spec.detail).unwrap_or_default();
-        Self {
-            name: schedule.name,
-            cron: schedule.cron,
-            zone: schedule.zone,
-            options: work[&schedule.spec.kind].clone(),
-            kind: schedule.spec.kind,
-            next: timestamp(schedule.next),
-        }
-    }
-}
-
 impl Deployment {
     /// The queue that this deployment's [`Agent`](crate::Agent)s work from.
     pub fn queue(&self) -> Queue {
@@ -144,6 +108,17 @@ impl Queue {
         self.hub.job(job).await.map(JobInfo::of)
     }
 
+    /// The last job that succeeded or failed: one for each schedule, and one for each kind of submitted job.
+    pub async fn last_jobs(&self) -> Result<Vec<JobInfo>> {
+        let mut last = self.hub.last_submitted_jobs(SUBMITTED_JOBS_READ).await?;
+        let mut kinds = std::collections::BTreeSet::new();
+        last.retain(|job| kinds.insert(job.spec.kind.clone()));
+        for schedule in self.hub.patiently(|| self.hub.view()).await?.schedules {
+            last.extend(self.hub.last_job_of(&schedule.name).await?);
+        }
+        Ok(last.into_iter().map(JobInfo::of).collect())
+    }
+
     /// Ends a queued job, or tells the agents to end a running one, and returns it as it then is.
     ///
     /// Given the agents' `repository`, this also bars a backup there, which even an agent that has
@@ -156,64 +131,5 @@ impl Queue {
             tracing::debug!(%error, "leaving it to the agents to abandon the backup");
         }
         Ok(JobInfo::of(job))
-    }
-
-    /// Runs `work` at the times of `cron` in the IANA time zone `zone`.
-    ///
-    /// A backup that names no consistency gets the strongest of the deployment's layout, and fails
-    /// where a one-shot would settle for less.
-    pub async fn add_schedule(
-        &self,
-        name: &str,
-        cron: &str,
-        zone: &str,
-        work: &Work,
-    ) -> Result<ScheduleInfo> {
-        let mut work = work.clone();
-        if let Work::Backup(options) = &mut work {
-            if options.resume {
-                return Err(Error::usage("a scheduled backup cannot have --resume")
-                    .with_hint("leave it out: agents continue an interrupted backup by themselves"));
-            }
-            options.consistency.get_or_insert(if self.has_oplog() {
-                Consistency::Oplog
-            } else {
-                Consistency::None
-            });
-        }
-        if let Work::Compact(CompactOptions { to: Some(Moment::At(_) | Moment::Second(_)), .. })
-        | Work::Drill(DrillOptions { to: Some(Moment::At(_) | Moment::Second(_)), .. }) = work
-        {
-            return Err(Error::usage("--to names one fixed moment, also if it is written with \"ago\"")
-                .with_hint("leave it out, and each run takes the latest"));
-        }
-        let spec = work.spec(&self.deployment)?;
-        if spec.style == Style::Once {
-            return Err(Error::usage("a restore cannot be scheduled")
-                .with_hint("`tidemark submit restore` runs one; schedule `drill` to test restores"));
-        }
-        let now = self.hub.patiently(|| self.hub.now()).await?;
-        self.hub.add_schedule(Schedule::new(name, cron, zone, spec, now)?).await.map(ScheduleInfo::of)
-    }
-
-    /// Jobs that the schedule has already queued stay.
-    pub async fn remove_schedule(&self, name: &str) -> Result<()> {
-        self.hub.remove_schedule(name).await
-    }
-
-    /// Has the agents save the oplog without a pause, or with `None` stop that.
-    pub async fn set_follow(&self, options: Option<&FollowOptions>) -> Result<()> {
-        if options.is_some() && !self.has_oplog() {
-            return Err(Error::refused("a standalone server has no oplog")
-                .with_hint("restart it as a replica set of one member, with --replSet"));
-        }
-        if options.is_some_and(|options| options.once || options.interval == Duration::ZERO) {
-            return Err(Error::usage("the agents follow without an end, at an interval above zero"));
-        }
-        self.hub.set_follow(options.map(encode).transpose()?.as_deref()).await
-    }
-
-    fn has_oplog(&self) -> bool {
-        self.deployment.connection.layout() != Topology::Standalone
     }
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidemark_coord::{Presence, Pulse, Registration, serve, unique_name};
+use tidemark_coord::{Heartbeat, Presence, Registration, serve, unique_name};
 use tidemark_pipeline::identity::recognise;
 use tidemark_storage::Recognition;
 
 use super::coverage::BackupList;
 use super::sets::Sets;
 use super::worker::Worker;
-use crate::{Context, Deployment, Error, Repository, Result};
+use crate::{Context, Deployment, Error, JobInfo, Repository, Result};
 
 const LEASE_MIN: Duration = Duration::from_secs(2);
 const LEASE_MAX: Duration = Duration::from_secs(3600);
@@ -52,7 +52,7 @@ pub struct Agent {
     repository: Repository,
     registration: Registration,
     me: Presence,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
 }
 
 impl Agent {
@@ -76,13 +76,12 @@ impl Agent {
         if !registration.is_of(&ours) {
             return Err(Self::refusal(&registration.location, &ours.location));
         }
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_else(|_| "agent".into());
         Ok(Self {
             deployment: deployment.clone(),
             repository: repository.clone(),
             registration,
-            me: Presence::new(unique_name(host.trim()), only, options.lease),
-            pulse: Pulse::default(),
+            me: Presence::new(unique_name(&tidemark_storage::host_name()), only, options.lease),
+            heartbeat: Heartbeat::default(),
         })
     }
 
@@ -99,16 +98,28 @@ impl Agent {
 
     /// Whether it has reached a majority of the control collections' servers within one lease.
     pub fn is_healthy(&self) -> bool {
-        self.pulse.is_within(self.me.lease())
+        self.heartbeat.was_answered_within(self.me.lease())
+    }
+
+    /// Whether it still tries to reach them. If not, it is stuck, and only a restart helps.
+    pub fn is_live(&self) -> bool {
+        self.heartbeat.has_tried_within(2 * self.me.lease())
+    }
+
+    /// Has `listener` called with each job that this agent ends, however it ended. It must not block.
+    #[must_use]
+    pub fn on_job_end(mut self, listener: impl Fn(JobInfo) + Send + Sync + 'static) -> Self {
+        self.heartbeat.on_job_end(move |job| listener(JobInfo::of(job)));
+        self
     }
 
     /// Works until `context` is cancelled, and then hands its locks over. Call it once.
     pub async fn run(&self, context: &Context) -> Result<()> {
         let worker = Arc::new(Worker::new(&self.deployment, &self.repository));
         let work = Context::default().with_memory(context.budget().bytes()).with_temp_dir(context.temp_dir());
-        let (hub, me, pulse) = (self.deployment.hub(), self.me.clone(), self.pulse.clone());
+        let (hub, me, heartbeat) = (self.deployment.hub(), self.me.clone(), self.heartbeat.clone());
         tokio::select! {
-            served = serve(hub, me, &self.registration, worker.clone(), pulse, context, work) => served,
+            served = serve(hub, me, &self.registration, worker.clone(), heartbeat, context, work) => served,
             () = self.keep_list(&worker) => Ok(()),
             () = self.watch_store() => Ok(()),
         }
@@ -143,7 +154,7 @@ impl Agent {
         let mut has_changed = true;
         loop {
             if let Err(error) = self.copy_list(has_changed).await {
-                tracing::warn!(%error, "cannot copy the list of backups into the deployment");
+                tracing::warn!(%error, "cannot copy the list of backups, or save the schedules");
             }
             has_changed = tokio::time::timeout(LIST_LIFETIME / 2, worker.changed.notified()).await.is_ok();
         }
@@ -163,6 +174,11 @@ impl Agent {
             Recognition::Known(deployment) => Some(deployment),
             Recognition::Forked(_) | Recognition::New => None,
         };
-        hub.copy_backups(as_of, &BackupList::of(&timeline, deployment, as_of)).await
+        hub.copy_backups(as_of, &BackupList::of(&timeline, deployment, as_of)).await?;
+        // So that the schedules outlive the cluster.
+        let Some(deployment) = deployment else { return Ok(()) };
+        let schedules =
+            serde_json::to_string(&self.deployment.queue().schedules().await?).map_err(Error::failed)?;
+        storage.save_schedules(&deployment.id, &schedules).await
     }
 }

@@ -5,6 +5,7 @@
 //! says what can be restored, and gives the [`Plan`] for a moment. `docs/format.md` has the bytes.
 
 mod activity;
+mod audit;
 mod background;
 mod buffers;
 mod catalog;
@@ -22,6 +23,7 @@ mod open;
 mod outcome;
 mod passwords;
 mod repository;
+mod schedules;
 mod seen;
 mod segments;
 mod store;
@@ -31,6 +33,7 @@ mod upkeep;
 mod workers;
 
 pub use activity::Activity;
+pub use audit::{AuditRecord, host_name};
 pub use background::settle;
 pub use checks::{Check, CheckKind, LastCheck};
 pub use deployment_record::{DeploymentRecord, check_deployment_name};
@@ -50,7 +53,7 @@ pub use segments::SegmentRef;
 pub use store::CloudStore;
 #[cfg(feature = "s3")]
 pub use store::S3Store;
-pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, open_store};
+pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, check_location, open_store};
 pub use summary::{BackupSummary, SetSummary, point_at};
 pub use timeline::{Plan, Protection, Range, Timeline, Unsaved, Wanted};
 pub use upkeep::{

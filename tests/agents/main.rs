@@ -7,4 +7,5 @@ mod login;
 mod operating;
 mod queue;
 mod roles;
+mod schedules;
 mod takeover;

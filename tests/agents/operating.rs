@@ -108,11 +108,14 @@ async fn metrics_hold_all_that_the_alert_rules_read() {
     })
     .await;
     assert_eq!(get(&fleet.agents[0], "/health").await.0, 200);
+    assert_eq!(get(&fleet.agents[0], "/live").await.0, 200);
 
     let metrics = metrics().await;
-    for line in
-        ["tidemark_agent_healthy 1", "tidemark_agents 1", "tidemark_last_job_failed{kind=\"backup\"} 0"]
-    {
+    for line in [
+        "tidemark_agent_healthy 1",
+        "tidemark_agents 1",
+        "tidemark_last_job_failed{kind=\"backup\",schedule=\"\"} 0",
+    ] {
         assert!(metrics.lines().any(|found| found == line), "{line} is not in\n{metrics}");
     }
     assert!(metrics.lines().all(|line| line.starts_with("# ") || line.starts_with("tidemark_")), "{metrics}");

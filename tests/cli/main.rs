@@ -2,6 +2,7 @@
 
 mod config;
 mod locations;
+mod notify;
 mod passwords;
 mod usage;
 

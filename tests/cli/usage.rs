@@ -79,3 +79,12 @@ async fn a_password_is_never_repeated_wherever_it_was_put() {
     }
     assert!(!cli.env("TIDEMARK_URI", &uri).text(&["backup", "--help"]).await.contains("hunter2"));
 }
+
+#[tokio::test]
+async fn help_shows_only_the_shared_flags_that_a_command_uses() {
+    let cli = crate::with_dump(cli());
+    let [backup, list] = [cli.text(&["backup", "--help"]).await, cli.text(&["list", "--help"]).await];
+    assert!(backup.find("--limit-rate").unwrap() < backup.find("--shard-user").unwrap());
+    assert!(list.contains("--repo") && !list.contains("--uri") && !list.contains("--memory"), "{list}");
+    cli.json(&["import", "dump", "--uri", "unused", "--hidden"]).await;
+}

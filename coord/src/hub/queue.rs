@@ -28,6 +28,20 @@ impl Hub {
         self.patiently(|| self.find(JOBS, query.clone())).await
     }
 
+    /// The last job of `schedule` that succeeded or failed.
+    pub async fn last_job_of(&self, schedule: &str) -> Result<Option<Job>> {
+        let filter = doc! { "schedule": schedule, "state": { "$in": ["succeeded", "failed"] } };
+        let query = doc! { "filter": filter, "sort": { "ended": -1 }, "limit": 1 };
+        Ok(self.patiently(|| self.find(JOBS, query.clone())).await?.pop())
+    }
+
+    /// The last jobs of no schedule that succeeded or failed, newest first.
+    pub async fn last_submitted_jobs(&self, limit: i32) -> Result<Vec<Job>> {
+        let filter = doc! { "schedule": null, "state": { "$in": ["succeeded", "failed"] } };
+        let query = doc! { "filter": filter, "sort": { "ended": -1 }, "limit": limit };
+        self.patiently(|| self.find(JOBS, query.clone())).await
+    }
+
     /// Ends a queued job, or tells a running one's leader to. Returns the job as it then is.
     pub async fn cancel(&self, id: &str) -> Result<Job> {
         loop {
@@ -43,15 +57,27 @@ impl Hub {
         let document = serialize_to_document(&schedule)?;
         self.patiently(|| self.insert(SCHEDULES, document.clone())).await?;
         let stored: Option<Schedule> = self.patiently(|| self.find_by_id(SCHEDULES, &schedule.name)).await?;
-        let is_same = |stored: &Schedule| {
-            (&stored.cron, &stored.zone, &stored.spec) == (&schedule.cron, &schedule.zone, &schedule.spec)
-        };
-        stored.filter(is_same).ok_or_else(|| {
+        stored.filter(|stored| stored.is_like(&schedule)).ok_or_else(|| {
             Error::refused(format!("another schedule is named {}", schedule.name)).with_hint(format!(
                 "choose another name, or first run `tidemark schedule remove {}`",
                 schedule.name
             ))
         })
+    }
+
+    /// Adds the schedule, or changes the one of its name. A slot that is due still runs.
+    pub async fn put_schedule(&self, schedule: &Schedule) -> Result<()> {
+        let document = serialize_to_document(schedule)?;
+        loop {
+            match self.patiently(|| self.find_by_id::<Schedule>(SCHEDULES, &schedule.name)).await? {
+                Some(stored) if stored.is_like(schedule) => return Ok(()),
+                Some(Schedule { revision, due, .. }) => {
+                    let write = Write::Schedule(Schedule { revision: revision + 1, due, ..schedule.clone() });
+                    self.patiently(|| self.write(&write)).await?
+                }
+                None => self.patiently(|| self.insert(SCHEDULES, document.clone())).await?,
+            };
+        }
     }
 
     /// Jobs that it has already put in the queue stay.

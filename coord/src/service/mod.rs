@@ -2,7 +2,7 @@
 
 mod crew;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use bson::DateTime;
@@ -11,24 +11,47 @@ use tidemark_model::{Context, Error, Result};
 
 use self::crew::Crew;
 pub use self::crew::{Assignment, Worker};
-use crate::{Agent, Clocks, Command, Hub, Presence, Registration, View, Write};
+use crate::{Agent, Clocks, Command, Hub, Job, Presence, Registration, View, Write};
 
 /// After this long, a leaving agent lets what it still holds lapse.
 const LEAVE_LIMIT: Duration = Duration::from_secs(8);
 /// After a lost race, until the winner's write can be read.
 const PAUSE_AFTER_LOSS: Duration = Duration::from_millis(25);
 
-/// When a running agent last finished a round with the hub. Clones share it.
-#[derive(Clone, Default)]
-pub struct Pulse(Arc<Mutex<Option<Instant>>>);
+/// When a running agent last finished a round, and which jobs it has ended. Clones share it.
+#[derive(Clone)]
+pub struct Heartbeat {
+    rounds: Arc<Mutex<Rounds>>,
+    on_job_end: Option<Arc<dyn Fn(Job) + Send + Sync>>,
+}
 
-impl Pulse {
-    pub fn is_within(&self, limit: Duration) -> bool {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).is_some_and(|last| last.elapsed() < limit)
+struct Rounds {
+    last_tried: Instant,
+    last_answered: Option<Instant>,
+}
+
+impl Default for Heartbeat {
+    fn default() -> Self {
+        let rounds = Rounds { last_tried: Instant::now(), last_answered: None };
+        Self { rounds: Arc::new(Mutex::new(rounds)), on_job_end: None }
+    }
+}
+
+impl Heartbeat {
+    pub fn on_job_end(&mut self, listener: impl Fn(Job) + Send + Sync + 'static) {
+        self.on_job_end = Some(Arc::new(listener));
     }
 
-    fn beat(&self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(Instant::now());
+    pub fn was_answered_within(&self, limit: Duration) -> bool {
+        self.rounds().last_answered.is_some_and(|last| last.elapsed() < limit)
+    }
+
+    pub fn has_tried_within(&self, limit: Duration) -> bool {
+        self.rounds().last_tried.elapsed() < limit
+    }
+
+    fn rounds(&self) -> MutexGuard<'_, Rounds> {
+        self.rounds.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -42,8 +65,15 @@ struct Link {
 
 impl Link {
     /// Writes, then reads. Returns the view and a time that the server had reached before it.
-    async fn round(&mut self, writes: Vec<Write>) -> Result<(View, DateTime)> {
+    async fn round(&mut self, writes: Vec<Write>, heartbeat: &Heartbeat) -> Result<(View, DateTime)> {
         let outcomes = join_all(writes.iter().map(|write| self.hub.write(write))).await;
+        for (write, outcome) in writes.into_iter().zip(&outcomes) {
+            if let (Write::Job(job), Ok(true), Some(listener)) = (write, outcome, &heartbeat.on_job_end)
+                && job.state.has_ended()
+            {
+                listener(job);
+            }
+        }
         if outcomes.into_iter().collect::<Result<Vec<_>>>()?.contains(&false) {
             tokio::time::sleep(PAUSE_AFTER_LOSS).await;
         }
@@ -118,7 +148,7 @@ pub async fn serve(
     me: Presence,
     registration: &Registration,
     worker: Arc<dyn Worker>,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     context: &Context,
     work: Context,
 ) -> Result<()> {
@@ -134,7 +164,8 @@ pub async fn serve(
     let mut link = Link { hub, me, announced: None };
     let (mut writes, mut is_cut_off) = (Vec::new(), false);
     while service.leaving_since.is_none_or(|since| since.elapsed() < LEAVE_LIMIT) {
-        let round = tokio::time::timeout(round_limit, link.round(std::mem::take(&mut writes)));
+        heartbeat.rounds().last_tried = Instant::now();
+        let round = tokio::time::timeout(round_limit, link.round(std::mem::take(&mut writes), &heartbeat));
         let outcome = service.attend(round, false).await.and_then(Result::ok);
         let late = || Err(Error::unavailable(format!("no answer in {round_limit:?}")));
         match outcome.unwrap_or_else(late) {
@@ -148,7 +179,7 @@ pub async fn serve(
                 }
                 let was_leaving = service.leaving_since.is_some();
                 writes = service.step(&view, now);
-                pulse.beat();
+                heartbeat.rounds().last_answered = Some(Instant::now());
                 if was_leaving && writes.is_empty() && service.agent.holds_nothing() {
                     return tokio::time::timeout(round_limit, link.hub.withdraw(&link.me))
                         .await

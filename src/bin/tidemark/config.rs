@@ -12,7 +12,7 @@ use toml::{Table, Value};
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
 /// Flags that consent to a loss or choose what a run is about. A file must not do that unseen.
-const ONLY_ON_THE_COMMAND_LINE: &[&str] = &["config", "drop", "yes", "help", "version"];
+const ONLY_ON_THE_COMMAND_LINE: &[&str] = &["config", "drop", "yes", "remove-others", "help", "version"];
 
 /// Reads a small file of the user's, without the byte order mark that Windows editors add.
 pub fn read_file(path: &Path) -> Result<Vec<u8>> {
@@ -35,14 +35,17 @@ pub fn read_text(path: &Path) -> Result<String> {
 pub fn with_defaults_from_file(command: Command, arguments: &[OsString]) -> Result<Command> {
     let Some(path) = config_path(arguments) else { return Ok(command) };
     let text = read_text(&path)?;
+    parse_toml(&text).and_then(|table| apply(command, &table)).map_err(|error| error.context(path.display()))
+}
+
+pub fn parse_toml<T: serde::de::DeserializeOwned>(text: &str) -> Result<T> {
     // The parser's own message quotes the line, which may hold a password.
-    let table = text.parse::<Table>().map_err(|error| {
+    toml::from_str(text).map_err(|error| {
         let start = error.span().map_or(0, |span| span.start);
         let line = text.bytes().take(start).filter(|&byte| byte == b'\n').count() + 1;
         Error::usage(format!("line {line}: {}", error.message()))
             .with_hint("write name = \"value\", with a Windows path in single quotes")
-    });
-    table.and_then(|table| apply(command, &table)).map_err(|error| error.context(path.display()))
+    })
 }
 
 /// The file is needed before the arguments can be parsed.
@@ -101,7 +104,7 @@ fn require_known(name: &str, known: BTreeSet<&str>) -> Result<()> {
             "name a file that holds it with password-file, or set TIDEMARK_PASSWORD".into()
         }
         Some((_, nearest)) => format!("did you mean {nearest}?"),
-        None => "keys are the flags' names; the options of every command go above the first [table]".into(),
+        None => "keys are the flags' names; shared options go above the first [table]".into(),
     };
     Err(Error::usage(format!("unknown key {name:?}")).with_hint(hint))
 }

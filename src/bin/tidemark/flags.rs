@@ -8,7 +8,7 @@ use tidemark::{BackupId, Moment, Result, Selection};
 const MEMORY_BYTES_MIN: u64 = 1 << 20;
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Options of every command")]
+#[command(next_help_heading = "Shared options")]
 pub struct Globals {
     /// A MongoDB connection string [default, except for restore: mongodb://localhost:27017]
     #[arg(long, global = true, env = "TIDEMARK_URI", hide_env_values = true)]
@@ -28,6 +28,8 @@ pub struct Globals {
     /// Print one JSON value on stdout
     #[arg(long, global = true)]
     pub json: bool,
+    #[command(flatten)]
+    pub notifier: crate::notify::Notifier,
     /// Fail if the repository does not exist
     #[arg(long, global = true, hide_short_help = true)]
     pub no_create: bool,

@@ -5,6 +5,9 @@ mod commands;
 mod config;
 mod flags;
 mod format;
+mod help;
+mod notify;
+mod outcome;
 mod output;
 mod process_list;
 mod progress;
@@ -56,7 +59,7 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &[OsString]) -> Result<Outcome> {
-    let command = config::with_defaults_from_file(Cli::command(), arguments)?;
+    let command = help::hide_unused_flags(config::with_defaults_from_file(Cli::command(), arguments)?);
     let parsed = command
         .try_get_matches_from(arguments)
         .and_then(|matches| Ok((Cli::from_arg_matches(&matches)?, matches)));
@@ -69,8 +72,8 @@ fn run(arguments: &[OsString]) -> Result<Outcome> {
     let runtime = tokio::runtime::Runtime::new().map_err(cannot_start)?;
     signals::watch(session.context().clone()).map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
-        let outcome = Box::pin(cli.command.run(&session)).await;
-        Repository::settle().await;
+        let outcome = cli.command.run(&session).await;
+        tokio::join!(Repository::settle(), session.notify(&outcome));
         outcome
     });
     session.clear_progress();

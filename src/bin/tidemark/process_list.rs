@@ -42,6 +42,10 @@ fn secrets(argument: &[u8]) -> Vec<Range<usize>> {
     let find = |byte: u8, from: usize| Some(from + argument[from..].iter().position(|&other| other == byte)?);
     let Some(scheme_end) = argument.windows(3).position(|bytes| bytes == b"://") else { return Vec::new() };
     let mut secrets = Vec::new();
+    // The path of a webhook is its password.
+    if argument[..scheme_end].ends_with(b"https") || argument[..scheme_end].ends_with(b"http") {
+        secrets.extend(find(b'/', scheme_end + 3).map(|slash| slash + 1..argument.len()));
+    }
     if let (Some(colon), Some(at)) =
         (find(b':', scheme_end + 1), argument.iter().rposition(|&byte| byte == b'@'))
         && colon < at

@@ -2,55 +2,31 @@
 
 use std::io::{IsTerminal, Write};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 use serde::Serialize;
 use tidemark::{
-    ConnectOptions, Context, Deployment, Error, ErrorKind, Event, OpenOptions, Password, Repository, Result,
+    ConnectOptions, Context, Deployment, Error, Event, OpenOptions, Password, Repository, Result,
 };
 
 use crate::flags::Globals;
+use crate::notify::{self, Notice, Notifier};
+pub use crate::outcome::{Outcome, status_of};
 use crate::progress::Progress;
 use crate::{config, format};
 
 const URI_DEFAULT: &str = "mongodb://localhost:27017";
 const REPO_DEFAULT: &str = "./tidemark-repo";
 
-/// How a command ended that has printed its result.
-pub enum Outcome {
-    Done,
-    /// Damage or a difference was found, or a limit was passed.
-    Problems,
-    Status(u8),
-}
-
-impl Outcome {
-    pub fn status(&self) -> u8 {
-        match *self {
-            Self::Done => 0,
-            Self::Problems => status_of(ErrorKind::Damaged),
-            Self::Status(status) => status,
-        }
-    }
-}
-
-pub fn status_of(kind: ErrorKind) -> u8 {
-    match kind {
-        ErrorKind::Usage => 2,
-        ErrorKind::Damaged => 3,
-        ErrorKind::Refused => 4,
-        ErrorKind::Interrupted => 130,
-        _ => 1,
-    }
-}
-
 pub struct Session {
     globals: Globals,
     matches: ArgMatches,
     progress: Arc<Progress>,
     context: Context,
+    /// Of the printed report, for the notification.
+    figures: OnceLock<serde_json::Map<String, serde_json::Value>>,
 }
 
 impl Session {
@@ -67,7 +43,7 @@ impl Session {
         if let Some(nice) = globals.nice {
             tidemark::set_bulk_nice(nice);
         }
-        Self { globals, matches, progress, context }
+        Self { globals, matches, progress, context, figures: OnceLock::new() }
     }
 
     pub fn context(&self) -> &Context {
@@ -194,6 +170,9 @@ impl Session {
     /// Prints the command's result: `report` with `--json`, else `text`.
     pub fn print(&self, report: &impl Serialize, text: impl FnOnce() -> String) -> Result<Outcome> {
         self.clear_progress();
+        if self.notifier().is_on() {
+            self.figures.get_or_init(|| notify::figures(report));
+        }
         let text = match self.globals.json {
             true => serde_json::to_string_pretty(report).map_err(Error::failed)?,
             false => format::printable(&text()),
@@ -204,6 +183,23 @@ impl Session {
             }
             _ => Ok(Outcome::Done),
         }
+    }
+
+    pub fn notifier(&self) -> &Notifier {
+        &self.globals.notifier
+    }
+
+    /// Tells `--notify` how the command ended.
+    pub async fn notify(&self, outcome: &Result<Outcome>) {
+        let command = self.matches.subcommand_name().unwrap_or_default();
+        // An agent tells of its jobs, and its own leaving is no sign of life.
+        if command == "agent" && outcome.is_ok() {
+            return;
+        }
+        let status = outcome.as_ref().map_or_else(|error| status_of(error.kind()), Outcome::status);
+        let figures = self.figures.get().cloned().unwrap_or_default();
+        let notice = Notice::new(command, status, outcome.as_ref().err(), figures);
+        self.notifier().send(&notice, &self.context).await;
     }
 
     /// Asks a yes-or-no question. `None` if there is no terminal to ask on.

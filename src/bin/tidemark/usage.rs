@@ -57,7 +57,7 @@ const FOREIGN_FLAGS: &[(&[&str], &str)] = &[
     ),
     (
         &["--maintainInsertionOrder", "--stopOnError", "--bypassDocumentValidation", "--keepIndexVersion"],
-        "leave it out: a restore keeps capped order, stops at an error and bypasses validators by itself",
+        "leave it out: a restore keeps capped order, lists each refused document and bypasses validators by itself",
     ),
     (
         &["--query", "--queryFile"],
@@ -66,6 +66,10 @@ const FOREIGN_FLAGS: &[(&[&str], &str)] = &[
     (
         &["--forceTableScan", "--base-snapshot", "--replset-remapping"],
         "leave it out: Tidemark works this out by itself",
+    ),
+    (
+        &["--convertLegacyIndexes", "--fixDottedHashIndex"],
+        "leave it out: a restore translates old indexes by itself",
     ),
     (&["--writeConcern"], "leave it out: a restore always waits for a majority"),
     (

@@ -15,6 +15,8 @@ pub const OPLOG: &str = "oplog/";
 pub const SEEN: &str = "seen/";
 pub const CHECKPOINTS: &str = "checkpoints/";
 pub const RESTORES: &str = "restores/";
+pub const AUDIT: &str = "audit/";
+pub const SCHEDULES: &str = "schedules/";
 pub const RUNNING: &str = "running/";
 
 /// The start of the keys of a backup's packs and manifest.
@@ -97,6 +99,16 @@ pub enum Key {
         name: String,
         serial: u64,
     },
+    /// Who took data out or removed it. One record is from before the action, and one from after.
+    Audit {
+        name: String,
+        has_ended: bool,
+    },
+    /// A deployment's schedules. The highest serial counts.
+    Schedules {
+        token: String,
+        serial: u64,
+    },
     /// How far a restore has come.
     Restore {
         name: String,
@@ -149,6 +161,10 @@ impl Display for Key {
             }
             Self::Start { group, set, after } => write!(f, "{OPLOG}{group}/{set}/start-{}", time(after)),
             Self::Checkpoint { backup, name, serial } => write!(f, "{CHECKPOINTS}{backup}/{name}-{serial:x}"),
+            Self::Audit { name, has_ended } => {
+                write!(f, "{AUDIT}{name}-{}", if *has_ended { "end" } else { "begin" })
+            }
+            Self::Schedules { token, serial } => write!(f, "{SCHEDULES}{token}-{serial:x}"),
             Self::Restore { name, serial } => write!(f, "{RESTORES}{name}-{serial:x}"),
             Self::Running { name, beat } => write!(f, "{RUNNING}{name}-{beat:x}"),
         }
@@ -203,6 +219,10 @@ impl Key {
             }
             (["checkpoints", backup], [name, serial]) => {
                 Self::Checkpoint { backup: backup.parse().ok()?, name: token(name)?, serial: number(serial)? }
+            }
+            (["audit"], [name, stage]) => Self::Audit { name: token(name)?, has_ended: *stage == "end" },
+            (["schedules"], [name, serial]) => {
+                Self::Schedules { token: token(name)?, serial: number(serial)? }
             }
             (["restores"], [name, serial]) => Self::Restore { name: token(name)?, serial: number(serial)? },
             (["running"], [name, beat]) => Self::Running { name: token(name)?, beat: number(beat)? },

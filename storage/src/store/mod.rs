@@ -118,6 +118,26 @@ pub async fn open_store(location: &str) -> Result<Arc<dyn Store>> {
     store
 }
 
+/// Refuses a location that is mistyped. It asks no store, and needs no credentials.
+pub fn check_location(location: &str) -> Result<()> {
+    let Some((scheme, rest)) = location.split_once("://") else {
+        return path::folder_path(location).map(drop);
+    };
+    match scheme.to_ascii_lowercase().as_str() {
+        #[cfg(feature = "s3")]
+        "s3" => s3::Location::parse(rest).map(drop),
+        "file" => path::folder_path(rest).map(drop),
+        "gs" | "az" => Ok(()),
+        _ => Err(unknown_scheme(scheme)),
+    }
+}
+
+/// The rest is not shown: a connection string given by mistake holds a password.
+fn unknown_scheme(scheme: &str) -> Error {
+    Error::usage(format!("this build cannot keep a repository at {scheme}://"))
+        .with_hint("give a folder, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix")
+}
+
 async fn store_at(location: &str) -> Result<Arc<dyn Store>> {
     let Some((scheme, rest)) = location.split_once("://") else {
         return Ok(Arc::new(FolderStore::new(path::folder_path(location)?)?));
@@ -136,9 +156,7 @@ async fn store_at(location: &str) -> Result<Arc<dyn Store>> {
         "az" => {
             Ok(Arc::new(CloudStore::azure(rest, object_store::azure::MicrosoftAzureBuilder::from_env())?))
         }
-        // The rest is not shown: a connection string given by mistake holds a password.
-        _ => Err(Error::usage(format!("this build cannot keep a repository at {scheme}://"))
-            .with_hint("give a folder, s3://bucket/prefix, gs://bucket/prefix or az://container/prefix")),
+        _ => Err(unknown_scheme(scheme)),
     }
 }
 

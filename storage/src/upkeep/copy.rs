@@ -162,7 +162,9 @@ impl Copier<'_> {
             Key::Deployment { token, serial } => {
                 mirror.timeline.catalog.deployments.get(token).is_none_or(|(newest, _)| newest < serial)
             }
-            key => matches!(key, Key::Break { .. } | Key::Group(_)),
+            key => {
+                matches!(key, Key::Break { .. } | Key::Group(_) | Key::Audit { .. } | Key::Schedules { .. })
+            }
         })
         .await?;
         let budget = self.context.budget().part(3, 4);

@@ -42,6 +42,8 @@ impl Repository {
         for prefix in [
             keys::PASSWORDS,
             keys::SEEN,
+            keys::AUDIT,
+            keys::SCHEDULES,
             keys::RESTORES,
             keys::CHECKPOINTS,
             keys::OPLOG,

@@ -205,7 +205,9 @@ impl Judge<'_> {
                         && !is_witness,
                 )
             }
-            Key::Deployment { .. }
+            Key::Audit { .. }
+            | Key::Schedules { .. }
+            | Key::Deployment { .. }
             | Key::Group(_)
             | Key::Marker
             | Key::RemovedPassword(_)

@@ -18,6 +18,7 @@ mod s3;
 mod security;
 pub mod traffic;
 mod wait;
+mod webhook;
 pub mod zoo;
 
 pub use builder::Builder;
@@ -33,6 +34,7 @@ pub use rustix::process::Signal;
 pub use s3::S3Server;
 pub use security::Certificates;
 pub use wait::{wait_for, wait_until};
+pub use webhook::Webhook;
 
 /// `SECONDS,INCREMENT`, as the command line takes a point.
 pub fn format_point(at: bson::Timestamp) -> String {

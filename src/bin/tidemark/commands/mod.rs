@@ -1,6 +1,7 @@
 //! The commands, in the order that `--help` lists them.
 
 mod agent;
+mod audit;
 mod backup;
 mod cancel;
 mod compact;
@@ -61,6 +62,7 @@ pub enum Command {
     #[command(subcommand)]
     Password(password::Command),
     Drill(drill::Args),
+    Audit(audit::Args),
     #[command(subcommand)]
     Deployment(deployment::Command),
     Export(export::Args),
@@ -95,6 +97,7 @@ impl Command {
             Self::Copy(args) => args.run(session).boxed_local(),
             Self::Repair(args) => args.run(session).boxed_local(),
             Self::Password(args) => args.run(session).boxed_local(),
+            Self::Audit(args) => args.run(session).boxed_local(),
             Self::Drill(args) => args.run(session).boxed_local(),
             Self::Deployment(args) => args.run(session).boxed_local(),
             Self::Export(args) => args.run(session).boxed_local(),

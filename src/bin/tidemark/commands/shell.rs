@@ -35,7 +35,9 @@ impl Command {
             }
             Self::Man { folder } => {
                 std::fs::create_dir_all(&folder)
-                    .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+                    .and_then(|()| {
+                        clap_mangen::generate_to(crate::help::hide_unused_flags(Cli::command()), &folder)
+                    })
                     .map_err(|error| {
                         Error::failed(format!("cannot write to {}: {error}", folder.display()))
                     })?;

@@ -20,7 +20,7 @@ use jiff::Timestamp;
 use tidemark_model::{Error, ErrorKind, Result};
 
 use self::client::Client;
-use self::location::Location;
+pub(super) use self::location::Location;
 use self::retry::causes;
 use super::link::{Attempts, Link};
 use super::{ObjectInfo, Pieces, Store};

@@ -1,6 +1,5 @@
-//! An agent's `/metrics` and `/health`.
+//! An agent's `/metrics`, `/health` and `/live`.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
-use tidemark::{Agent, Deployment, JobState, Status, StatusOptions};
+use tidemark::{Agent, Deployment, JobInfo, JobState, Status, StatusOptions};
 use tokio::net::TcpListener;
 
 /// Below Prometheus's own limit, so that an agent that is cut off still says so.
@@ -26,12 +25,23 @@ pub async fn serve(listener: TcpListener, agent: Arc<Agent>, deployment: Deploym
             false => (StatusCode::SERVICE_UNAVAILABLE, "the control collections are out of reach\n"),
         }
     };
+    let watched = Arc::clone(&agent);
+    let live = move || async move {
+        match watched.is_live() {
+            true => (StatusCode::OK, "ok\n"),
+            false => (StatusCode::SERVICE_UNAVAILABLE, "the agent is stuck\n"),
+        }
+    };
     let metrics = move || async move {
         let options = StatusOptions::default();
-        let status = tokio::time::timeout(READ_LIMIT, Status::read(Some(&deployment), None, &options)).await;
-        ([(header::CONTENT_TYPE, OPEN_METRICS)], text(&agent, status.ok().and_then(Result::ok)))
+        let queue = deployment.queue();
+        let read =
+            async { tokio::try_join!(Status::read(Some(&deployment), None, &options), queue.last_jobs()) };
+        let read = tokio::time::timeout(READ_LIMIT, read).await;
+        ([(header::CONTENT_TYPE, OPEN_METRICS)], text(&agent, read.ok().and_then(Result::ok)))
     };
-    let routes = Router::new().route("/health", get(health)).route("/metrics", get(metrics));
+    let routes =
+        Router::new().route("/health", get(health)).route("/live", get(live)).route("/metrics", get(metrics));
     if let Err(error) = axum::serve(listener, routes).await {
         tracing::error!(%error, "no longer serving metrics");
     }
@@ -60,15 +70,15 @@ impl Gauges {
     }
 }
 
-fn text(agent: &Agent, status: Option<Status>) -> String {
+fn text(agent: &Agent, read: Option<(Status, Vec<JobInfo>)>) -> String {
     let mut gauges = Gauges(Registry::with_prefix("tidemark"));
     gauges.one(
         "agent_healthy",
         "Whether this agent has reached a majority within its lease",
         agent.is_healthy().into(),
     );
-    if let Some(status) = status {
-        add_work(&mut gauges, &status);
+    if let Some((status, last_jobs)) = read {
+        add_work(&mut gauges, &status, &last_jobs);
         add_freshness(&mut gauges, &status);
     }
     let mut text = String::new();
@@ -77,7 +87,7 @@ fn text(agent: &Agent, status: Option<Status>) -> String {
     text
 }
 
-fn add_work(gauges: &mut Gauges, status: &Status) {
+fn add_work(gauges: &mut Gauges, status: &Status, last_jobs: &[JobInfo]) {
     gauges.one("agents", "Agents that are alive", status.agents.len() as i64);
     gauges.one("follow_enabled", "Whether the agents are to save the oplog", status.follow.into());
 
@@ -88,17 +98,11 @@ fn add_work(gauges: &mut Gauges, status: &Status) {
     let waited = due.map_or(0, |due| (status.time.as_second() - due).max(0));
     gauges.one("queue_wait_seconds", "How long the oldest queued job has been due", waited);
 
-    let mut kinds = BTreeSet::new();
-    let decided =
-        status.jobs.iter().filter(|job| matches!(job.state, JobState::Succeeded | JobState::Failed));
-    let last = decided.filter(|job| kinds.insert(&job.kind));
-    let failed = last.map(|job| ([job.kind.clone()], (job.state == JobState::Failed).into()));
-    gauges.by(
-        "last_job_failed",
-        "Whether the last job of a kind failed, among the last 20 that ended",
-        ["kind"],
-        failed,
-    );
+    let failed = last_jobs.iter().map(|job| {
+        ([job.kind.clone(), job.schedule.clone().unwrap_or_default()], (job.state == JobState::Failed).into())
+    });
+    let help = "Whether a schedule's last job failed; with no schedule, the last submitted job of a kind";
+    gauges.by("last_job_failed", help, ["kind", "schedule"], failed);
 
     let locks = status.locks.iter();
     let held = locks.clone().map(|lock| ([lock.replset.clone(), lock.kind.clone()], 1));

@@ -1,13 +1,14 @@
-use std::sync::Arc;
 mod metrics;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tidemark::{Agent, AgentOptions, Deployment, Error, ErrorKind, Repository, Result};
 use tokio::net::TcpListener;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::flags;
+use crate::notify::Notice;
 use crate::session::{Outcome, Session};
 
 /// Run jobs from the deployment's queue, beside any number of other agents
@@ -20,7 +21,7 @@ pub struct Args {
     /// How long this agent's work waits for it when it falls silent [default: 30s]
     #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
     lease: Option<Duration>,
-    /// Serve /metrics and /health on this address
+    /// Serve /metrics, /health and /live on this address
     #[arg(long, value_name = "HOST:PORT")]
     listen: Option<String>,
     /// Register --repo in place of the agents' repository; the agents on that one stop
@@ -42,9 +43,19 @@ impl Args {
             None => None,
         };
         let deployment = session.source().await?;
+        let notifications = TaskTracker::new();
+        let notify = {
+            let tasks = notifications.clone();
+            let notifier = session.notifier().clone();
+            let context = session.context().clone();
+            move |job| {
+                let (notifier, context) = (notifier.clone(), context.clone());
+                tasks.spawn(async move { notifier.send(&Notice::of_job(job), &context).await });
+            }
+        };
         let join = async {
             let repository = self.repository(&deployment, session).await?;
-            let agent = Agent::join(&deployment, &repository, &options).await?;
+            let agent = Agent::join(&deployment, &repository, &options).await?.on_job_end(notify);
             tracing::info!(
                 agent = agent.id(),
                 deployment = deployment.label(),
@@ -58,6 +69,8 @@ impl Args {
             AbortOnDropHandle::new(tokio::spawn(metrics::serve(listener, Arc::clone(&agent), deployment)))
         });
         agent.run(session.context()).await?;
+        notifications.close();
+        notifications.wait().await;
         session.print(&serde_json::json!({ "agent": agent.id() }), || format!("{} has left", agent.id()))
     }
 

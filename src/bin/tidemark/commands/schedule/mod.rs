@@ -1,12 +1,15 @@
-use std::time::Duration;
+mod file;
+mod words;
 
-use clap::Parser;
+use std::path::PathBuf;
+
 use serde_json::json;
-use tidemark::{Error, FollowOptions, Result, ScheduleInfo, Status, StatusOptions};
+use tidemark::{Error, Result, ScheduleInfo, Status, StatusOptions};
+use tidemark_model::text::shell_word;
 
-use super::work;
+use self::file::File;
+use self::words::{FollowFlags, parse};
 use crate::agents::warn_if_no_agent;
-use crate::flags::{self, NewDeploymentFlag, SelectionFlags};
 use crate::format;
 use crate::session::{Outcome, Session};
 
@@ -54,12 +57,26 @@ enum Action {
     Follow {
         switch: Switch,
         #[command(flatten)]
-        selection: SelectionFlags,
-        /// The longest that an entry is held before it is saved [default: 10s]
-        #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
-        interval: Option<Duration>,
-        #[command(flatten)]
-        name: NewDeploymentFlag,
+        flags: FollowFlags,
+    },
+    /// Print the schedules as TOML, for `schedule apply`
+    #[command(after_help = "Example:\n  tidemark schedule export > schedules.toml")]
+    Export {
+        /// Print those that the agents saved in the repository, which needs no server
+        #[arg(long)]
+        saved: bool,
+        /// Whose saved schedules, where several deployments have some
+        #[arg(long, value_name = "NAME")]
+        deployment: Option<String>,
+    },
+    /// Add or change the schedules of a TOML file
+    #[command(after_help = "Example:\n  tidemark schedule apply schedules.toml")]
+    Apply {
+        /// As `schedule export` prints it
+        file: PathBuf,
+        /// Also remove the schedules that the file lacks, and stop oplog capture if it has no [follow]
+        #[arg(long)]
+        remove_others: bool,
     },
 }
 
@@ -67,18 +84,6 @@ enum Action {
 enum Switch {
     On,
     Off,
-}
-
-#[derive(Parser)]
-#[command(
-    name = "tidemark schedule add NAME --cron EXPR --",
-    no_binary_name = true,
-    disable_help_flag = true,
-    disable_help_subcommand = true
-)]
-struct Scheduled {
-    #[command(subcommand)]
-    command: work::Command,
 }
 
 impl Args {
@@ -103,11 +108,30 @@ impl Args {
                 session.source().await?.queue().remove_schedule(&name).await?;
                 session.print(&json!({ "removed": name }), || format!("Removed {name}"))
             }
-            Action::Follow { switch, selection, interval, name } => {
-                let (mut options, is_on) = (FollowOptions::default(), switch == Switch::On);
-                options.selection = selection.selection()?;
-                options.deployment = name.deployment;
-                options.interval = interval.unwrap_or(options.interval);
+            Action::Export { saved, deployment } => {
+                let file = File::of(match saved {
+                    true => session.repository().await?.saved_schedules(deployment.as_deref()).await?,
+                    false => session.source().await?.queue().schedules().await?,
+                })?;
+                let text = toml::to_string(&file).map_err(Error::failed)?;
+                session.print(&file, || text)
+            }
+            Action::Apply { file, remove_others } => {
+                let schedules = file::read(&file, session)?;
+                let deployment = session.source().await?;
+                let removed = deployment.queue().apply(&schedules, remove_others).await?;
+                warn_if_no_agent(&deployment, session).await?;
+                let applied: Vec<_> = schedules.jobs.keys().collect();
+                let follow = deployment.queue().schedules().await?.follow.is_some();
+                session.print(&json!({ "applied": applied, "removed": removed, "follow": follow }), || {
+                    format::labelled("Applied  ", &applied)
+                        + &format::labelled("Removed  ", &removed)
+                        + &follow_line(follow)
+                })
+            }
+            Action::Follow { switch, flags } => {
+                let options = flags.options()?;
+                let is_on = switch == Switch::On;
                 let deployment = session.source().await?;
                 deployment.queue().set_follow(is_on.then_some(&options)).await?;
                 if is_on {
@@ -119,23 +143,16 @@ impl Args {
     }
 }
 
-fn parse(command: &[String]) -> Result<work::Command> {
-    // As it would stand in a crontab.
-    let command = command.iter().skip_while(|word| *word == "tidemark");
-    Scheduled::try_parse_from(command).map(|scheduled| scheduled.command).map_err(|error| {
-        Error::usage(error.render().to_string().trim_start_matches("error: ").trim_end())
-            .with_hint("after -- comes a command with its own flags; --uri goes before it, and the agents have the repository")
-    })
-}
-
 fn follow_line(is_on: bool) -> String {
     format!("Oplog capture is {}", if is_on { "on" } else { "off" })
 }
 
 pub fn table(schedules: &[ScheduleInfo]) -> String {
     let rows = schedules.iter().map(|schedule| {
-        let ScheduleInfo { name, kind, cron, zone, next, .. } = schedule.clone();
-        [name, kind, cron, zone, format!("{next:.0}")]
+        let ScheduleInfo { name, kind, options, cron, zone, next, .. } = schedule.clone();
+        let command: Vec<_> =
+            words::of_command(&kind, &options).iter().map(|word| shell_word(word)).collect();
+        [name, cron, zone, format!("{next:.0}"), command.join(" ")]
     });
-    format::table(["SCHEDULE", "COMMAND", "CRON", "ZONE", "NEXT RUN"], rows)
+    format::table(["SCHEDULE", "CRON", "ZONE", "NEXT RUN", "COMMAND"], rows)
 }
