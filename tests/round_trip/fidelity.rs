@@ -21,7 +21,7 @@ async fn the_zoo_comes_back_at_every_consistency() {
         assert_same(&source, &target).await;
     }
 
-    let shown = cli.json(&["show"]).await;
+    let shown = cli.json(&["show", &cli.backups().await[0]]).await;
     let orders = shown["contents"]
         .as_array()
         .unwrap()

@@ -59,7 +59,7 @@ async fn files_are_private_unless_their_folder_is_shared(source: &Deployment) {
 async fn secrets_leave_the_process_list(source: &Deployment) {
     let (cli, uri) = (cli(), source.create_user("saver", "hunter2", &["backup"]).await);
     cli.text(&["backup", "--uri", &uri]).await;
-    let flag = format!("--uri={uri}&proxyPassword=hunter2&appName=shown");
+    let flag = format!("--uri={uri}&appName=shown");
     let mut follower = cli.spawn(&["follow", "--interval", "100ms", &flag]);
     source.insert("shop.orders", [rawdoc! { "_id": 2 }]).await;
     // It works, so it kept the real password.
@@ -69,11 +69,16 @@ async fn secrets_leave_the_process_list(source: &Deployment) {
     assert!(shown(follower.id()).contains(&flag.replace("hunter2", "xxxxxxx")), "{}", shown(follower.id()));
 
     let closed = tidemark_testbed::Port::reserve();
+    let proxy =
+        format!("proxyHost=127.0.0.1&proxyPort={}&proxyUsername=me&proxyPassword=hunter2", closed.number());
     let mut verifier =
-        cli.spawn(&["verify", "--against", &format!("mongodb://me:hun:t@er2@{}", closed.host())]);
+        cli.spawn(&["verify", "--against", &format!("mongodb://me:hun:t@er2@{}/?{proxy}", closed.host())]);
     wait_until("the password to go", || {
         verifier.assert_running();
-        std::future::ready(shown(verifier.id()).contains("mongodb://me:xxxxxxxxx@127"))
+        let shown = shown(verifier.id());
+        std::future::ready(
+            shown.contains("mongodb://me:xxxxxxxxx@127") && shown.contains("proxyPassword=xxxxxxx"),
+        )
     })
     .await;
 }

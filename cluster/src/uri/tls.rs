@@ -51,8 +51,9 @@ pub fn explain(error: Error, options: &ClientOptions) -> Error {
         format!(
             "the client's certificate is of version 1, which rustls does not take. Have its authority (ca.pem, ca.key) \
              sign it again, with the same name and key, and give new-client.pem as tlsCertificateKeyFile:\n\
-             (umask 077; (echo extendedKeyUsage=clientAuth | openssl x509 -in {client} -CA ca.pem -CAkey ca.key -days 825 \
-             -extfile /dev/stdin && sed -n '/BEGIN.*KEY/,/END.*KEY/p' {client}) > new-client.pem)"
+             (umask 077; (openssl x509 -x509toreq -in {client} -signkey {client} | openssl req -x509 -config /dev/null \
+             -in /dev/stdin -CA ca.pem -CAkey ca.key -days 825 -addext extendedKeyUsage=clientAuth \
+             && sed -n '/BEGIN.*KEY/,/END.*KEY/p' {client}) > new-client.pem)"
         )
     } else if said.contains("Failed to decrypt private key") || said.contains("Invalid encrypted private key")
     {
