@@ -3,6 +3,7 @@
 mod agents;
 mod latency;
 mod layers;
+mod memory;
 mod oplog;
 mod round_trip;
 
@@ -48,6 +49,8 @@ pub enum Case {
     LargeDocuments,
     /// Saving and restoring more than 3 GB of oplog
     Window,
+    /// Each command's peak memory, with documents that grew to 12 MiB and a transaction of 200 MB
+    Memory,
 }
 
 impl Case {
@@ -82,6 +85,7 @@ impl Case {
             }
             Self::Churn => oplog::churn(bench).await,
             Self::Follow => oplog::follow(bench).await,
+            Self::Memory => memory::run(bench).await,
             Self::Window => oplog::window(bench).await,
             Self::Agents => agents::run(bench).await,
             Self::Layers => layers::run(bench).await,
