@@ -29,7 +29,7 @@ impl Backoff {
         Self { limit, failing_since: None, pause: PAUSE_FIRST, last_try: None }
     }
 
-    pub(crate) fn limit(&self) -> Duration {
+    pub fn limit(&self) -> Duration {
         self.limit
     }
 

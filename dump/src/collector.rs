@@ -92,6 +92,11 @@ impl Receiver for Collector {
         names::check(listed)?;
         let borrowed = listed.collection().strip_prefix(BORROWED_FROM_ADMIN);
         let namespace = borrowed.map_or_else(|| listed.clone(), |name| Namespace::new("admin", name));
+        if ["local", "config"].contains(&namespace.database()) && self.options.selection.contains(&namespace)
+        {
+            self.omissions
+                .push(format!("{namespace}: the database {} is the server's own", namespace.database()));
+        }
         if !matches!(namespace.purpose(), Purpose::Data | Purpose::Auth | Purpose::Temporary)
             || !is_saved(&self.options.selection, namespace.database(), namespace.collection())
         {

@@ -109,6 +109,10 @@ async fn store(
     }
     let (server_version, specs, oplog, omissions) = reading.await??;
     options.selection.require_matches(specs.iter().map(|spec| &spec.namespace))?;
+    if specs.is_empty() && !omissions.is_empty() {
+        return Err(Error::refused("the dump holds nothing that can be imported; it would leave out")
+            .with_lines(&omissions));
+    }
     let mut frames: BTreeMap<Slot, Vec<FrameRef>> = BTreeMap::new();
     for (slot, frame) in pending {
         frames.entry(slot).or_default().push(frame.await?);

@@ -6,8 +6,8 @@ use tidemark_model::{BUCKET_OPTIONS, CollectionSpec, Error, Namespace, Result, r
 
 const ORIGINAL: &str = "originalSpec";
 const FILTER: &str = "partialFilterExpression";
-/// `collMod` changes these, and may leave an index's original spec as it was.
-const CHANGEABLE: [&str; 2] = ["hidden", "expireAfterSeconds"];
+/// An index's original spec may lack these: the server adds the version, and `collMod` changes the others.
+const CHANGEABLE: [&str; 3] = ["hidden", "expireAfterSeconds", "2dsphereIndexVersion"];
 
 struct Fields<'a> {
     time: &'a str,

@@ -43,8 +43,10 @@ async fn enter(deployment: &Deployment, kind: &str, context: &Context) -> Result
     }
     // A backup without the lock harms nothing, and is wanted most when the deployment is unwell.
     let only_reads = kind == "backup";
-    let patience =
-        if only_reads { Backoff::for_up_to(BACKUP_PATIENCE) } else { deployment.connection.backoff() };
+    let mut patience = deployment.connection.backoff();
+    if only_reads {
+        patience = Backoff::for_up_to(BACKUP_PATIENCE.min(patience.limit() / 4));
+    }
     let lock = deployment.leading_lock();
     match patience.retry(|| Guest::enter(deployment.hub(), &lock, kind)).await {
         Err(error) if error.kind() == ErrorKind::Denied => {

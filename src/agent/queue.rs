@@ -2,7 +2,6 @@
 
 use jiff::Timestamp;
 use serde::Serialize;
-use tidemark_cluster::target::blame_majority;
 use tidemark_coord::{Hub, Job, timestamp};
 
 use super::work::Work;
@@ -97,10 +96,7 @@ impl Queue {
                 Error::usage("a queued restore needs a fixed point").with_hint("call Work::fix_point first")
             );
         }
-        match self.hub.submit(work.spec(&self.deployment)?).await {
-            Ok(job) => Ok(JobInfo::of(job)),
-            Err(error) => Err(blame_majority(&self.deployment.connection, error).await),
-        }
+        self.hub.submit(work.spec(&self.deployment)?).await.map(JobInfo::of)
     }
 
     /// Reads one job.

@@ -12,6 +12,8 @@ use crate::id::random_name;
 use crate::repository::{missing, missing_key};
 use crate::{Password, Repository, Store, background, open_store};
 
+const VERSIONS_LIMIT: std::time::Duration = std::time::Duration::from_secs(5);
+
 /// How to open a repository.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -116,7 +118,9 @@ impl Repository {
         let mut others = self.store.list("").try_filter(|object| {
             std::future::ready(!matches!(Key::parse(&object.key), Some(Key::Password(_))))
         });
-        let Some(other) = others.try_next().await? else { return Ok(None) };
+        let Some(other) = others.try_next().await? else {
+            return self.require_no_hidden_marker().await.map(|()| None);
+        };
         // Another process may have created the repository since the first look.
         match (self.read(&Key::Marker).await?, Key::parse(&other.key)) {
             (Some(marker), _) => Ok(Some(marker)),
@@ -128,6 +132,18 @@ impl Repository {
             ))
             .with_hint("give --repo an existing repository, or a new or empty folder or prefix")),
         }
+    }
+
+    /// A new repository would bury one whose objects are all behind delete markers.
+    async fn require_no_hidden_marker(&self) -> Result<()> {
+        let marker = Key::Marker.to_string();
+        // Not every login or store can list versions.
+        let hidden = tokio::time::timeout(VERSIONS_LIMIT, self.store.deleted(&marker)).await;
+        if !matches!(hidden, Ok(Ok(hidden)) if hidden.iter().any(|(key, _)| *key == marker)) {
+            return Ok(());
+        }
+        Err(Error::refused(format!("the repository at {} was deleted, and its old versions are still there", self.location()))
+            .with_hint("remove the delete markers under this prefix to bring it back, or give a new repository another prefix"))
     }
 
     async fn initialize(self, options: &OpenOptions) -> Result<Self> {

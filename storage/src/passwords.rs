@@ -204,7 +204,7 @@ impl Repository {
             Some(damage) => damage,
             None if ring.files.is_empty() => missing_key(format!("every key file of {}", self.location())),
             None => Error::refused(format!("wrong password for the repository {}", self.location()))
-                .with_hint("check TIDEMARK_PASSWORD or --password-file, and that the file is saved as UTF-8"),
+                .with_hint("check TIDEMARK_PASSWORD or --password-file, and that the file is saved as UTF-8; if its key file was deleted, run `tidemark repair`"),
         })
     }
 

@@ -70,3 +70,21 @@ async fn time_series_restore_onto_viewless_servers_and_back() {
     let undelete = ["--deleted-between", backup["point"].as_str().unwrap(), "latest"];
     assert_says(&restore(&back, 4, new.uri(), &undelete).await, &["d.s had buckets rewritten"]);
 }
+
+#[tokio::test]
+async fn an_index_with_the_name_of_the_automatic_one_keeps_no_measurement_out() {
+    let (server, cli) = (Deployment::replica_set(1).await, cli());
+    let options = doc! { "timeField": "at", "metaField": "sensor" };
+    server.run("d", doc! { "create": "s", "timeseries": options }).await;
+    server.run("d", doc! { "dropIndexes": "s", "index": "*" }).await;
+    let index = doc! { "name": "sensor_1_at_1", "key": { "sensor": -1 } };
+    server.run("d", doc! { "createIndexes": "s", "indexes": [index] }).await;
+    server
+        .insert("d.s", (0..9_i64).map(|n| rawdoc! { "at": DateTime::now(), "sensor": n % 2, "n": n }))
+        .await;
+    let expected = measurements(&server).await;
+    cli.json(&["backup", "--uri", server.uri()]).await;
+    restore(&cli, 0, server.uri(), &["--drop", "--yes"]).await;
+    assert_eq!(measurements(&server).await, expected);
+    cli.json(&["verify", "--against", server.uri()]).await;
+}

@@ -54,7 +54,7 @@ async fn each_tls_set_up_connects_or_gets_the_command_that_converts_it() {
         &cli,
         "new='-config /dev/null -newkey rsa:2048 -nodes'
          openssl req -x509 $new -subj /CN=db -keyout ca.key -out ca.pem \
-           -addext basicConstraints=critical,CA:TRUE -addext subjectAltName=IP:127.0.0.1
+           -addext basicConstraints=critical,CA:TRUE -addext subjectAltName=DNS:db.example.test,IP:127.0.0.1
          cat ca.pem ca.key > server.pem
          openssl req $new -subj /CN=client -keyout client.key -out client.csr
          openssl x509 -req -in client.csr -CA ca.pem -CAkey ca.key -out old.crt
@@ -71,6 +71,7 @@ async fn each_tls_set_up_connects_or_gets_the_command_that_converts_it() {
 
     let mut own_authority = server_with(&cli, &port, "server.pem").await;
     shell(&cli, &mending_command(&cli, 1, &uri("client.pem")).await);
+    shell(&cli, "openssl x509 -in new-server.pem -noout -text | grep -q DNS:db.example.test");
     own_authority.kill();
     let _server = server_with(&cli, &port, "new-server.pem").await;
     cli.text(&["backup", "--uri", &uri("client.pem")]).await;
@@ -87,8 +88,10 @@ async fn each_tls_set_up_connects_or_gets_the_command_that_converts_it() {
     let is_old = String::from_utf8(text.unwrap().stdout).unwrap().contains("Version: 1");
     for client in ["traditional.pem", "des.pem"].into_iter().chain(is_old.then_some("old.pem")) {
         let command = mending_command(&cli, 2, &uri(client)).await;
+        let made = command.rsplit(' ').next().unwrap().trim_end_matches(')');
+        assert!(!cli.folder().join(made).exists(), "{command}");
         shell(&cli, &command.replace("-topk8", "-topk8 -passin pass:word -passout pass:word"));
-        cli.text(&["backup", "--uri", &uri("new-client.pem")]).await;
+        cli.text(&["backup", "--uri", &uri(made)]).await;
     }
 }
 

@@ -56,6 +56,7 @@ async fn without_a_majority_commands_give_up_and_a_follower_warns() {
     let (cli, uri) = (cli(), format!("{}&timeoutMS=2000", source.uri()));
 
     cli.text(&["backup", "--uri", &uri]).await;
+    cli.text(&["schedule", "add", "yearly", "--uri", &uri, "--cron", "@yearly", "--", "verify"]).await;
     let mut following = cli.spawn(&["follow", "--uri", &uri]);
     wait_for_words(&mut following, "saving the oplog", 1).await;
 
@@ -72,6 +73,7 @@ async fn without_a_majority_commands_give_up_and_a_follower_warns() {
         assert_eq!(ended.status, Some(1), "{}", ended.stderr);
         assert!(ended.stderr.contains("have not reached a majority"), "{}", ended.stderr);
     }
+    assert!(cli.fails(1, &["schedule", "remove", "yearly", "--uri", &uri]).await.contains("no majority"));
     let doctor = cli.run(&["doctor", "--uri", &uri, "--node", &source.primary().await.host()]).await;
     assert!(doctor.status != Some(0) && doctor.stdout.contains("a majority"), "{}", doctor.stdout);
     assert_eq!(cli.backups().await.len(), 1);
@@ -84,6 +86,7 @@ async fn without_a_majority_commands_give_up_and_a_follower_warns() {
     source.set().secondaries().await[0].fail_point("stopReplProducer", "off", doc! {}).await;
     let point = source.now().await;
     wait_until("the follower to go on", || cli.covers(point)).await;
+    assert!(cli.text(&["schedule", "list", "--uri", &uri]).await.contains("yearly"));
 }
 
 /// Passes one connection on to `host`, and makes the server's version start with 99.

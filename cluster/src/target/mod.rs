@@ -138,7 +138,10 @@ impl Target {
             .write(name.database(), rawdoc! { "dropIndexes": name.collection(), "index": &*index })
             .await
         {
-            Err(error) if error.kind() == ErrorKind::Denied => Ok(Some(index)),
+            // Where the definition has an index of this name, building that shows whether they are the same.
+            Err(error) if error.kind() == ErrorKind::Denied => {
+                Ok(Some(index).filter(|index| definition.indexes.iter().all(|own| own.name != *index)))
+            }
             Err(error) if error.server_code() != Some(INDEX_NOT_FOUND) => Err(error),
             _ => Ok(None),
         }

@@ -58,7 +58,8 @@ pub struct Trials<'a> {
 
 /// Names the missing majority in an `error` that only says that the server did not answer in time.
 pub async fn blame_majority(connection: &Connection, error: Error) -> Error {
-    if error.kind() != ErrorKind::Unavailable || connection.layout() != Topology::ReplicaSet {
+    let is_blamed = error.hint() == Some(MAJORITY_HINT);
+    if is_blamed || error.kind() != ErrorKind::Unavailable || connection.layout() != Topology::ReplicaSet {
         return error;
     }
     let Ok(hello) = connection.command("admin", rawdoc! { "hello": 1 }).await else { return error };
@@ -155,7 +156,9 @@ impl<'a> Trials<'a> {
                 tried.refused.push((Refused::Options(added), words));
             }
         }
-        let (part, name) = (with_only(&refused_options, &[])?, self.next_name());
+        // With its indexes, which decide whether the one that the server adds to a time series stays.
+        let part = with_only(&refused_options, &definition.indexes)?;
+        let name = self.next_name();
         let indexes = async {
             let part = part.renamed(&name);
             self.create(&part, &mut tried).await?;

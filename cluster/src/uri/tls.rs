@@ -39,21 +39,23 @@ pub fn explain(error: Error, options: &ClientOptions) -> Error {
         let kind = if host.parse::<std::net::IpAddr>().is_ok() { "IP" } else { "DNS" };
         format!(
             "the server's certificate is its own authority, which rustls does not take. Let it sign one for the server, \
-             and make new-server.pem the server's certificateKeyFile; clients keep their tlsCAFile:\n\
-             (umask 077; (openssl req -x509 -config /dev/null -key server.pem -CA server.pem -days 825 \
-             -subj /O=MongoDB/CN=server -addext {} && openssl pkey -in server.pem) > new-server.pem)",
-            shell_word(&format!("subjectAltName={kind}:{host}"))
+             and make new-server.pem the server's certificateKeyFile. It keeps the host names, and clients keep their tlsCAFile:\n\
+             (set -C; umask 077; names=$(openssl x509 -in server.pem -noout -ext subjectAltName \
+             | sed '1d; s/IP Address/IP/g; s/ //g; s/$/,/'); (openssl req -x509 -config /dev/null -key server.pem -CA server.pem -days 825 \
+             -subj /O=MongoDB/CN=server -addext \"subjectAltName=$names\"{} && openssl pkey -in server.pem) > new-server.pem)",
+            shell_word(&format!("{kind}:{host}"))
         )
     } else if said.contains("UnsupportedCertVersion") && is_from_server {
         "the server's certificate is of version 1; have it issued again with a subjectAltName".into()
     } else if said.contains("UnsupportedCertVersion") {
         let client = client_file(options);
+        let new = unused_client_file();
         format!(
             "the client's certificate is of version 1, which rustls does not take. Have its authority (ca.pem, ca.key) \
-             sign it again, with the same name and key, and give new-client.pem as tlsCertificateKeyFile:\n\
-             (umask 077; (openssl x509 -x509toreq -in {client} -signkey {client} | openssl req -x509 -config /dev/null \
+             sign it again, with the same name and key, and give {new} as tlsCertificateKeyFile:\n\
+             (set -C; umask 077; (openssl x509 -x509toreq -in {client} -signkey {client} | openssl req -x509 -config /dev/null \
              -in /dev/stdin -CA ca.pem -CAkey ca.key -days 825 -addext extendedKeyUsage=clientAuth \
-             && sed -n '/BEGIN.*KEY/,/END.*KEY/p' {client}) > new-client.pem)"
+             && sed -n '/BEGIN.*KEY/,/END.*KEY/p' {client}) > {new})"
         )
     } else if said.contains("Failed to decrypt private key") || said.contains("Invalid encrypted private key")
     {
@@ -71,9 +73,10 @@ pub fn explain(error: Error, options: &ClientOptions) -> Error {
 
 fn convert_key(options: &ClientOptions) -> String {
     let client = client_file(options);
+    let new = unused_client_file();
     format!(
-        "convert it, and give new-client.pem as tlsCertificateKeyFile:\n\
-         (umask 077; (sed -n '/BEGIN CERT/,/END CERT/p' {client} && openssl pkcs8 -topk8 -v2 aes-256-cbc -in {client}) > new-client.pem)"
+        "convert it, and give {new} as tlsCertificateKeyFile:\n\
+         (set -C; umask 077; (sed -n '/BEGIN CERT/,/END CERT/p' {client} && openssl pkcs8 -topk8 -v2 aes-256-cbc -in {client}) > {new})"
     )
 }
 
@@ -83,4 +86,16 @@ fn client_file(options: &ClientOptions) -> String {
         _ => None,
     };
     path.map_or("client.pem".into(), |path| shell_word(&path.to_string_lossy()))
+}
+
+/// The file that an earlier command made may be the input of this one.
+fn unused_client_file() -> String {
+    let mut name = "new-client.pem".to_owned();
+    for number in 2.. {
+        if !std::path::Path::new(&name).exists() {
+            break;
+        }
+        name = format!("new-client-{number}.pem");
+    }
+    name
 }

@@ -7,9 +7,12 @@ mod protocol;
 mod queue;
 mod settings;
 
+use std::time::Duration;
+
 use bson::{DateTime, Document, RawDocumentBuf, doc};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tidemark_cluster::target::blame_majority;
 use tidemark_cluster::{Connection, Rights, code, server_error};
 use tidemark_model::{Error, ErrorKind, Namespace, Result};
 
@@ -24,7 +27,7 @@ const SETTINGS: &str = "settings";
 const COLLECTIONS: [&str; 6] = [AGENTS, LOCKS, FOLLOW_LEASES, JOBS, SCHEDULES, SETTINGS];
 const ACTIONS: [&str; 5] = ["find", "insert", "update", "remove", "createIndex"];
 
-const MAJORITY_WAIT_MS: i32 = 10_000;
+const MAJORITY_WAIT_MAX: Duration = Duration::from_secs(10);
 const JOB_KEPT_SECONDS: i32 = 30 * 24 * 3600;
 const AGENT_KEPT_SECONDS: i32 = 24 * 3600;
 
@@ -83,7 +86,20 @@ impl Hub {
 
     /// Repeats `attempt` through an election.
     pub async fn patiently<T, F: Future<Output = Result<T>>>(&self, attempt: impl FnMut() -> F) -> Result<T> {
-        self.connection.backoff().retry(attempt).await
+        match self.connection.backoff().retry(attempt).await {
+            Err(error) => Err(Box::pin(blame_majority(&self.connection, error)).await),
+            done => done,
+        }
+    }
+
+    /// Makes a user's change. A write that no majority has acknowledged still takes effect once the
+    /// members are back, so a harmless one goes first.
+    async fn commit<T, F: Future<Output = Result<T>>>(&self, attempt: impl FnMut() -> F) -> Result<T> {
+        self.patiently(|| self.now()).await?;
+        self.patiently(attempt).await.map_err(|error| match error.kind() {
+            ErrorKind::Unavailable => error.context("the change may yet take effect"),
+            _ => error,
+        })
     }
 
     async fn find<T: DeserializeOwned>(&self, collection: &str, query: Document) -> Result<Vec<T>> {
@@ -149,7 +165,8 @@ impl Hub {
     }
 
     async fn change(&self, mut command: Document) -> Result<RawDocumentBuf> {
-        command.insert("writeConcern", doc! { "w": "majority", "wtimeout": MAJORITY_WAIT_MS });
+        let wait = MAJORITY_WAIT_MAX.min(self.connection.backoff().limit() / 2);
+        command.insert("writeConcern", doc! { "w": "majority", "wtimeout": wait.as_millis().max(1) as i32 });
         self.connection
             .command(&self.database, command.try_into()?)
             .await

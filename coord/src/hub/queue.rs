@@ -87,6 +87,6 @@ impl Hub {
             return Err(Error::new(ErrorKind::NotFound, format!("there is no schedule {name:?}"))
                 .with_hint("`tidemark schedule list` shows the names"));
         }
-        self.patiently(|| self.delete(SCHEDULES, name)).await.map(drop)
+        self.commit(|| self.delete(SCHEDULES, name)).await.map(drop)
     }
 }

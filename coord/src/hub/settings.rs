@@ -85,7 +85,7 @@ impl Hub {
             self.update(SETTINGS, doc! { "_id": FOLLOW }, doc! { "format": FORMAT, "options": options }, true)
                 .await
         };
-        self.patiently(attempt).await.map(drop)
+        self.commit(attempt).await.map(drop)
     }
 
     /// The copy of the backup list. Reads once, with no retry.

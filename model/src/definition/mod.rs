@@ -144,11 +144,21 @@ impl Definition {
         raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(options.as_bytes())))
     }
 
-    /// The name of the index that newer servers give a time series, if this one lacks it.
+    /// The name of the index that newer servers give a time series, unless this one has just that index.
     pub fn unwanted_automatic_index(&self) -> Option<String> {
         let meta = self.option("timeseries.metaField")?.as_str()?;
-        let name = format!("{meta}_1_{}_1", self.option("timeseries.timeField")?.as_str()?);
-        self.indexes.iter().all(|index| index.name != name).then_some(name)
+        let time = self.option("timeseries.timeField")?.as_str()?;
+        let name = format!("{meta}_1_{time}_1");
+        // Servers differ in the collation that they give it, and a user's index can have its name.
+        let automatic_key = ["meta".to_owned(), format!("control.min.{time}"), format!("control.max.{time}")];
+        let is_automatic = |index: &Index| {
+            let mut fields = raw::elements(index.spec.as_bytes()).flatten();
+            let key = index.key().map(|part| (part.name, part.as_integer()));
+            index.name == name
+                && fields.all(|field| matches!(field.name, b"name" | b"key"))
+                && key.eq(automatic_key.iter().map(|path| (path.as_bytes(), Some(1))))
+        };
+        (!self.indexes.iter().any(is_automatic)).then_some(name)
     }
 }
 

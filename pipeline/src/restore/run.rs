@@ -266,7 +266,8 @@ impl Work {
     /// `None` if it could not be made.
     async fn create(self: Arc<Self>, step: Arc<Step>) -> Result<Option<Arc<Step>>> {
         let name = step.namespace();
-        if self.tolerate(self.define(&step).await)?.is_none() {
+        let failure = |error: Error| error.context(format!("no document of {} was restored", name.logical()));
+        if self.tolerate(self.define(&step).await.map_err(failure))?.is_none() {
             self.outcome().unfinished.insert(name.clone());
             return Ok(None);
         }
@@ -282,12 +283,24 @@ impl Work {
     async fn define(&self, step: &Step) -> Result<()> {
         let name = step.namespace();
         if step.is_created() {
+            let target = &self.loading.target;
+            let indexes = step.first_indexes();
+            // Indexes create a plain collection by themselves, which saves a wait for the majority.
+            let is_made = step.definition.is_plain()
+                && !indexes.is_empty()
+                && match target.create_indexes(name, &indexes).await {
+                    Err(error) if !is_about_content(&error) => return Err(error),
+                    built => built.is_ok(),
+                };
             let added = match step.start {
-                Start::Replace(_) => {
-                    self.loading.target.create_anew(&step.definition, &step.first_indexes()).await?
-                }
-                _ => self.loading.target.create(&step.definition, &step.first_indexes()).await?,
+                _ if is_made => None,
+                Start::Replace(_) => target.create_anew(&step.definition, &[]).await?,
+                _ => target.create(&step.definition, &[]).await?,
             };
+            if !is_made && !indexes.is_empty() {
+                // An index that fails need not keep the documents out.
+                self.build(name, indexes, &Semaphore::new(1)).await?;
+            }
             if let Some(index) = added {
                 self.outcome().report.omissions.push(format!(
                     "the exact indexes of {}: the server added {index}, which this user may not drop",

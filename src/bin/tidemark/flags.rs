@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use tidemark::{BackupId, Moment, Result, Selection};
 
 const MEMORY_BYTES_MIN: u64 = 1 << 20;
@@ -14,16 +15,16 @@ pub struct Globals {
     #[arg(long, global = true, env = "TIDEMARK_URI", hide_env_values = true)]
     pub uri: Option<String>,
     /// Read the connection string from a file, which keeps it out of the process list
-    #[arg(long, global = true, value_name = "FILE")]
+    #[arg(long, global = true, value_name = "FILE", value_parser = path())]
     pub uri_file: Option<PathBuf>,
     /// A folder, s3://bucket/prefix, gs://… or az://… [default: ./tidemark-repo]
     #[arg(long, global = true, value_name = "LOCATION", env = "TIDEMARK_REPO", hide_env_values = true)]
     pub repo: Option<String>,
     /// Read the repository's password or key from a file, in place of TIDEMARK_PASSWORD
-    #[arg(long, global = true, value_name = "FILE", env = "TIDEMARK_PASSWORD_FILE", hide_env_values = true)]
+    #[arg(long, global = true, value_name = "FILE", env = "TIDEMARK_PASSWORD_FILE", hide_env_values = true, value_parser = path())]
     pub password_file: Option<PathBuf>,
     /// A TOML file with defaults, under the names of the flags
-    #[arg(long, global = true, value_name = "FILE", env = "TIDEMARK_CONFIG", hide_env_values = true)]
+    #[arg(long, global = true, value_name = "FILE", env = "TIDEMARK_CONFIG", hide_env_values = true, value_parser = path())]
     pub config: Option<PathBuf>,
     /// Print one JSON value on stdout
     #[arg(long, global = true)]
@@ -40,7 +41,7 @@ pub struct Globals {
     #[arg(long, global = true, value_name = "SIZE", value_parser = memory, hide_short_help = true)]
     pub memory: Option<usize>,
     /// Where the fold spills what exceeds --memory [default: the system's]
-    #[arg(long, global = true, value_name = "DIR", hide_short_help = true)]
+    #[arg(long, global = true, value_name = "DIR", hide_short_help = true, value_parser = path())]
     pub temp_dir: Option<PathBuf>,
     /// The nice value of compression and other bulk work, from 0 to 19 [default: 19]
     #[arg(long, global = true, value_name = "N", env = "TIDEMARK_NICE", hide_short_help = true)]
@@ -62,7 +63,7 @@ pub struct Globals {
     #[arg(long, global = true, value_name = "NAME", env = "TIDEMARK_SHARD_USER", hide_short_help = true)]
     pub shard_user: Option<String>,
     /// Read the shard user's password from a file
-    #[arg(long, global = true, value_name = "FILE", hide_short_help = true)]
+    #[arg(long, global = true, value_name = "FILE", hide_short_help = true, value_parser = path())]
     pub shard_password_file: Option<PathBuf>,
     /// The database of the agents' control collections [default: admin]
     #[arg(long, global = true, value_name = "NAME", env = "TIDEMARK_CONTROL_DB", hide_short_help = true)]
@@ -182,3 +183,12 @@ fn tag(text: &str) -> Result<(String, String), String> {
 
 /// The path that stands for stdin or stdout.
 pub const STANDARD_STREAM: &str = "-";
+
+/// A path, with `~` for the home folder even where no shell has expanded it, as in `--out=~/dump`.
+pub fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Err(_), _) => Ok(path),
+        (Ok(rest), Some(home)) if home.is_absolute() => Ok(home.join(rest)),
+        (Ok(_), _) => Err("~ has no home folder to stand for; give the full path"),
+    })
+}

@@ -25,14 +25,16 @@ pub fn folder_path(text: &str) -> Result<PathBuf> {
         })?;
         return Ok(home.join(rest.trim_start_matches('/')));
     }
-    if first.starts_with(['~', '$']) {
+    if first.starts_with(['~', '$', '%']) {
         return Err(Error::usage(format!("the location starts with {first}, which only a shell expands"))
             .with_hint(format!("give the full path; {local}")));
     }
     let is_scheme = |word: &str| SCHEMES.contains(&word.trim().to_ascii_lowercase().as_str());
     let names_a_store = match first.split_once(':') {
-        // The second kind is `host:/path`, or `C:\path`.
-        Some((word, after)) => is_scheme(word) || after.is_empty() || after.starts_with('\\'),
+        // The other kinds are `user@host:path`, `host:/path`, or `C:\path`.
+        Some((word, after)) => {
+            is_scheme(word) || word.contains('@') || after.is_empty() || after.starts_with('\\')
+        }
         None => is_scheme(first) && rest.starts_with('/'),
     };
     if names_a_store {

@@ -19,7 +19,7 @@ pub struct Args {
     #[command(flatten)]
     selection: SelectionFlags,
     /// The program of the throw-away server [default: mongod on PATH]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::flags::path())]
     mongod: Option<PathBuf>,
     /// Leave the restored data in the deployment of --uri
     #[arg(long)]

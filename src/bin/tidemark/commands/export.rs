@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, default_value = "archive")]
     format: Form,
     /// A new file, or a new or empty folder; - is stdout
-    #[arg(long, short, value_name = "PATH")]
+    #[arg(long, short, value_name = "PATH", value_parser = crate::flags::path())]
     out: PathBuf,
     #[command(flatten)]
     state: StateFlags,

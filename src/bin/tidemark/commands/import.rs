@@ -15,6 +15,7 @@ use crate::session::{Outcome, Session};
 )]
 pub struct Args {
     /// An archive, a dump's folder, one database's folder or one .bson file; - reads an archive from stdin
+    #[arg(value_parser = crate::flags::path())]
     path: PathBuf,
     #[command(flatten)]
     selection: SelectionFlags,

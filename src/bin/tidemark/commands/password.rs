@@ -37,7 +37,7 @@ pub enum Command {
 #[group(skip)]
 pub struct New {
     /// Read the new password or key from a file, in place of TIDEMARK_NEW_PASSWORD
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::flags::path())]
     new_password_file: Option<PathBuf>,
 }
 

@@ -20,6 +20,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  tidemark man /usr/local/share/man/man1")]
     Man {
         /// Where the pages go
+        #[arg(value_parser = crate::flags::path())]
         folder: PathBuf,
     },
 }

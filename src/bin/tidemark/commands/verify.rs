@@ -21,7 +21,7 @@ pub struct Args {
     #[arg(long, value_name = "URI", group = "compared")]
     against: Option<String>,
     /// As --against, with the URI in a file, which keeps it out of the process list
-    #[arg(long, value_name = "FILE", group = "compared")]
+    #[arg(long, value_name = "FILE", group = "compared", value_parser = crate::flags::path())]
     against_file: Option<PathBuf>,
     /// Read the deployment as it was at the point, so that later writes are no difference
     #[arg(long, requires = "compared")]

@@ -73,6 +73,7 @@ enum Action {
     #[command(after_help = "Example:\n  tidemark schedule apply schedules.toml")]
     Apply {
         /// As `schedule export` prints it
+        #[arg(value_parser = crate::flags::path())]
         file: PathBuf,
         /// Also remove the schedules that the file lacks, and stop oplog capture if it has no [follow]
         #[arg(long)]
