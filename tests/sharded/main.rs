@@ -2,8 +2,11 @@
 
 mod access;
 mod busy;
+mod changes;
 mod ddl;
 mod failover;
+#[path = "../point_in_time/law.rs"]
+mod law;
 mod rules;
 mod shards;
 mod support;
