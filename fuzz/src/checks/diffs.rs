@@ -1,8 +1,9 @@
 //! A document, and then updates that are applied to it in turn.
 
 use bson::doc;
+use tidemark_history::paths::changed_paths;
 use tidemark_model::raw;
-use tidemark_oplog::apply_update;
+use tidemark_oplog::{apply_update, updated_paths};
 
 use super::{binary, documents, every_type, is_framed, stream};
 
@@ -14,12 +15,16 @@ pub fn check(input: &[u8]) {
     let Some((first, updates)) = documents.split_first() else { return };
     let (mut document, is_sound) = (first.to_vec(), documents.iter().all(|document| is_framed(document)));
     for update in updates {
+        let _paths = updated_paths(update);
         let mut out = Vec::new();
         if apply_update(&document, update, &mut out).is_err() {
             return;
         }
         assert!(out.len() <= RESULT_BYTES_MAX, "an update made a document of {} bytes", out.len());
         assert!(!is_sound || is_framed(&out), "an update made a malformed document");
+        if let Ok(changes) = changed_paths(&document, &out) {
+            assert_eq!(changes.is_empty(), document == out, "the changed paths miss a difference");
+        }
         document = out;
     }
 }
