@@ -26,8 +26,10 @@ pub struct BackupReport {
     pub documents: u64,
     /// The size of those documents.
     pub bytes: u64,
-    /// The size of its data in the repository.
+    /// What it adds to the repository.
     pub stored_bytes: u64,
+    /// The backup that it adds to, if it is incremental. Its other figures are of the whole state.
+    pub parent: Option<BackupId>,
     /// How long it took to make.
     pub seconds: f64,
     /// What it could not save.
@@ -42,6 +44,7 @@ impl BackupReport {
         Self {
             deployment: timeline.name_of(&summary.group.deployment).into(),
             shrunk_from: timeline.shrunk_from(&summary).map(|before| before.id.clone()),
+            parent: summary.layer.map(|layer| layer.parent),
             label: summary.note,
             id: summary.id,
             point: summary.point,
@@ -61,7 +64,7 @@ impl Repository {
         Ok(BackupReport::of(manifest, &self.storage.timeline().await?))
     }
 
-    /// Takes a full backup of `source`. It exists, whole, once this returns, and not before.
+    /// Takes a backup of `source`. It exists, whole, once this returns, and not before.
     pub async fn backup(
         &self,
         source: &Deployment,

@@ -49,8 +49,10 @@ pub struct ListedBackup {
     pub documents: u64,
     /// The size of those documents.
     pub bytes: u64,
-    /// The size of its data in the repository.
+    /// What it adds to the repository.
     pub stored_bytes: u64,
+    /// The backup that it adds to, if it is incremental. That one may have been deleted since.
+    pub parent: Option<BackupId>,
     /// Whether a prune must keep it.
     pub pinned: bool,
     /// The last time that it was verified.
@@ -118,7 +120,7 @@ pub struct CollectionInfo {
     pub documents: u64,
     /// The size of those documents.
     pub bytes: u64,
-    /// Their size in the repository.
+    /// The size of the frames that hold them, in this backup or in those that it adds to.
     pub stored_bytes: u64,
     /// The names of its indexes.
     pub indexes: Vec<String>,
@@ -207,6 +209,7 @@ fn listed(backup: &BackupSummary, timeline: &Timeline) -> ListedBackup {
         documents: backup.documents,
         bytes: backup.bytes,
         stored_bytes: backup.stored_bytes,
+        parent: backup.layer.as_ref().map(|layer| layer.parent.clone()),
         pinned: timeline.is_pinned(&backup.id),
         verified: check(CheckKind::Verify),
         drilled: check(CheckKind::Drill),

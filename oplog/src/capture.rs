@@ -204,7 +204,7 @@ impl Capture {
 }
 
 /// Stands for an entry of which only the digest is stored.
-fn no_op(time: OpTime) -> Vec<u8> {
+pub fn no_op(time: OpTime) -> Vec<u8> {
     bson::rawdoc! { "op": "n", "ns": "", "ts": bson::Timestamp::from(time.point), "t": time.term }
         .into_bytes()
 }

@@ -125,12 +125,12 @@ impl Join {
 /// Folds single documents of one collection, which are asked for in order of key.
 pub struct Lookup {
     join: Join,
-    exists: bool,
+    rank: Option<u64>,
 }
 
 impl Lookup {
     pub(crate) fn new(rules: Rules, copies: Cursor) -> Result<Self> {
-        Ok(Self { join: Join::new(rules, copies)?, exists: false })
+        Ok(Self { join: Join::new(rules, copies)?, rank: None })
     }
 
     /// Goes to `key`, which must be above the one before.
@@ -146,13 +146,18 @@ impl Lookup {
         let rank = copied.map(|_| 0);
         copied.unwrap_or_default().clone_into(&mut join.document);
         let rank = join.apply_writes(rank).map_err(|error| error.context(&join.rules.namespace))?;
-        self.exists = rank.is_some();
+        self.rank = rank;
         Ok(())
     }
 
     /// The document, if it exists at the point.
     pub fn document(&self) -> Option<&[u8]> {
-        self.exists.then_some(&self.join.document[..])
+        self.rank.map(|_| &self.join.document[..])
+    }
+
+    /// Orders the documents that the window inserted by when it did. One of the copy has 0.
+    pub fn rank(&self) -> Option<u64> {
+        self.rank
     }
 
     /// If a user deleted it after the mark and it is still gone: when, and what it last was.

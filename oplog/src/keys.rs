@@ -75,6 +75,12 @@ impl Keys {
         self.sorted.read(0)
     }
 
+    /// True for each of them, and for a few others.
+    #[inline]
+    pub fn may_contain(&self, key: &[u8]) -> bool {
+        self.filter.may_contain(key)
+    }
+
     /// The documents that have one of the keys, and a few others.
     pub fn sift(&self, batch: Batch) -> Result<Batch> {
         let mut key = Vec::new();

@@ -19,7 +19,7 @@ mod update;
 mod window;
 mod writes;
 
-pub use capture::{Capture, Rename, is_saved};
+pub use capture::{Capture, Rename, is_saved, no_op};
 pub use command::Command;
 pub use entry::{Action, Entry, Operation};
 pub use fold::{Fold, Rest, Yield, retain};

@@ -251,6 +251,11 @@ impl Folded {
         Lookup::new(Rules::new(self, &self.collections[position]), copies)
     }
 
+    /// The memory that its writes take.
+    pub fn held_bytes(&self) -> usize {
+        self.writes.held_bytes()
+    }
+
     /// Whether the writes outgrew their memory.
     pub fn has_spilled(&self) -> bool {
         self.writes.has_spilled()

@@ -171,6 +171,10 @@ impl Writes {
         serial >= self.first_marked || self.late.contains(serial)
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.sorted.held_bytes()
+    }
+
     pub fn has_spilled(&self) -> bool {
         self.sorted.has_spilled()
     }

@@ -55,6 +55,7 @@ impl Work {
     pub(super) fn spec(&self, deployment: &Deployment) -> Result<Spec> {
         let (style, lock, reads_members) = match self {
             Self::Backup(options) => {
+                options.validate()?;
                 let reads_sets = options.consistency.is_none_or(|asked| asked == Consistency::Oplog);
                 (Style::PerSet, deployment.leading_lock(), reads_sets)
             }

@@ -12,6 +12,9 @@ use super::sets::Sets;
 use super::work::{Work, decode, encode, finding};
 use crate::{BackupId, Context, Deployment, Error, ErrorKind, FollowOptions, Point, Repository, Result};
 
+/// One failure may be an outage. After more, the cause may lie in the parent, which a scan does not need.
+const INCREMENTAL_ATTEMPTS_MAX: u32 = 2;
+
 pub(super) struct Worker {
     /// It takes no locks, since its tasks hold them.
     deployment: Deployment,
@@ -39,15 +42,18 @@ impl tidemark_coord::Worker for Worker {
             Task::Run(spec) => Box::pin(Work::of(&spec)?.run(&self.repository, &self.deployment, &context))
                 .await
                 .map(Done::Found),
-            Task::Plan(spec) => context.interruptible(self.plan(&spec, &context)).await.map(Done::Planned),
+            Task::Plan { spec, attempt } => {
+                context.interruptible(self.plan(&spec, attempt, &context)).await.map(Done::Planned)
+            }
             Task::Copy { plan, shard } => {
                 let job = decode(&plan.detail)?;
                 let copy = Box::pin(self.copy(&job, shard.as_deref(), &mut assignment));
                 context.interruptible(copy).await.map_err(worth_a_new_backup)
             }
-            Task::Publish { plan, point, receipts } => {
-                self.publish(&decode(&plan.detail)?, point, &receipts).await.map_err(worth_a_new_backup)
-            }
+            Task::Publish { plan, point, receipts } => self
+                .publish(&decode(&plan.detail)?, point, &receipts, &context)
+                .await
+                .map_err(worth_a_new_backup),
             Task::Abandon(plan) => self.abandon(&backup_of(&plan)?).await,
             Task::Follow { set, options } => self.follow(&set, decode(&options)?, &context).await,
         };
@@ -69,10 +75,14 @@ impl Worker {
         }
     }
 
-    async fn plan(&self, spec: &Spec, context: &Context) -> Result<Plan> {
-        let Work::Backup(options) = Work::of(spec)? else {
+    async fn plan(&self, spec: &Spec, attempt: u32, context: &Context) -> Result<Plan> {
+        let Work::Backup(mut options) = Work::of(spec)? else {
             return Err(Error::usage(format!("a {} has no replica sets to share out", spec.kind)));
         };
+        if options.incremental && attempt > INCREMENTAL_ATTEMPTS_MAX {
+            context.warn("taking a full backup, since the incremental one keeps failing");
+            options.incremental = false;
+        }
         let storage = &self.repository.storage;
         let (job, _) = BackupJob::plan(storage, &self.deployment.source, &options, context).await?;
         Ok(Plan { shards: job.plan.sets.iter().skip(1).cloned().collect(), detail: encode(&job)? })
@@ -83,7 +93,7 @@ impl Worker {
         let _activity = match shard {
             Some(_) => None,
             None => {
-                let activity = self.repository.storage.begin_activity("backup", vec![plan.id.clone()]);
+                let activity = self.repository.storage.begin_activity("backup", plan.backups_in_use());
                 // The last leader may have been lost between publishing and saying so.
                 match tokio::join!(self.published(&plan.id), activity) {
                     (Err(error), activity) if error.kind() == ErrorKind::NotFound => Some(activity),
@@ -115,8 +125,14 @@ impl Worker {
         resources
     }
 
-    async fn publish(&self, job: &BackupJob, point: Point, receipts: &[String]) -> Result<Done> {
-        match publish(&self.repository.storage, &job.plan, point, receipts).await {
+    async fn publish(
+        &self,
+        job: &BackupJob,
+        point: Point,
+        receipts: &[String],
+        context: &Context,
+    ) -> Result<Done> {
+        match publish(&self.repository.storage, &job.plan, point, receipts, context).await {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => self.published(&job.plan.id).await,
             manifest => finding(&self.repository.report_of(&manifest?).await?).map(Done::Found),
         }

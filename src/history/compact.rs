@@ -22,7 +22,7 @@ impl Repository {
     /// Makes a new full backup from a backup and the saved oplog, with no server. It does not depend
     /// on either of them afterwards.
     ///
-    /// If the backup that it would start from is at that point already, it reports that one.
+    /// If it would start from a full backup that is at that point already, it reports that one.
     pub async fn compact(&self, options: &CompactOptions, context: &Context) -> Result<BackupReport> {
         let wanted = Wanted::new(options.backup.clone(), Some(options.to.unwrap_or(Moment::Latest)));
         self.report_of(&compact(&self.storage, &wanted.of(options.deployment.clone()), context).await?).await

@@ -33,7 +33,11 @@ async fn agents_run_every_kind_of_job_with_their_own_secrets() {
     assert_eq!(compacted["documents"], 999);
     assert_eq!(run(&["verify"]).await["ok"], true);
     assert_eq!(run(&["drill"]).await["ok"], true);
-    let newest = run(&["backup"]).await;
+    source.run("shop", doc! { "delete": "orders", "deletes": [{ "q": { "_id": 8 }, "limit": 1 }] }).await;
+    let newest = run(&["backup", "--incremental"]).await;
+    assert!(newest["parent"] == compacted["id"] && newest["documents"] == 998, "{newest}");
+    #[cfg(target_os = "linux")]
+    only_bulk_work_has_low_priority(fleet.agents[0].id());
     let pruned = run(&["prune", "--keep-last", "1"]).await;
     assert_eq!(items(&pruned["removed"]).len(), 2);
     run(&["copy", "--to-repo", "mirror"]).await;
@@ -55,6 +59,22 @@ async fn agents_run_every_kind_of_job_with_their_own_secrets() {
     assert!(!fleet.logs().contains("correct horse"));
     let against = submitter.fails(2, &["submit", "verify", "--against", source.uri()]).await;
     assert!(against.contains("no connection string"), "{against}");
+}
+
+#[cfg(target_os = "linux")]
+fn only_bulk_work_has_low_priority(process: u32) {
+    let name_and_nice = |folder: &std::path::Path| {
+        let stat = std::fs::read_to_string(folder.join("stat")).ok()?;
+        let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
+        Some((name.to_owned(), fields.split_whitespace().nth(16)?.parse::<i32>().ok()?))
+    };
+    let (_, normal) = name_and_nice("/proc/self".as_ref()).unwrap();
+    let tasks = std::fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten();
+    let threads: Vec<_> = tasks.filter_map(|task| name_and_nice(&task.path())).collect();
+    assert!(threads.contains(&("tidemark-codec".into(), 19)), "{threads:?}");
+    let mut others =
+        threads.iter().filter(|(name, _)| !["tidemark-codec", "tidemark-bulk"].contains(&&**name));
+    assert!(others.all(|&(_, nice)| nice == normal), "{threads:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -7,6 +7,7 @@ use tidemark_testbed::Cli;
 
 use crate::Scene;
 
+const INCREMENTAL: &[&str] = &["backup", "--incremental"];
 const PRUNE: &[&str] = &["prune", "--keep-last", "1", "--grace", "0s"];
 
 /// A repository with a past, and what must survive in it.
@@ -19,13 +20,13 @@ struct History {
 }
 
 impl History {
-    /// Two backups, with saved oplog between them and after them.
+    /// A full backup and an incremental one, with saved oplog between them and after them.
     async fn make(scene: &Scene) -> Self {
         let (cli, mut saved) = (scene.cli(), scene.change().await);
         for command in [
             &["backup"][..],
             &["follow", "--once"],
-            &["backup"],
+            INCREMENTAL,
             &["follow", "--once"],
             &["follow", "--once"],
         ] {
@@ -104,6 +105,13 @@ async fn saving(side: &str) {
     let history = &History::make(scene).await;
     on_history(scene, history, side, &["follow", "--once"], history.unsaved).await;
     on_history(scene, history, side, &["compact"], history.saved).await;
+    let check = async |cli: &Cli| {
+        cli.text(&["verify"]).await;
+        assert!(cli.json(INCREMENTAL).await["parent"].is_string());
+        cli.text(&[PRUNE, &["--abandon-after", "0s"]].concat()).await;
+        scene.assert_sound(cli).await;
+    };
+    kill_at_each_step(side, INCREMENTAL, || history.duplicate(scene), check).await;
 }
 
 async fn upkeep(side: &str) {

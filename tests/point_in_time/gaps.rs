@@ -10,11 +10,22 @@ async fn no_restore_crosses_a_gap_or_a_rename_into_the_selection() {
     let source = Deployment::builder().option("oplogSize", "1").replica_set(1).await;
     a_rename_into_the_selection_ends_the_range(&source, &cli()).await;
     a_gap_is_never_bridged(&source, &cli()).await;
+    a_layer_needs_all_oplog_since_its_parent(&source).await;
 }
 
 async fn write(source: &Deployment, id: i32) -> Timestamp {
     source.insert("shop.orders", [rawdoc! { "_id": id }]).await;
     source.now().await
+}
+
+async fn roll_over(source: &Deployment, lost: Timestamp) {
+    wait_until("the oplog to roll over", || async {
+        source.insert("noise.all", (0..8).map(|_| rawdoc! { "pad": "n".repeat(64 << 10) })).await;
+        source.admin(doc! { "fsync": 1 }).await;
+        entry_times(source, doc! { "ts": { "$lte": lost } }).await.is_empty()
+    })
+    .await;
+    source.run("noise", doc! { "dropDatabase": 1 }).await;
 }
 
 async fn assert_refused(source: &Deployment, cli: &Cli, point: Timestamp) -> String {
@@ -47,13 +58,7 @@ async fn a_gap_is_never_bridged(source: &Deployment, cli: &Cli) {
     let before = write(source, 1).await;
     catch_up(cli, source).await;
     let lost = write(source, 2).await;
-    wait_until("the oplog to roll over", || async {
-        source.insert("noise.all", (0..8).map(|_| rawdoc! { "pad": "n".repeat(64 << 10) })).await;
-        source.admin(doc! { "fsync": 1 }).await;
-        entry_times(source, doc! { "ts": { "$lte": lost } }).await.is_empty()
-    })
-    .await;
-    source.run("noise", doc! { "dropDatabase": 1 }).await;
+    roll_over(source, lost).await;
     let stranded = write(source, 3).await;
     let stderr = cli.fails(1, &["follow", "--uri", source.uri(), "--once"]).await;
     assert!(stderr.contains("gap"), "{stderr}");
@@ -78,4 +83,36 @@ async fn a_gap_is_never_bridged(source: &Deployment, cli: &Cli) {
     let log = cli.exits(0, &["log", "--include", "shop", "--op", "insert", "--json"]).await;
     assert_eq!(log.json().as_array().unwrap().iter().map(|change| &change["id"]).collect::<Vec<_>>(), [1, 4]);
     assert!(log.stderr.contains("No oplog can be searched"), "{}", log.stderr);
+}
+
+async fn a_layer_needs_all_oplog_since_its_parent(source: &Deployment) {
+    let (followed, alone) = (cli(), cli());
+    let incremental = ["backup", "--incremental", "--uri", source.uri(), "--include", "shop"];
+    let parent = followed.json(&incremental).await;
+    alone.json(&incremental).await;
+    let lost = write(source, 5).await;
+    wait_until("the oplog to roll over", || async {
+        source.insert("noise.all", (0..2).map(|_| rawdoc! { "pad": "n".repeat(64 << 10) })).await;
+        followed.json(&["follow", "--once", "--uri", source.uri(), "--include", "shop"]).await;
+        source.admin(doc! { "fsync": 1 }).await;
+        entry_times(source, doc! { "ts": { "$lte": lost } }).await.is_empty()
+    })
+    .await;
+    write(source, 6).await;
+    for (cli, parent) in [(&followed, &parent["id"]), (&alone, &serde_json::Value::Null)] {
+        let backup = cli.json(&incremental).await;
+        assert_eq!(backup["parent"], *parent);
+        assert_eq!(
+            saved(cli, "shop.orders", parse_point(&backup["point"])).await,
+            held(source, "shop.orders").await
+        );
+    }
+
+    source.admin(doc! { "renameCollection": "app.public", "to": "shop.public" }).await;
+    let backup = alone.json(&incremental).await;
+    assert!(backup["parent"].is_null());
+    assert_eq!(
+        saved(&alone, "shop.public", parse_point(&backup["point"])).await,
+        held(source, "shop.public").await
+    );
 }

@@ -4,5 +4,6 @@ mod accident;
 mod catalog;
 mod gaps;
 mod large;
+mod layers;
 mod support;
 mod traffic;

@@ -24,6 +24,8 @@ async fn a_busy_cluster_restores_at_every_point_and_onto_every_layout() {
     assert_eq!(backup["consistency"], "oplog");
     let mut follower = cli.spawn(&["follow", "--uri", cluster.uri(), "--interval", "1s"]);
     let mut points = vec![parse_point(&backup["point"])];
+    let (layered, incremental) = (crate::support::cli(), ["backup", "--incremental", "--uri", cluster.uri()]);
+    let mut layers = vec![layered.json(&incremental).await];
     for step in 0..3 {
         // The document leaves its shard, in a transaction of the server's own making.
         let (filter, change) = (doc! { "_id": 100 + step, "k": 1 }, doc! { "$set": { "k": 6 } });
@@ -31,6 +33,7 @@ async fn a_busy_cluster_restores_at_every_point_and_onto_every_layout() {
         assert_eq!(ranged.update_one(filter, change).await.unwrap().modified_count, 1);
         running.advance(1).await;
         points.push(cluster.now().await);
+        layers.push(layered.json(&incremental).await);
     }
     running.stop().await;
     let end = cluster.now().await;
@@ -40,6 +43,11 @@ async fn a_busy_cluster_restores_at_every_point_and_onto_every_layout() {
 
     for &point in &points {
         assert_served(&cluster, &cli, point, &JUDGED).await;
+    }
+    // Migrations may supersede so much that a later one is made whole from the repository.
+    assert_eq!(layers[1]["parent"], layers[0]["id"]);
+    for layer in &layers[1..] {
+        assert_served(&cluster, &layered, parse_point(&layer["point"]), &JUDGED).await;
     }
     transactions_are_whole(&cluster, &cli, points[0], end).await;
     owners_change_at_one_point(&cluster, &cli, points[0], end).await;

@@ -51,7 +51,8 @@ impl Holding {
             (Some((_, Ok(Done::Planned(plan)))), None, None) => job.with_plan(plan),
             (_, None, Some(plan)) => return self.direct(job, plan, turn),
             (_, None, None) if job.spec.style == Style::PerSet => {
-                return self.work(Step::Plan, || Task::Plan(job.spec.clone()), turn);
+                let plan = || Task::Plan { spec: job.spec.clone(), attempt: job.attempt };
+                return self.work(Step::Plan, plan, turn);
             }
             (_, None, None) => return self.work(Step::Run, || Task::Run(job.spec.clone()), turn),
         };

@@ -10,7 +10,11 @@ pub enum Task {
     /// A whole job that is not a backup. Ends with [`Done::Found`].
     Run(Spec),
     /// Ends with [`Done::Planned`].
-    Plan(Spec),
+    Plan {
+        spec: Spec,
+        /// Counts from 1.
+        attempt: u32,
+    },
     /// Copies one set, proposes its end, and then answers candidates until it is stopped.
     Copy {
         plan: Plan,
@@ -30,7 +34,7 @@ impl Task {
     pub fn name(&self) -> &str {
         match self {
             Self::Run(spec) => &spec.kind,
-            Self::Plan(_) => "plan",
+            Self::Plan { .. } => "plan",
             Self::Copy { .. } => "copy",
             Self::Publish { .. } => "publish",
             Self::Abandon(_) => "abandon",

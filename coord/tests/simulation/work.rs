@@ -114,7 +114,7 @@ impl World {
             _ if is_stopping => failed("interrupted"),
             _ if self.mishap(failure_rate) => failed("the store is away"),
             Task::Run(_) => found(),
-            Task::Plan(_) => {
+            Task::Plan { .. } => {
                 Ok(Done::Planned(Plan { shards: self.sets[1..].to_vec(), detail: serial.to_string() }))
             }
             Task::Copy { plan, .. } => {

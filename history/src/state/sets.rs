@@ -105,8 +105,11 @@ impl Sets {
                 let sorting = budget.part(1, 2 * count);
                 let window = Window::new(specs, bounds, selection, scratch, sorting.bytes());
                 let segments = plan.map_or(&[][..], |plan| plan.segments(&set.name));
-                let stored =
-                    entries::read(repository, set, segments, &budget.part(1, 4 * count.min(SETS_AT_ONCE)));
+                let tail = plan.map_or(&[][..], |plan| plan.tail(&set.name)).to_vec();
+                let reading = budget.part(1, 4 * count.min(SETS_AT_ONCE));
+                let stored = entries::read(repository, set, segments, &reading)
+                    .chain(repository.read_frames(tail, reading))
+                    .boxed();
                 let read = async {
                     let (window, markers) =
                         entries::feed(stored, (window, Markers::new(set)), take, context).await?;
@@ -125,8 +128,10 @@ impl Sets {
                 }
             }
         }
-        // A finished window keeps half of what it had.
-        let _memory = budget.part(1, 4).reserve(usize::MAX).await;
+        // A finished window keeps up to half of what it had.
+        let held_bytes: usize = folded.iter().map(|folded| folded.held_bytes()).sum();
+        let held_kib = held_bytes.min(budget.bytes() / 4).div_ceil(1 << 10);
+        let _memory = budget.part(held_kib, budget.bytes() >> 10).reserve(usize::MAX).await;
         let followed = plan.map(|plan| plan.selections.clone()).unwrap_or_default();
         Ok(Self {
             repository: repository.clone(),

@@ -10,6 +10,7 @@ mod left_out;
 mod listing;
 mod one_process;
 mod options;
+mod parent;
 mod plan;
 mod publish;
 mod replaced;

@@ -47,18 +47,38 @@ pub async fn back_up(
     context: &Context,
 ) -> Result<(Manifest, Timeline)> {
     let (job, before) = context.interruptible(BackupJob::plan(storage, source, options, context)).await?;
-    let resources = Resources::new(storage, &job.plan.id, job.limit_rate, context);
+    let error = match run(storage, source, &job, context).await {
+        Ok(manifest) => return Ok((manifest, before)),
+        Err(error) => error,
+    };
+    // A scan needs neither the parent nor the old oplog, but it cannot help with an outage or a missing right.
+    let may_be_avoided = matches!(
+        error.kind(),
+        ErrorKind::Failed | ErrorKind::Refused | ErrorKind::Damaged | ErrorKind::NotFound
+    );
+    if job.plan.parent.is_none() || !may_be_avoided {
+        return Err(error);
+    }
+    context.warn(format!("taking a full backup, since the incremental one failed: {error}"));
+    let full = BackupOptions { incremental: false, ..options.clone() };
+    let (job, before) = context.interruptible(BackupJob::plan(storage, source, &full, context)).await?;
+    Ok((run(storage, source, &job, context).await?, before))
+}
+
+async fn run(storage: &Repository, source: &Source, job: &BackupJob, context: &Context) -> Result<Manifest> {
     context.phase("copying", 0);
     let copy = async {
-        let activity = async { Ok(storage.begin_activity("backup", vec![job.plan.id.clone()]).await) };
-        tokio::try_join!(activity, copy_sets(&resources, source, &job))
+        let resources = Resources::new(storage, &job.plan.id, job.limit_rate, context);
+        let activity = async { Ok(storage.begin_activity("backup", job.plan.backups_in_use()).await) };
+        tokio::try_join!(activity, copy_sets(&resources, source, job))
     };
-    match context.interruptible(copy).await {
-        // Not interruptible, since an interrupted command must not leave a backup that it did not report.
-        Ok((_activity, (point, receipts))) => {
-            Ok((publish(storage, &job.plan, point, &receipts).await?, before))
-        }
-        Err(error) => Err(give_up(storage, &job.plan, error, context).await),
+    let (_activity, (point, receipts)) = match context.interruptible(copy).await {
+        Ok(copied) => copied,
+        Err(error) => return Err(give_up(storage, &job.plan, error, context).await),
+    };
+    match publish(storage, &job.plan, point, &receipts, context).await {
+        Err(error) if job.plan.parent.is_some() => Err(give_up(storage, &job.plan, error, context).await),
+        published => published,
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a backup is asked for.
 
 use serde::{Deserialize, Serialize};
-use tidemark_model::Selection;
+use tidemark_model::{Error, Result, Selection};
 use tidemark_storage::Consistency;
 
 /// What a backup copies, and how.
@@ -25,4 +25,21 @@ pub struct BackupOptions {
     pub limit_rate: Option<u64>,
     /// Continue the newest unfinished backup with these options from its last checkpoint.
     pub resume: bool,
+    /// Store only what changed since the last backup of the same selection, which the oplog tells.
+    /// Where that is not possible, a full backup is taken.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub incremental: bool,
+}
+
+impl BackupOptions {
+    /// Fails for options that contradict each other.
+    pub fn validate(&self) -> Result<()> {
+        if self.incremental && self.consistency.is_some_and(|asked| asked != Consistency::Oplog) {
+            return Err(Error::usage(
+                "an incremental backup is made from the oplog, so it has no other consistency",
+            )
+            .with_hint("leave out --consistency or --incremental"));
+        }
+        Ok(())
+    }
 }

@@ -5,6 +5,7 @@ use tidemark_cluster::{Source, SourceSet, Topology, catalog};
 use tidemark_model::{Context, Error, ErrorKind, Point, Result, Selection, is_server_database};
 use tidemark_storage::{BackupId, Consistency, Enrolled, Group, Layout, Repository, Timeline, checked_label};
 
+use super::parent::Parent;
 use super::{BackupOptions, listing};
 use crate::identity::{Asked, enrol, warn_of_name};
 
@@ -26,6 +27,9 @@ pub struct BackupPlan {
     pub note: Option<String>,
     /// The config servers come first. Without the oplog there is one set, even through mongos.
     pub sets: Vec<String>,
+    /// Set for an incremental backup, which copies no collection.
+    #[serde(default)]
+    pub(super) parent: Option<Parent>,
 }
 
 impl BackupPlan {
@@ -37,6 +41,7 @@ impl BackupPlan {
         context: &Context,
     ) -> Result<(Self, Timeline)> {
         let (connection, started) = (source.connection(), jiff::Timestamp::now());
+        options.validate()?;
         let note = checked_label(options.label.as_deref())?;
         let backoff = connection.backoff();
         let selection = options.selection.clone();
@@ -54,9 +59,19 @@ impl BackupPlan {
             let time = jiff::Timestamp::from_millisecond(identity.time.timestamp_millis()).unwrap_or(started);
             (taken, order) = (Some(time), Some(backoff.retry(|| position(source, time, &enrolled)).await?));
         }
+        let group = Group { deployment: enrolled.deployment.id, selection };
+        let mut parent = None;
+        if options.incremental && !options.resume {
+            match consistency {
+                Consistency::Oplog => {
+                    parent = Parent::find(&enrolled.timeline, &group, &sets, context).await?
+                }
+                _ => context.notice("taking a full backup, since an incremental one needs the oplog"),
+            }
+        }
         let plan = Self {
             id: BackupId::generate(),
-            group: Group { deployment: enrolled.deployment.id, selection },
+            group,
             label: connection.label().to_owned(),
             layout: match connection.layout() {
                 Topology::Standalone => Layout::Standalone,
@@ -70,8 +85,14 @@ impl BackupPlan {
             order,
             note,
             sets: sets.into_iter().map(|set| set.name).collect(),
+            parent,
         };
         Ok((plan, enrolled.timeline))
+    }
+
+    /// What a prune must leave alone while it runs.
+    pub fn backups_in_use(&self) -> Vec<BackupId> {
+        self.parent.iter().map(|parent| &parent.id).chain([&self.id]).cloned().collect()
     }
 
     /// The newest unfinished backup that was planned as this one is, to be continued in its place.

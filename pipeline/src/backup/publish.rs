@@ -1,11 +1,13 @@
 //! The manifest that the finished sets of a backup make up.
 
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_model::{Error, Point, Result};
+use tidemark_history::compact::complete_layer;
+use tidemark_model::{Context, Error, Point, Result};
 use tidemark_storage::{Consistency, Manifest, Origin, Repository, SetCopy, SetOplog};
 
 use super::BackupPlan;
 use super::checkpoint::{Checkpoint, Copying, prefix};
+use super::parent::Parent;
 
 /// Makes the backup exist. `checkpoints` are those that each set finished with, in the plan's order.
 ///
@@ -15,6 +17,7 @@ pub async fn publish(
     plan: &BackupPlan,
     point: Point,
     checkpoints: &[String],
+    context: &Context,
 ) -> Result<Manifest> {
     let mut manifest = Manifest {
         id: plan.id.clone(),
@@ -57,6 +60,13 @@ pub async fn publish(
     }
     manifest.omissions.sort();
     manifest.omissions.dedup();
+    let mut _activity = None;
+    if let Some(Parent { id, saved_through, .. }) = &plan.parent {
+        _activity = Some(repository.begin_activity("backup", plan.backups_in_use()).await);
+        let complete = Box::pin(complete_layer(repository, manifest, id, *saved_through, context));
+        manifest = context.interruptible(complete).await?;
+    }
+    // Not interruptible, since an interrupted command must not leave a backup that it did not report.
     repository.publish(&manifest).await?;
     Ok(manifest)
 }

@@ -56,7 +56,9 @@ impl SetBackup {
                     .map(|oplog| Tail::start(resources, &set.members, &plan.group, oplog));
                 (checkpoint, tail)
             }
-            None => set.members.connection().backoff().retry(|| start(resources, plan, &set)).await?,
+            None => {
+                set.members.connection().backoff().retry(|| start(resources, plan, position, &set)).await?
+            }
         };
         Ok(Self {
             resources: resources.clone(),
@@ -237,6 +239,7 @@ impl SetBackup {
 async fn start(
     resources: &Resources,
     plan: &BackupPlan,
+    position: usize,
     set: &SourceSet,
 ) -> Result<(Checkpoint, Option<Tail>)> {
     let (members, selection) = (&set.members, &plan.group.selection);
@@ -253,9 +256,20 @@ async fn start(
         ));
     }
 
-    // Every transaction that is open at `copy_start` either was when `after` was chosen, or began later.
-    let after = member.capture_start().await?;
-    let copy_start = members.newest_write(&member).await?.point;
+    let (after, copy_start) = match &plan.parent {
+        Some(parent) => {
+            let after = parent.starts.get(position).copied();
+            (
+                after.ok_or_else(|| Error::failed(format!("the plan has no start for {}", set.name)))?,
+                parent.saved_through,
+            )
+        }
+        None => {
+            // Every transaction that is open at `copy_start` either was when `after` was chosen, or began later.
+            let after = member.capture_start().await?;
+            (after, members.newest_write(&member).await?.point)
+        }
+    };
     member.catch_up(copy_start).await?;
     let oplog =
         SetOplog { copy_start, span: OplogSpan { after, last: after, settled: after }, frames: Vec::new() };
@@ -270,8 +284,12 @@ async fn start(
     // The catalog has no majority reads: what it showed counts only once it cannot be rolled back.
     let shown = members.newest_write(&member).await?;
     member.confirm(shown).await?;
-    let checkpoint = listing
+    let mut checkpoint = listing
         .into_checkpoint(connection, selection, role, ReadAt::MajorityAfter(copy_start), shown.point)
         .await?;
+    if plan.parent.is_some() {
+        // The documents come from the parent and the oplog.
+        checkpoint.collections.iter_mut().for_each(|collection| collection.parts = Some(Vec::new()));
+    }
     Ok((checkpoint, Some(tail)))
 }

@@ -7,6 +7,7 @@ mod choice;
 mod cloud;
 mod contract;
 mod frames;
+mod layers;
 mod mirror;
 mod month;
 mod prune;

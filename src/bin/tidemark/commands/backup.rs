@@ -4,7 +4,7 @@ use crate::flags::{self, NewDeploymentFlag, SelectionFlags};
 use crate::format;
 use crate::session::{Outcome, Session};
 
-/// Take a full backup
+/// Take a backup
 #[derive(Clone, clap::Args)]
 #[group(skip)]
 #[command(
@@ -13,6 +13,9 @@ use crate::session::{Outcome, Session};
 pub struct Args {
     #[command(flatten)]
     selection: SelectionFlags,
+    /// Store only what changed since the last backup, from the oplog; takes a full one if that is not possible
+    #[arg(long)]
+    incremental: bool,
     /// Fail unless this is possible [default: the strongest that the deployment and the user's rights allow]
     #[arg(long, value_name = "KIND")]
     consistency: Option<Kind>,
@@ -49,9 +52,11 @@ impl Args {
             Kind::None => Consistency::None,
         });
         options.limit_rate = self.limit_rate;
+        options.incremental = self.incremental;
         options.resume = self.resume;
         options.deployment = self.name.deployment.clone();
         options.label = self.label.clone();
+        options.validate()?;
         Ok(options)
     }
 
@@ -67,8 +72,9 @@ impl Args {
 
 pub fn text(report: &BackupReport) -> String {
     let point = report.point.map_or("none: the copy is not of one moment".into(), format::point);
+    let verb = if report.parent.is_some() { "Holds" } else { "Copied" };
     let mut text = format!(
-        "Backup       {}\nDeployment   {}\nPoint        {point}\nConsistency  {}\nCopied       {}, {}, in {:.1} s\nStored       {}\n",
+        "Backup       {}\nDeployment   {}\nPoint        {point}\nConsistency  {}\n{verb:<13}{}, {}, in {:.1} s\nStored       {}\n",
         report.id,
         report.deployment,
         format::name(&report.consistency),
@@ -77,6 +83,7 @@ pub fn text(report: &BackupReport) -> String {
         report.seconds,
         format::bytes(report.stored_bytes),
     );
+    text += &format::labelled("Adds to      ", &report.parent);
     text += &format::labelled("Label        ", &report.label);
     text += &format::labelled("Shrunk       to under half the documents of ", &report.shrunk_from);
     text += &format::labelled("Not saved    ", &report.omissions);

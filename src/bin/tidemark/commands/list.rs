@@ -61,7 +61,10 @@ fn row(backup: &ListedBackup) -> [String; 9] {
             format::count(backup.documents),
             if backup.shrunk_from.is_some() { " (shrunk)" } else { "" }
         ),
-        format::bytes(backup.stored_bytes),
+        match backup.parent {
+            Some(_) => format!("+{} (incremental)", format::bytes(backup.stored_bytes)),
+            None => format::bytes(backup.stored_bytes),
+        },
         check(&backup.verified),
         check(&backup.drilled),
         backup.label.clone().unwrap_or_default(),

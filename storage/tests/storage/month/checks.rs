@@ -58,7 +58,7 @@ impl World {
     /// The plan gives what one server really held at its point, or fails on damage that was done.
     async fn check_content(&self, plan: &Plan, needed: &Selection) -> Result<(), String> {
         let contents = match self.read(plan).await {
-            Err(_) if self.main.damaged.contains_key(&plan.base.id) => return Ok(()),
+            Err(_) if self.is_damaged(&self.main, &plan.base.id) => return Ok(()),
             read => read.map_err(|error| format!("{plan:?} cannot be read: {error}"))?,
         };
         let promised = &databases(needed) & &databases(&plan.base.group.selection);
@@ -177,7 +177,7 @@ impl World {
 
     pub async fn protected(&self, place: &Place) -> Protected {
         let (timeline, mut protected) = (place.repository.timeline().await.unwrap(), Protected::new());
-        for backup in timeline.backups().iter().filter(|backup| !place.damaged.contains_key(&backup.id)) {
+        for backup in timeline.backups().iter().filter(|backup| !self.is_damaged(place, &backup.id)) {
             let strengths = [Consistency::None, Consistency::Snapshot, Consistency::Oplog];
             for strength in strengths.into_iter().filter(|&strength| strength <= backup.consistency) {
                 protected.extend(
@@ -212,7 +212,7 @@ impl World {
                 &Selection::new(&[database], &[]).unwrap(),
             );
             let sound =
-                plan.ok().filter(|plan| !known.retired && !self.main.damaged.contains_key(&plan.base.id));
+                plan.ok().filter(|plan| !known.retired && !self.is_damaged(&self.main, &plan.base.id));
             restorable.extend(sound.and_then(|plan| Some((known.name.clone(), database, plan.point?))));
         }
         restorable

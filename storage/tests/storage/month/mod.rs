@@ -1,4 +1,4 @@
-//! An operator's month, from a seed and with no server: backups, imports, follows, forks, wrong clocks,
+//! An operator's month, from a seed and with no server: backups, layers, imports, follows, forks, wrong clocks,
 //! lost and damaged objects, prunes and copies on a real repository, held against a model of the truth.
 //!
 //! `SEED=17 cargo test -p tidemark-storage month` repeats one seed, and a failure prints its steps.
@@ -67,7 +67,17 @@ struct World {
     /// By deployment, each server as it was when it wrote.
     histories: BTreeMap<String, Vec<SimulatedServer>>,
     stored: Vec<Stored>,
+    /// For each layer, the backups whose packs it names.
+    needs: BTreeMap<BackupId, BTreeSet<BackupId>>,
     steps: Vec<String>,
+}
+
+impl World {
+    /// Whether one of the backup's own objects was hit, or a pack that it borrows.
+    fn is_damaged(&self, place: &Place, id: &BackupId) -> bool {
+        let of_needs = self.needs.get(id).into_iter().flatten().filter_map(|need| place.damaged.get(need));
+        place.damaged.contains_key(id) || of_needs.flatten().any(|(key, _)| key.contains("/pack-"))
+    }
 }
 
 fn selections() -> [Selection; 4] {
@@ -93,6 +103,7 @@ async fn run(seed: u64, rules: Rules) -> Result<(), String> {
         has_damaged_oplog: false,
         histories: BTreeMap::new(),
         stored: Vec::new(),
+        needs: BTreeMap::new(),
         steps: Vec::new(),
     };
     for _ in 0..STEPS {

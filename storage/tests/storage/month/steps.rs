@@ -40,6 +40,7 @@ impl World {
         };
         let kinds = if self.is_calm { 0..16 } else { 0..29 };
         match if self.stored.is_empty() { 0 } else { self.random.random_range(kinds) } {
+            2..4 if self.rules == Rules::Current => self.add_layer(server, selection).await,
             0..4 => self.back_up(server, selection, Consistency::Oplog).await,
             4..7 => self.follow(server, selection).await,
             7 => self.follow(server, Selection::default()).await,
@@ -182,6 +183,7 @@ impl World {
             manifest.group.deployment,
             manifest.summary().position()
         ));
+        self.needs.insert(manifest.id.clone(), manifest.summary().needs);
         self.stored.push(Stored {
             position: manifest.summary().position(),
             deployment: manifest.group.deployment,
@@ -213,6 +215,44 @@ impl World {
             .plan(&wanted, &selection)
             .map(drop)
             .map_err(|error| format!("a fresh backup is refused: {error}"))
+    }
+
+    /// As `backup --incremental` does. The first document of a collection says what it holds.
+    async fn add_layer(&mut self, at: usize, selection: Selection) -> Result<(), String> {
+        self.log(format!("incremental backup of {selection} on server {at}"));
+        let group = Group::of(&self.enrol(at).await, &selection);
+        let timeline = self.main.repository.timeline().await.unwrap();
+        let is_on_server = |plan: &Plan| {
+            self.servers[at].oplog().iter().any(|write| write.time == plan.span(SET).unwrap().settled)
+        };
+        let Some(plan) = timeline.plan_layer(&group, &[SET.into()]).ok().filter(is_on_server) else {
+            return self.back_up(at, selection, Consistency::Oplog).await;
+        };
+        let own_point = timeline.plan(&Wanted::new(Some(plan.base.id.clone()), None), &selection).unwrap();
+        let (Ok(before), Ok(saved)) = (self.read(&own_point).await, self.read(&plan).await) else {
+            return self.back_up(at, selection, Consistency::Oplog).await;
+        };
+        if saved.iter().any(|(name, &content)| self.servers[at].content(name, plan.point.unwrap()) != content)
+        {
+            return Err(format!("a layer on {plan:?} mixes histories"));
+        }
+        let parent = self.main.repository.manifest(&plan.base.id).await.unwrap();
+        let mut manifest = Manifest { layer: parent.next_layer().ok(), ..self.manifest_of(at, group).await };
+        for (new, old) in manifest.sets[0].collections.iter_mut().zip(&parent.sets[0].collections) {
+            let (name, first) = (new.spec.namespace.database(), new.frames[0].clone());
+            let bytes = first.bytes / first.documents;
+            if old.frames.iter().map(|frame| frame.documents).sum::<u64>() != first.documents {
+                continue;
+            } else if before[name] == self.servers[at].content(name, Point::MAX) {
+                new.frames = old.frames.clone();
+            } else {
+                let others: Vec<_> = (1..first.documents).map(|position| (position, bytes)).collect();
+                let changed = [first.without(&others), old.frames[0].without(&[(0, bytes)])];
+                new.frames = changed.into_iter().flatten().chain(old.frames[1..].iter().cloned()).collect();
+            }
+        }
+        self.publish(manifest).await;
+        Ok(())
     }
 
     async fn import(&mut self) -> Result<(), String> {
@@ -390,7 +430,7 @@ impl World {
         let problems = self.main.repository.verify(None, &Context::default()).await.unwrap().problems;
         let named: BTreeSet<_> = problems.iter().flat_map(|problem| &problem.backups).collect();
         let live = self.stored.iter().filter_map(|stored| Some(&stored.backup.as_ref()?.0));
-        let damaged: BTreeSet<_> = live.filter(|id| self.main.damaged.contains_key(id)).collect();
+        let damaged: BTreeSet<_> = live.filter(|id| self.is_damaged(&self.main, id)).collect();
         let is_unexplained =
             !self.has_damaged_oplog && problems.iter().any(|problem| problem.object.starts_with("oplog/"));
         if named != damaged || is_unexplained {
