@@ -9,8 +9,14 @@ use crate::support::*;
 async fn no_restore_crosses_a_gap_or_a_rename_into_the_selection() {
     let source = Deployment::builder().option("oplogSize", "1").replica_set(1).await;
     a_rename_into_the_selection_ends_the_range(&source, &cli()).await;
-    a_gap_is_never_bridged(&source, &cli()).await;
-    a_layer_needs_all_oplog_since_its_parent(&source).await;
+    let (followed, alone) = (cli(), cli());
+    write(&source, 0).await;
+    for cli in [&followed, &alone] {
+        incremental(cli, &source).await;
+    }
+    source.run("shop", doc! { "drop": "orders" }).await;
+    a_gap_is_never_bridged(&source, &cli(), &followed).await;
+    a_layer_needs_all_oplog_since_its_parent(&source, &followed, &alone).await;
 }
 
 async fn write(source: &Deployment, id: i32) -> Timestamp {
@@ -18,14 +24,8 @@ async fn write(source: &Deployment, id: i32) -> Timestamp {
     source.now().await
 }
 
-async fn roll_over(source: &Deployment, lost: Timestamp) {
-    wait_until("the oplog to roll over", || async {
-        source.insert("noise.all", (0..8).map(|_| rawdoc! { "pad": "n".repeat(64 << 10) })).await;
-        source.admin(doc! { "fsync": 1 }).await;
-        entry_times(source, doc! { "ts": { "$lte": lost } }).await.is_empty()
-    })
-    .await;
-    source.run("noise", doc! { "dropDatabase": 1 }).await;
+async fn incremental(cli: &Cli, source: &Deployment) -> serde_json::Value {
+    cli.json(&["backup", "--incremental", "--uri", source.uri(), "--include", "shop"]).await
 }
 
 async fn assert_refused(source: &Deployment, cli: &Cli, point: Timestamp) -> String {
@@ -53,12 +53,20 @@ async fn a_rename_into_the_selection_ends_the_range(source: &Deployment, cli: &C
     assert!(stderr.contains("renamed to app.public"), "{stderr}");
 }
 
-async fn a_gap_is_never_bridged(source: &Deployment, cli: &Cli) {
+/// `followed` saves the oplog all the while.
+async fn a_gap_is_never_bridged(source: &Deployment, cli: &Cli, followed: &Cli) {
     cli.json(&["backup", "--uri", source.uri()]).await;
     let before = write(source, 1).await;
     catch_up(cli, source).await;
     let lost = write(source, 2).await;
-    roll_over(source, lost).await;
+    wait_until("the oplog to roll over", || async {
+        source.insert("noise.all", (0..8).map(|_| rawdoc! { "pad": "n".repeat(64 << 10) })).await;
+        followed.json(&["follow", "--once", "--uri", source.uri(), "--include", "shop"]).await;
+        source.admin(doc! { "fsync": 1 }).await;
+        entry_times(source, doc! { "ts": { "$lte": lost } }).await.is_empty()
+    })
+    .await;
+    source.run("noise", doc! { "dropDatabase": 1 }).await;
     let stranded = write(source, 3).await;
     let stderr = cli.fails(1, &["follow", "--uri", source.uri(), "--once"]).await;
     assert!(stderr.contains("gap"), "{stderr}");
@@ -85,34 +93,14 @@ async fn a_gap_is_never_bridged(source: &Deployment, cli: &Cli) {
     assert!(log.stderr.contains("No oplog can be searched"), "{}", log.stderr);
 }
 
-async fn a_layer_needs_all_oplog_since_its_parent(source: &Deployment) {
-    let (followed, alone) = (cli(), cli());
-    let incremental = ["backup", "--incremental", "--uri", source.uri(), "--include", "shop"];
-    let parent = followed.json(&incremental).await;
-    alone.json(&incremental).await;
-    let lost = write(source, 5).await;
-    wait_until("the oplog to roll over", || async {
-        source.insert("noise.all", (0..2).map(|_| rawdoc! { "pad": "n".repeat(64 << 10) })).await;
-        followed.json(&["follow", "--once", "--uri", source.uri(), "--include", "shop"]).await;
-        source.admin(doc! { "fsync": 1 }).await;
-        entry_times(source, doc! { "ts": { "$lte": lost } }).await.is_empty()
-    })
-    .await;
-    write(source, 6).await;
-    for (cli, parent) in [(&followed, &parent["id"]), (&alone, &serde_json::Value::Null)] {
-        let backup = cli.json(&incremental).await;
-        assert_eq!(backup["parent"], *parent);
-        assert_eq!(
-            saved(cli, "shop.orders", parse_point(&backup["point"])).await,
-            held(source, "shop.orders").await
-        );
-    }
-
+async fn a_layer_needs_all_oplog_since_its_parent(source: &Deployment, followed: &Cli, alone: &Cli) {
+    let check = async |cli: &Cli, namespace: &str, is_layer: bool| {
+        let backup = incremental(cli, source).await;
+        assert_eq!(backup["parent"].is_string(), is_layer, "{backup}");
+        assert_eq!(saved(cli, namespace, parse_point(&backup["point"])).await, held(source, namespace).await);
+    };
+    check(followed, "shop.orders", true).await;
+    check(alone, "shop.orders", false).await;
     source.admin(doc! { "renameCollection": "app.public", "to": "shop.public" }).await;
-    let backup = alone.json(&incremental).await;
-    assert!(backup["parent"].is_null());
-    assert_eq!(
-        saved(&alone, "shop.public", parse_point(&backup["point"])).await,
-        held(source, "shop.public").await
-    );
+    check(alone, "shop.public", false).await;
 }
