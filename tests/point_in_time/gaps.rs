@@ -25,7 +25,17 @@ async fn write(source: &Deployment, id: i32) -> Timestamp {
 }
 
 async fn incremental(cli: &Cli, source: &Deployment) -> serde_json::Value {
-    cli.json(&["backup", "--incremental", "--uri", source.uri(), "--include", "shop"]).await
+    cli.json(&[
+        "backup",
+        "--incremental",
+        "--uri",
+        source.uri(),
+        "--include",
+        "shop",
+        "--exclude",
+        "shop.secret",
+    ])
+    .await
 }
 
 async fn assert_refused(source: &Deployment, cli: &Cli, point: Timestamp) -> String {
@@ -101,6 +111,7 @@ async fn a_layer_needs_all_oplog_since_its_parent(source: &Deployment, followed:
     };
     check(followed, "shop.orders", true).await;
     check(alone, "shop.orders", false).await;
-    source.admin(doc! { "renameCollection": "app.public", "to": "shop.public" }).await;
+    source.insert("shop.secret", [rawdoc! { "_id": 1 }]).await;
+    source.admin(doc! { "renameCollection": "shop.secret", "to": "shop.public" }).await;
     check(alone, "shop.public", false).await;
 }
