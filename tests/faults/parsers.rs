@@ -61,4 +61,4 @@ macro_rules! tests {
     )*};
 }
 
-tests!(diffs, dumps, frames, manifests, oplog_entries, points, shard_keys);
+tests!(codec_decoder, codec_round_trip, diffs, dumps, frames, manifests, oplog_entries, points, shard_keys);

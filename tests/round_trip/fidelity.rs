@@ -1,7 +1,7 @@
 //! Every document, option and index comes back as it was.
 
 use bson::{doc, rawdoc};
-use tidemark_testbed::{Deployment, assert_same, zoo};
+use tidemark_testbed::{Deployment, assert_same, documents, namespaces, zoo};
 
 use crate::{cli, count, load_orders};
 
@@ -37,6 +37,7 @@ async fn the_zoo_comes_back_at_every_consistency() {
 async fn a_standalone_is_copied_with_a_warning_and_a_full_target_is_refused() {
     let (source, target) = tokio::join!(Deployment::standalone(), Deployment::replica_set(1));
     zoo::load(&source).await;
+    assert_columns_give_back(&source).await;
     let cli = cli();
     let backup = cli.exits(0, &["backup", "--uri", source.uri()]).await;
     assert!(backup.stderr.contains("not of one moment"), "{}", backup.stderr);
@@ -117,4 +118,25 @@ async fn the_oldest_version_restores_onto_the_newest() {
         };
         assert!(read(&source).await == read(&target).await, "{namespace} differs");
     }
+}
+
+/// Most of the zoo's collections are too small for a backup to choose columns, so this asks for them.
+async fn assert_columns_give_back(deployment: &Deployment) {
+    let (mut tried, mut taken, mut decoded) = (0, 0, Vec::new());
+    for namespace in namespaces(deployment).await {
+        let documents = documents(deployment, &namespace, None).await;
+        let each: Vec<_> = documents.iter().map(|document| document.as_bytes()).collect();
+        let small: Vec<_> =
+            each.iter().copied().filter(|document| document.len() < 10_000).take(100).collect();
+        let alone = small.iter().flat_map(|document| [document.to_vec(), document.repeat(30)]);
+        for content in alone.chain([each.concat(), small.concat().repeat(3)]) {
+            tried += 1;
+            if let Some(stored) = tidemark_codec::encode_as_columns(&content) {
+                tidemark_codec::decode(&stored, content.len(), &mut decoded).unwrap();
+                assert!(decoded == content, "{namespace}");
+                taken += 1;
+            }
+        }
+    }
+    assert!(taken > 100 && taken > tried * 3 / 4, "columns took {taken} of {tried}");
 }

@@ -2,6 +2,8 @@
 //!
 //! A parser may refuse any input. It may not panic, hang, or give something malformed for something sound.
 
+pub mod codec_decoder;
+pub mod codec_round_trip;
 pub mod diffs;
 pub mod dumps;
 pub mod frames;

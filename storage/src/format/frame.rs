@@ -1,20 +1,15 @@
 //! A frame: some bytes, compressed if that pays, encrypted if asked, under a checksum.
 
 use std::cell::RefCell;
-use std::io::Cursor;
 
 use bytes::Bytes;
+use tidemark_codec as codec;
 use tidemark_model::{Batch, Error, Result};
-use zstd::bulk::{Compressor, Decompressor};
+use zstd::bulk::Decompressor;
 
 use super::cipher::{Cipher, TAG_BYTES};
 use super::{CHECKSUM_BYTES, checksum};
 use crate::buffers::Buffer;
-
-const ZSTD_LEVEL: i32 = 1;
-/// Up to this size, zstd's next level is as simple a search, and stores a twentieth less.
-const SMALL_BYTES_MAX: usize = 128 << 10;
-const ZSTD_LEVEL_SMALL: i32 = 2;
 
 /// The most that one frame may hold, and so the most that a length field can make a reader allocate.
 pub const CONTENT_BYTES_MAX: usize = 64 << 20;
@@ -23,13 +18,11 @@ pub const HEADER_BYTES: usize = 9;
 pub const FRAME_BYTES_MAX: usize = HEADER_BYTES + CONTENT_BYTES_MAX + TAG_BYTES + CHECKSUM_BYTES;
 
 const CODEC_NONE: u8 = 0;
+/// Only format 1 wrote this.
 const CODEC_ZSTD: u8 = 1;
-
-const SAMPLES: usize = 16;
-const SAMPLE_BYTES: usize = 2 << 10;
+const CODEC_COLUMNS: u8 = 2;
 
 thread_local! {
-    static COMPRESSOR: RefCell<Compressor<'static>> = RefCell::default();
     static DECOMPRESSOR: RefCell<Decompressor<'static>> = RefCell::default();
 }
 
@@ -42,18 +35,21 @@ pub struct Place<'a> {
 
 /// The most that a frame of `content_bytes` takes while it is made.
 pub fn bound(content_bytes: usize) -> usize {
-    HEADER_BYTES + zstd::zstd_safe::compress_bound(content_bytes) + TAG_BYTES + CHECKSUM_BYTES
+    HEADER_BYTES + CHECKSUM_BYTES + codec::bound(content_bytes) + TAG_BYTES + CHECKSUM_BYTES
 }
 
 pub fn encode(content: &[u8], place: Place<'_>) -> Result<Buffer> {
     match compress(content)? {
-        Some(frame) => finish(frame, CODEC_ZSTD, content.len(), place),
-        None => {
-            let mut frame = begin(content.len())?;
-            frame.extend_from_slice(content);
-            finish(frame, CODEC_NONE, content.len(), place)
-        }
+        Some(frame) => finish(frame, CODEC_COLUMNS, content.len(), place),
+        None => encode_uncompressed(content, place),
     }
+}
+
+/// A frame that readers of every format know.
+pub fn encode_uncompressed(content: &[u8], place: Place<'_>) -> Result<Buffer> {
+    let mut frame = begin(content.len())?;
+    frame.extend_from_slice(content);
+    finish(frame, CODEC_NONE, content.len(), place)
 }
 
 /// Encodes the documents back to back.
@@ -67,7 +63,7 @@ pub fn encode_batch(batch: Batch, place: Place<'_>) -> Result<Buffer> {
     batch.append_to(&mut gathered);
     drop(batch);
     match compress(&gathered[HEADER_BYTES..])? {
-        Some(frame) => finish(frame, CODEC_ZSTD, content_bytes, place),
+        Some(frame) => finish(frame, CODEC_COLUMNS, content_bytes, place),
         None => finish(gathered, CODEC_NONE, content_bytes, place),
     }
 }
@@ -93,23 +89,15 @@ fn begin(content_bytes: usize) -> Result<Buffer> {
 
 /// An unfinished frame, or `None` if compression does not pay.
 fn compress(content: &[u8]) -> Result<Option<Buffer>> {
-    let failed = |error| Error::failed(format!("cannot compress: {error}"));
-    COMPRESSOR.with_borrow_mut(|compressor| {
-        let level = if content.len() <= SMALL_BYTES_MAX { ZSTD_LEVEL_SMALL } else { ZSTD_LEVEL };
-        compressor.set_compression_level(level).map_err(failed)?;
-        if content.len() >= 8 * SAMPLES * SAMPLE_BYTES {
-            let stretches = content.chunks_exact(content.len() / SAMPLES);
-            let sample = stretches.map(|stretch| &stretch[..SAMPLE_BYTES]).collect::<Vec<_>>().concat();
-            if compressor.compress(&sample).map_err(failed)?.len() * 100 > sample.len() * 97 {
-                return Ok(None);
-            }
-        }
-        let mut frame = begin(content.len())?;
-        let mut body = Cursor::new(&mut *frame);
-        body.set_position(HEADER_BYTES as u64);
-        let compressed_bytes = compressor.compress_to_buffer(content, &mut body).map_err(failed)?;
-        Ok((compressed_bytes < content.len()).then_some(frame))
-    })
+    let mut frame = begin(content.len())?;
+    frame.resize(HEADER_BYTES + CHECKSUM_BYTES, 0);
+    let is_smaller = codec::encode(content, &mut frame)
+        .map_err(|error| Error::failed(format!("cannot compress: {error}")))?;
+    if !is_smaller || frame.len() >= HEADER_BYTES + content.len() {
+        return Ok(None);
+    }
+    frame[HEADER_BYTES..][..CHECKSUM_BYTES].copy_from_slice(&checksum(&[content]));
+    Ok(Some(frame))
 }
 
 fn finish(mut frame: Buffer, codec: u8, content_bytes: usize, place: Place<'_>) -> Result<Buffer> {
@@ -176,10 +164,23 @@ pub fn decode(frame: &Bytes, place: Place<'_>) -> Result<Bytes> {
                 .map_err(|error| Error::damaged(format!("a frame does not decompress: {error}")))?;
             content.freeze()
         }
+        CODEC_COLUMNS => decompress(&body, content_bytes)?,
         _ => return Err(Error::damaged(format!("a frame has the unknown codec {codec}"))),
     };
     if content.len() != content_bytes {
         return Err(Error::damaged("a frame's content is not as long as it says"));
     }
     Ok(content)
+}
+
+fn decompress(body: &[u8], content_bytes: usize) -> Result<Bytes> {
+    let (stated, stored) = body.split_at(body.len().min(CHECKSUM_BYTES));
+    let mut content = Buffer::with_capacity(content_bytes + codec::SPARE_BYTES);
+    codec::decode(stored, content_bytes, &mut content)
+        .map_err(|error| Error::damaged(format!("a frame does not decompress: {error}")))?;
+    // The frame's own checksum shows what the store did to it. This one shows what the codec did.
+    if checksum(&[&content]) != stated {
+        return Err(Error::damaged("a frame's content does not match its checksum"));
+    }
+    Ok(content.freeze())
 }

@@ -7,10 +7,11 @@ use tidemark_model::{Error, Result, raw};
 
 use super::cipher::{Cipher, Secrets};
 use super::frame::{self, Place};
+use super::keys::Key;
 use super::{CHECKSUM_BYTES, checksum};
 
 const MAGIC: &[u8; 4] = b"TDMK";
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// The magic, the version, whether it is encrypted, the number of frames, and a salt.
 const HEADER_BYTES: usize = 4 + 1 + 1 + 4 + 16;
 const RECORD_FRAME_BYTES: usize = 4 << 20;
@@ -26,7 +27,7 @@ impl Envelope {
     /// For a new object of `frames` frames. With no `secrets`, anyone can read it.
     pub fn new(key: &str, frames: usize, secrets: Option<&Secrets>) -> Result<Self> {
         let salt: [u8; 16] = rand::random();
-        let flags = [VERSION, is_encrypted(secrets).into()];
+        let flags = [version_of(key), is_encrypted(secrets).into()];
         Self::with_header([&MAGIC[..], &flags, &(frames as u32).to_le_bytes(), &salt].concat(), key, secrets)
     }
 
@@ -57,9 +58,12 @@ impl Envelope {
             return Err(Error::damaged("its checksum does not match"));
         }
         let header = checked.get(..HEADER_BYTES).ok_or_else(|| Error::damaged("it is cut short"))?;
-        if header[4] != VERSION {
-            return Err(Error::refused(format!("{key} has format version {}, not {VERSION}", header[4]))
-                .with_hint("use a newer version of Tidemark"));
+        if !(1..=VERSION).contains(&header[4]) {
+            return Err(Error::refused(format!(
+                "{key} has format version {}, and this program reads up to {VERSION}",
+                header[4]
+            ))
+            .with_hint("use a newer version of Tidemark"));
         }
         if header[5] != u8::from(is_encrypted(secrets)) {
             return Err(Error::damaged("it is not encrypted as its repository is"));
@@ -73,6 +77,26 @@ impl Envelope {
             return Err(Error::damaged("it does not have as many frames as it says"));
         }
         Ok((Self::with_header(header.to_vec(), key, secrets)?, frames))
+    }
+}
+
+/// Readers of format 1 ignore fields that they do not know, so only what they cannot misread has their version.
+/// The index does not, since it would show them backups whose outcomes they refuse.
+fn version_of(key: &str) -> u8 {
+    match Key::parse(key) {
+        Some(
+            Key::Marker
+            | Key::Password(_)
+            | Key::RemovedPassword(_)
+            | Key::Tombstone(_)
+            | Key::Pin { .. }
+            | Key::Break { .. }
+            | Key::Trim { .. }
+            | Key::Check(_)
+            | Key::Start { .. }
+            | Key::Running { .. },
+        ) => 1,
+        _ => VERSION,
     }
 }
 
@@ -114,7 +138,8 @@ fn check_nesting(document: &[u8], depth: usize) -> Result<()> {
 pub fn encode_record(key: &str, document: &[u8], secrets: Option<&Secrets>) -> Result<Bytes> {
     let contents = document.chunks(RECORD_FRAME_BYTES);
     let envelope = Envelope::new(key, contents.len(), secrets)?;
-    let frames = contents.enumerate().map(|(at, content)| frame::encode(content, envelope.place(at)));
+    let encode = if version_of(key) == 1 { frame::encode_uncompressed } else { frame::encode };
+    let frames = contents.enumerate().map(|(at, content)| encode(content, envelope.place(at)));
     Ok(envelope.wrap(key, &frames.collect::<Result<Vec<_>>>()?))
 }
 

@@ -1,5 +1,6 @@
 //! Documents on their way into packs and out of them.
 
+mod filters;
 mod read;
 mod superseded;
 mod write;
@@ -10,6 +11,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Batch, Error, Result};
 
+use filters::FilterRef;
 use superseded::Superseded;
 pub use write::{FrameWriter, PendingFrame};
 
@@ -29,7 +31,10 @@ pub struct FrameRef {
     pub documents: u64,
     /// The sum of the documents' sizes.
     pub bytes: u64,
+    /// With its filter.
     pub stored_bytes: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    filter: Option<FilterRef>,
     /// Its documents that a layer leaves out. `documents` and `bytes` do not count them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     superseded: Option<Arc<Superseded>>,
@@ -47,6 +52,8 @@ impl FrameRef {
         cipher: Option<&Cipher>,
         payment: impl Send + 'static,
     ) -> Result<Batch> {
+        // The documents do not need their filter, so damage to it loses none.
+        let stored = &stored.slice(..stored.len().saturating_sub(self.filter_bytes()));
         if frame::stated_checksum(stored) != self.checksum
             || frame::content_length(stored)? as u64 != self.content_bytes()
         {

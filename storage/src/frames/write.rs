@@ -11,8 +11,9 @@ use futures::future::{BoxFuture, Shared, try_join_all};
 use tidemark_model::{Batch, Budget, Error, Result};
 use tokio::sync::{mpsc, oneshot};
 
+use super::filters::{FilterRef, filter_of};
 use super::{FrameRef, pack_cipher};
-use crate::buffers::paid;
+use crate::buffers::{Buffer, paid};
 use crate::format::cipher::Cipher;
 use crate::format::frame::{self, Place};
 use crate::format::keys::Key;
@@ -52,8 +53,11 @@ enum Request {
 }
 
 struct Encoded {
+    /// The frame, and then its filter.
     frame: Bytes,
     serial: u64,
+    checksum: i64,
+    filter: Option<FilterRef>,
     documents: u64,
     bytes: u64,
 }
@@ -99,15 +103,21 @@ impl FrameWriter {
         let (common, packer) = (Arc::clone(&self.common), self.packer.clone());
         let (reply, pending) = oneshot::channel();
         workers::start(self.priority, move || {
-            let serial = common.serials.fetch_add(1, Ordering::Relaxed);
+            // The filter takes the second.
+            let serial = common.serials.fetch_add(2, Ordering::Relaxed);
             let (documents, bytes) = (batch.len() as u64, batch.document_bytes() as u64);
             let cipher = common.cipher.as_ref().map_err(Error::clone);
-            match cipher
-                .and_then(|cipher| frame::encode_batch(batch, Place { cipher: cipher.as_ref(), serial }))
-            {
-                Ok(frame) => {
+            match cipher.and_then(|cipher| encode(batch, cipher.as_ref(), serial)) {
+                Ok((frame, checksum, filter)) => {
                     reservation.shrink_to(frame.capacity());
-                    let encoded = Encoded { frame: paid(frame, reservation), serial, documents, bytes };
+                    let encoded = Encoded {
+                        frame: paid(frame, reservation),
+                        serial,
+                        checksum,
+                        filter,
+                        documents,
+                        bytes,
+                    };
                     let _ = packer.send(Request::Append(encoded, reply));
                 }
                 Err(error) => drop(reply.send(Err(error))),
@@ -123,6 +133,18 @@ impl FrameWriter {
         try_join_all(closing.await.map_err(|_| ended())?).await?;
         self.common.check()
     }
+}
+
+/// A frame with its filter behind it, the frame's checksum, and what names the filter.
+fn encode(batch: Batch, cipher: Option<&Cipher>, serial: u64) -> Result<(Buffer, i64, Option<FilterRef>)> {
+    let filter = filter_of(&batch);
+    let mut frame = frame::encode_batch(batch, Place { cipher, serial })?;
+    let checksum = frame::stated_checksum(&frame);
+    let Some(filter) = filter else { return Ok((frame, checksum, None)) };
+    let filter = frame::encode(&filter.to_bytes(), Place { cipher, serial: serial + 1 })?;
+    frame.reserve_exact(filter.len());
+    frame.extend_from_slice(&filter);
+    Ok((frame, checksum, Some(FilterRef::to(&filter))))
 }
 
 impl Common {
@@ -179,7 +201,8 @@ impl Packer {
         }
     }
 
-    async fn append(&mut self, Encoded { frame, serial, documents, bytes }: Encoded) -> Result<FrameRef> {
+    async fn append(&mut self, encoded: Encoded) -> Result<FrameRef> {
+        let Encoded { frame, serial, checksum, filter, documents, bytes } = encoded;
         self.closing.retain(|closing| !matches!(closing.clone().now_or_never(), Some(Ok(()))));
         self.closing.iter().filter_map(Shared::peek).try_for_each(Clone::clone)?;
         self.common.check()?;
@@ -193,7 +216,8 @@ impl Packer {
             pack: Arc::clone(&pack.key),
             offset: pack.length,
             serial,
-            checksum: frame::stated_checksum(&frame),
+            checksum,
+            filter,
             documents,
             bytes,
             stored_bytes: frame.len() as u64,

@@ -160,8 +160,9 @@ impl Repository {
                 }
                 let mut rest = stored.clone();
                 for frame in named {
-                    let batch =
-                        frame.decode(&rest.split_to(frame.stored_bytes as usize), cipher.as_ref(), ())?;
+                    let stored = rest.split_to(frame.stored_bytes as usize);
+                    let batch = frame.decode(&stored, cipher.as_ref(), ())?;
+                    frame.check_filter(&stored, cipher.as_ref(), &batch)?;
                     inspection.as_ref().map_or(Ok(()), |inspection| inspection.see(&frame, &batch))?;
                 }
                 Ok(paid(stored, reservation))

@@ -6,6 +6,7 @@ mod choice;
 #[cfg(all(feature = "gcs", feature = "azure"))]
 mod cloud;
 mod contract;
+mod filters;
 mod frames;
 mod layers;
 mod mirror;

@@ -1,10 +1,11 @@
 //! An `_id` as bytes that are equal exactly when the server takes two `_id`s for one.
 //!
 //! Object ids, whole numbers and strings also keep their order, so that folded documents reach a
-//! server in the order that its `_id` index likes.
+//! server in the order that its `_id` index likes. Stored filters are made of these bytes, so they
+//! are part of the format.
 
-use tidemark_model::raw::{self, Element, kind};
-use tidemark_model::{Error, Result};
+use crate::raw::{self, Element, kind};
+use crate::{Error, Result};
 
 /// No double has more significant decimal digits.
 const DOUBLE_DIGITS_MAX: usize = 767;

@@ -1,0 +1,3 @@
+#![no_main]
+
+tidemark_fuzz::target!(codec_round_trip);
