@@ -14,7 +14,9 @@ use zstd::bulk::{Compressor, Decompressor};
 const TURNS: usize = 15;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let (mut arguments, mut frame_bytes, mut ratios) = (std::env::args().skip(1), 4 << 20, Vec::new());
+    let mut arguments = std::env::args().skip(1);
+    let mut frame_bytes = 4 << 20;
+    let mut ratios = Vec::new();
     println!("| Data | MB | Size | Encoding, MB/s | Decoding, MB/s |\n| --- | ---: | ---: | ---: | ---: |");
     while let Some(argument) = arguments.next() {
         if argument == "--frame-kib" {
@@ -37,12 +39,14 @@ fn measure(path: &Path, frame_bytes: usize) -> Result<f64, Box<dyn Error>> {
     let frames = frames(&content, frame_bytes).ok_or("it is not a file of BSON documents")?;
     let (mut compressor, mut decompressor) = (Compressor::default(), Decompressor::default());
     let (mut stored, mut decoded) = (Vec::new(), Vec::new());
-    let (mut sizes, mut times) = ([0; 2], [Duration::ZERO; 4]);
+    let mut sizes = [0; 2];
+    let mut times = [Duration::ZERO; 4];
     for frame in frames {
         stored.reserve(tidemark_codec::bound(frame.len()));
         decoded.reserve(frame.len());
         compressor.set_compression_level(if frame.len() <= 128 << 10 { 2 } else { 1 })?;
-        let (mut best, mut frame_sizes) = ([Duration::MAX; 4], [0; 2]);
+        let mut best = [Duration::MAX; 4];
+        let mut frame_sizes = [0; 2];
         for _ in 0..TURNS {
             stored.clear();
             decoded.clear();
@@ -61,7 +65,8 @@ fn measure(path: &Path, frame_bytes: usize) -> Result<f64, Box<dyn Error>> {
         times.iter_mut().zip(best).for_each(|(time, best)| *time += best);
         sizes.iter_mut().zip(frame_sizes).for_each(|(size, more)| *size += more);
     }
-    let (name, megabytes) = (path.file_stem().unwrap_or_default().display(), content.len() as f64 / 1e6);
+    let name = path.file_stem().unwrap_or_default().display();
+    let megabytes = content.len() as f64 / 1e6;
     let peer_bytes = zstd::bulk::compress(&content, 3)?.len();
     let [old_size, size] = sizes.map(|size| size as f64 / peer_bytes as f64);
     let [old_encoding, encoding, old_decoding, decoding] = times.map(|time| megabytes / time.as_secs_f64());

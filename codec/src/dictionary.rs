@@ -25,7 +25,8 @@ pub struct Dictionary {
 impl Dictionary {
     /// Whether the values of `bytes`, which end at `ends`, repeat enough for a dictionary.
     pub fn build(&mut self, bytes: &[u8], ends: impl ExactSizeIterator<Item = usize>) -> bool {
-        let (count, entries_max) = (ends.len(), ENTRIES_MAX.min(ends.len() / 2));
+        let count = ends.len();
+        let entries_max = ENTRIES_MAX.min(ends.len() / 2);
         let slots = (4 * entries_max).next_power_of_two();
         self.slots.clear();
         self.slots.resize(slots, 0);

@@ -66,7 +66,9 @@ impl Filter {
     /// A filter of at most `keys_max` keys.
     pub fn from_bytes(bytes: &[u8], keys_max: usize) -> Result<Self, Malformed> {
         let mut input = Input(bytes);
-        let (positions, mut taken, mut position) = (input.varint()?, Vec::new(), 0_u64);
+        let positions = input.varint()?;
+        let mut taken = Vec::new();
+        let mut position = 0_u64;
         while !input.0.is_empty() {
             position = position.saturating_add(input.varint()?);
             require(position < positions && taken.len() < keys_max)?;

@@ -49,7 +49,8 @@ pub fn bits_per_byte(counts: &Counts, total: usize) -> f32 {
 
 /// At least two of `counts` must be above zero.
 fn lengths(counts: &Counts) -> Lengths {
-    let (mut sorted, mut leaves) = ([0_u64; 256], 0);
+    let mut sorted = [0_u64; 256];
+    let mut leaves = 0;
     for (byte, &count) in counts.iter().enumerate() {
         sorted[leaves] = u64::from(count) << 8 | byte as u64;
         leaves += usize::from(count > 0);
@@ -62,7 +63,9 @@ fn lengths(counts: &Counts) -> Lengths {
         let (mut weights, mut parents) = ([u64::MAX; 512], [0_u16; 512]);
         weights.iter_mut().zip(&*sorted).for_each(|(weight, leaf)| *weight = floor.max(leaf >> 8));
         // Inner nodes come about in the order of their weights, so the lightest heads one of two queues.
-        let (mut leaf, mut inner, root) = (0, leaves, 2 * leaves - 2);
+        let mut leaf = 0;
+        let mut inner = leaves;
+        let root = 2 * leaves - 2;
         for node in leaves..=root {
             let mut weight = 0;
             for _ in 0..2 {
@@ -93,7 +96,8 @@ fn codes(lengths: &[u8]) -> Option<impl Iterator<Item = (usize, u8, usize)>> {
     for &length in lengths {
         *counts.get_mut(usize::from(length))? += 1;
     }
-    let (mut next, mut used) = ([0; BITS_MAX + 1], 0);
+    let mut next = [0; BITS_MAX + 1];
+    let mut used = 0;
     for length in 1..=BITS_MAX {
         next[length] = used;
         used += counts[length] << (BITS_MAX - length);
@@ -116,12 +120,14 @@ pub fn encode(bytes: &[u8], counts: &Counts, head: &mut Vec<u8>, body: &mut Vec<
     head.extend([first as u8, (last - first + 1) as u8]);
     head.extend(pairs[first..=last].iter().map(|[even, odd]| even | odd << 4));
 
-    let (mut book, mut bits) = (Book { powers: [0; 256], codes: [0; 256] }, 0);
+    let mut book = Book { powers: [0; 256], codes: [0; 256], lengths: [0; 256] };
+    let mut bits = 0;
     let coded =
         codes(&lengths[2 * first..2 * last + 2]).expect("the depths of a tree's leaves are a complete code");
     for (place, length, code) in coded {
         let byte = 2 * first + place;
         book.powers[byte] = 1 << length;
+        book.lengths[byte] = length.into();
         book.codes[byte] = (code >> (BITS_MAX - usize::from(length))) as u64;
         bits += counts[byte] as usize * usize::from(length);
     }
@@ -143,16 +149,17 @@ pub fn encode(bytes: &[u8], counts: &Counts, head: &mut Vec<u8>, body: &mut Vec<
     body.truncate(at);
 }
 
-/// For each byte, two to the length of its code, and the code.
+/// For each byte: its code, the code's length, and two to that.
 struct Book {
-    powers: [u64; 256],
     codes: [u64; 256],
+    lengths: [u32; 256],
+    powers: [u64; 256],
 }
 
 struct Bits<'a> {
     out: &'a mut [u8],
     written: u32,
-    /// Its top `filled` bits do not make a whole byte yet.
+    /// Its lowest `filled` bits do not make a whole byte yet.
     word: u64,
     filled: u32,
 }
@@ -160,18 +167,26 @@ struct Bits<'a> {
 impl Bits<'_> {
     #[inline(always)]
     fn put(&mut self, book: &Book, group: &[u8]) {
-        // The leading one counts the bits, and is then shifted out.
-        let mut joined = 1;
+        const POWERS: [u64; 64] = {
+            let mut powers = [1; 64];
+            let mut bits = 1;
+            while bits < 64 {
+                powers[bits] = 1 << bits;
+                bits += 1;
+            }
+            powers
+        };
+        let (mut joined, mut length) = (0, 0);
         for &byte in group {
             joined = joined * book.powers[usize::from(byte)] + book.codes[usize::from(byte)];
+            length += book.lengths[usize::from(byte)];
         }
-        let length = (joined | 1).ilog2();
-        self.word |= joined << (64 - length) >> self.filled;
+        self.word = self.word.wrapping_mul(POWERS[length as usize % 64]) | joined;
         self.filled += length;
+        let at_top = self.word.wrapping_mul(POWERS[self.filled.wrapping_neg() as usize % 64]);
         let at = self.written as usize;
-        self.out[at..at + 8].copy_from_slice(&self.word.to_be_bytes());
+        self.out[at..at + 8].copy_from_slice(&at_top.to_be_bytes());
         self.written += self.filled / 8;
-        self.word <<= self.filled & !7;
         self.filled &= 7;
     }
 }
@@ -185,7 +200,10 @@ struct Table {
 pub fn decode(head: &mut Input<'_>, body: &mut Input<'_>, out: &mut [u8]) -> Result<(), Malformed> {
     let mut table = Table { bytes: [0; TABLE_SIZE], powers: [0; TABLE_SIZE] };
     table.read(head)?;
-    let (coded, mut positions, mut ends, mut total) = (body.0, [0; PARTS], [0; PARTS], 0);
+    let coded = body.0;
+    let mut positions = [0; PARTS];
+    let mut ends = [0; PARTS];
+    let mut total = 0;
     for (position, end) in positions.iter_mut().zip(&mut ends) {
         *position = total * 8;
         total += head.size(coded.len())?;
@@ -207,7 +225,8 @@ pub fn decode(head: &mut Input<'_>, body: &mut Input<'_>, out: &mut [u8]) -> Res
 
 impl Table {
     fn read(&mut self, head: &mut Input<'_>) -> Result<(), Malformed> {
-        let (first, count) = (usize::from(head.byte()?), usize::from(head.byte()?));
+        let first = usize::from(head.byte()?);
+        let count = usize::from(head.byte()?);
         require(first + count <= 128)?;
         let mut pairs = [[0; 2]; 128];
         pairs.iter_mut().zip(head.take(count)?).for_each(|(pair, both)| *pair = [both & 15, both >> 4]);

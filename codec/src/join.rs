@@ -129,7 +129,8 @@ impl Joiner {
         for id in ROOT..count {
             let visits = reader.head.size(visits_left)?;
             visits_left -= visits;
-            let (choices, first) = (reader.head.size(SUCCESSORS_MAX)?, self.successors.len());
+            let choices = reader.head.size(SUCCESSORS_MAX)?;
+            let first = self.successors.len();
             for _ in 0..choices {
                 let next = match reader.head.size(2 * NODES_MAX)? {
                     0 => END,
@@ -178,8 +179,12 @@ impl Joiner {
     /// Returns the size of the documents.
     #[inline(never)]
     fn write_documents(&mut self, head: &[u8], out: &mut [u8]) -> Option<usize> {
-        let (nodes, arena, successors) = (&mut self.nodes[..], &self.arena.bytes[..], &self.successors[..]);
-        let (mut open, mut depth, mut at) = ([Open::default(); DEPTH_MAX], 0_usize, 0_u32);
+        let nodes = &mut self.nodes[..];
+        let arena = &self.arena.bytes[..];
+        let successors = &self.successors[..];
+        let mut open = [Open::default(); DEPTH_MAX];
+        let mut depth = 0_usize;
+        let mut at = 0_u32;
         for _ in 0..self.extents[ROOT].visits {
             let (mut start, mut index) = (at, 0);
             let mut node = &mut nodes[ROOT];

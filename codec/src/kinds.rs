@@ -61,7 +61,9 @@ pub fn item_name(index: u32) -> (u64, usize) {
     if index < 10 {
         return (u64::from(index) + 0x30, 2);
     }
-    let (mut name, mut bytes, mut rest) = (0, 1, index);
+    let mut name = 0;
+    let mut bytes = 1;
+    let mut rest = index;
     while rest > 0 {
         name = name << 8 | u64::from(rest % 10 + 0x30);
         bytes += 1;
@@ -88,7 +90,8 @@ fn last_window(bytes: &[u8], at: usize) -> u128 {
 #[inline(always)]
 pub fn mask(bytes: usize) -> u128 {
     const MASKS: [u128; 17] = {
-        let (mut masks, mut bytes) = ([u128::MAX; 17], 0);
+        let mut masks = [u128::MAX; 17];
+        let mut bytes = 0;
         while bytes < 16 {
             masks[bytes] = (1 << (8 * bytes)) - 1;
             bytes += 1;

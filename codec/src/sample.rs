@@ -73,7 +73,7 @@ impl Sampler {
         let probed_from = content.len() * 3 / 4;
         self.seen.clear();
         self.seen.resize(1 << SLOT_BITS, 0);
-        (0..probed_from - REPEAT_BYTES).step_by(STEP).for_each(|at| self.seen[slot(at)] = at as u32);
+        (0..probed_from - 2 * REPEAT_BYTES).step_by(STEP).for_each(|at| self.seen[slot(at)] = at as u32);
         let is_copy = |at: usize| {
             let (earlier, here) = (repeat(self.seen[slot(at)] as usize), repeat(at));
             earlier[..16] == here[..16] && earlier == here
@@ -81,6 +81,6 @@ impl Sampler {
         let probes = (probed_from..)
             .step_by((content.len() - probed_from - REPEAT_BYTES - STEP) / PROBES)
             .take(PROBES);
-        probes.filter(|&at| (at..at + STEP).any(is_copy)).count() as f32 / PROBES as f32
+        probes.filter(|&at| (at - REPEAT_BYTES..at + STEP).any(is_copy)).count() as f32 / PROBES as f32
     }
 }

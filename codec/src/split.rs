@@ -69,9 +69,10 @@ struct Node {
 impl Node {
     #[inline(always)]
     fn begins(&self, bytes: &[u8]) -> bool {
-        let half = |bytes: &[u8], half: usize| u128::from_le_bytes(bytes.as_chunks().0[half]);
-        let matches = |at: usize| half(bytes, at) & half(&self.mask, at) == half(&self.label, at);
-        matches(0) && (self.label_bytes <= 16 || matches(1))
+        let word = |bytes: &[u8], at: usize| u64::from_le_bytes(bytes.as_chunks().0[at]);
+        let matches = |at: usize| word(bytes, at) & word(&self.mask, at) == word(&self.label, at);
+        matches(0)
+            && (self.label_bytes <= 8 || matches(1) && (self.label_bytes <= 16 || matches(2) && matches(3)))
     }
 
     #[inline(always)]
@@ -122,7 +123,8 @@ impl Node {
                 (at, end, end)
             }
         };
-        let (value, filled) = (content.get(from as usize..to as usize)?, self.filled as usize);
+        let value = content.get(from as usize..to as usize)?;
+        let filled = self.filled as usize;
         if self.bytes.len() < filled + value.len() + SHORT_BYTES {
             self.bytes.resize((filled + value.len()) * 5 / 4 + 8 * SHORT_BYTES, 0);
         }
@@ -354,7 +356,8 @@ impl Splitter {
             let node = &self.nodes[known];
             return (node.start as usize == start && node.is_at(content, at, front)).then_some(known);
         }
-        let (id, (class, width)) = (self.used, kinds::class_of(label[0])?);
+        let id = self.used;
+        let (class, width) = kinds::class_of(label[0])?;
         if id + 2 > self.nodes_max {
             return None;
         }

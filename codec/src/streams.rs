@@ -109,7 +109,9 @@ fn has_repeats(bytes: &[u8], bits: f32) -> bool {
     let word = |at: usize| bytes[at..].first_chunk().map_or(0, |&word| u64::from_le_bytes(word));
     let slot = |word: u64| (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 53) as usize % SLOTS;
     let step = if bytes.len() < 2 << 10 { 32 } else { 128 };
-    let (mut seen, mut samples, mut saved) = ([0_u16; SLOTS], 0.0, 0.0);
+    let mut seen = [0_u16; SLOTS];
+    let mut samples = 0.0;
+    let mut saved = 0.0;
     for at in (step..bytes.len().saturating_sub(16)).step_by(step) {
         // Every eighth place is noted, so one of eight places in a row meets any long repeat.
         (at - step..at).step_by(8).for_each(|earlier| seen[slot(word(earlier))] = earlier as u16);

@@ -52,7 +52,8 @@ impl ValueWriter {
     }
 
     pub fn write(&mut self, writer: &mut Writer, column: Column<'_>) {
-        let (dictionary, count) = (&mut self.dictionary, column.count());
+        let dictionary = &mut self.dictionary;
+        let count = column.count();
         let has_dictionary = count >= VALUES_MIN
             && match column.width {
                 0 => dictionary.build(column.bytes, column.ends.iter().map(|&end| end as usize)),
@@ -87,10 +88,8 @@ impl Lists {
             && let Some(digits) = decimal_digits(bytes.as_chunks().0)
         {
             writer.head.extend([DECIMALS, digits as u8]);
-            let (power, doubles) = (
-                POWERS_OF_TEN[digits],
-                bytes.as_chunks::<8>().0.iter().map(|&bytes| f64::from_le_bytes(bytes)),
-            );
+            let power = POWERS_OF_TEN[digits];
+            let doubles = bytes.as_chunks::<8>().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
             self.write_list(writer, doubles.clone().map(|double| scaled(double, power) as u64));
             // What the division misses is stored too, so any bits come back, a NaN's included.
             let missed = |double: f64| double.to_bits().wrapping_sub(unscaled(scaled(double, power), power));
@@ -234,12 +233,14 @@ impl Arena {
         if mode != DICTIONARY {
             return self.read_plain(reader, mode, kind, width, count);
         }
-        let (entries, mode) = (reader.head.size(count)?, reader.head.byte()?);
+        let entries = reader.head.size(count)?;
+        let mode = reader.head.byte()?;
         let entries_at = self.read_plain(reader, mode, kind, width, entries)?;
         let width = if width == 0 { SPAN_BYTES } else { width };
         let place = self.allocate(count, width)?;
         let (earlier, values) = self.bytes[..place.end].split_at_mut(place.start);
-        let (entries, indexes) = (&earlier[entries_at..][..entries * width], self.lists.read(reader, count)?);
+        let entries = &earlier[entries_at..][..entries * width];
+        let indexes = self.lists.read(reader, count)?;
         match width {
             8 => look_up::<8>(entries, indexes, values),
             12 => look_up::<12>(entries, indexes, values),
@@ -261,7 +262,8 @@ impl Arena {
             return self.read_texts(reader, mode, count);
         }
         let place = self.allocate(count, width)?;
-        let (values, lists) = (&mut self.bytes[place.clone()], &mut self.lists);
+        let values = &mut self.bytes[place.clone()];
+        let lists = &mut self.lists;
         match (mode, width) {
             (WHOLE, _) => reader.stream(values)?,
             (DECIMALS, _) if kind == DOUBLE => {
@@ -303,7 +305,8 @@ impl Arena {
 
     fn read_texts(&mut self, reader: &mut Reader<'_>, mode: u8, count: usize) -> Result<usize, Malformed> {
         let place = self.allocate(count, SPAN_BYTES)?;
-        let (spans, mut at) = (&mut self.bytes[place.clone()], place.end as u64);
+        let spans = &mut self.bytes[place.clone()];
+        let mut at = place.end as u64;
         let mut next_span = |span: &mut [u8; SPAN_BYTES], length: u64| {
             *span = (at | length << 32).to_le_bytes();
             at = at.saturating_add(length);

@@ -78,7 +78,8 @@ fn content_comes_back_whose_shape_changes_or_that_stops_being_bson() {
 
 #[test]
 fn malformed_documents_come_back() {
-    let (mut random, mut as_columns) = (SmallRng::seed_from_u64(1), 0);
+    let mut random = SmallRng::seed_from_u64(1);
+    let mut as_columns = 0;
     for seed in 0..600 {
         let sound = documents(seed, 1 << (seed % 13));
         for _ in 0..60 {
@@ -135,7 +136,8 @@ fn documents_at_the_limits_come_back() {
 fn bytes_of_any_frequencies_come_back() {
     let mut random = SmallRng::seed_from_u64(2);
     for round in 0..1500 {
-        let (count, highest) = (random.random_range(90..3000) << (round % 5), random.random::<u8>());
+        let count = random.random_range(90..3000) << (round % 5);
+        let highest = random.random::<u8>();
         let mut byte = || match round % 3 {
             0 => random.random_range(0..=highest),
             1 => highest.wrapping_add(random.random::<u32>().trailing_zeros() as u8),
@@ -164,7 +166,8 @@ fn with_mutated_head(stored: &[u8], random: &mut SmallRng) -> Vec<u8> {
 
 #[test]
 fn damaged_blocks_are_refused_or_give_content_of_the_stated_size() {
-    let (mut random, mut accepted) = (SmallRng::seed_from_u64(3), 0);
+    let mut random = SmallRng::seed_from_u64(3);
+    let mut accepted = 0;
     for seed in 0..400 {
         let content = documents(seed, 1 << (seed % 16));
         let sound = encode_as_columns(&content).unwrap();
@@ -247,4 +250,11 @@ fn a_filter_holds_its_keys_and_few_others() {
         assert!((8000..2_000_000).filter(|&other| filter.may_hold(number(other))).count() < 2000);
     }
     assert!([&[][..], &[0], &[5, 5], &[5, 0x80]].iter().all(|bytes| Filter::from_bytes(bytes, 9).is_err()));
+}
+
+/// The file has blocks with every mode and method of format 2. It must never change.
+#[test]
+fn blocks_of_format_2_decode() {
+    let content = decoded(include_bytes!("format-2.blocks"), 241_624).unwrap();
+    assert_eq!(xxhash_rust::xxh3::xxh3_64(&content), 0xe2a0_4fec_e78a_558e);
 }

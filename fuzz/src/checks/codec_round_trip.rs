@@ -24,7 +24,8 @@ pub fn check(input: &[u8]) {
 pub fn seeds() -> Vec<Vec<u8>> {
     let order = |n: i32| {
         let id = bson::oid::ObjectId::from_parts(n as u32, [1; 5], [0, 0, n as u8]);
-        let (price, list) = (f64::from(n * 37 % 101) / 100.0, vec![n; n as usize % 4]);
+        let price = f64::from(n * 37 % 101) / 100.0;
+        let list = vec![n; n as usize % 4];
         doc! { "_id": id, "n": i64::from(n * n) * 1000, "p": price, "c": format!("{:03}", n * 7), "l": list }
     };
     let flags = |n: u32| doc! { "f": (0..12).map(|at| (n * n + at).count_ones().is_multiple_of(3)).collect::<Vec<_>>() };

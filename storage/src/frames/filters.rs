@@ -36,7 +36,8 @@ pub(super) fn filter_of(batch: &Batch) -> Option<Filter> {
 }
 
 fn key_numbers(batch: &Batch) -> Option<Vec<KeyNumber>> {
-    let (mut numbers, mut key) = (Vec::with_capacity(batch.len()), Vec::new());
+    let mut numbers = Vec::with_capacity(batch.len());
+    let mut key = Vec::new();
     for document in batch.documents() {
         key.clear();
         push_key(raw::field(document, "_id").ok()??, &mut key).ok()?;
@@ -87,7 +88,8 @@ impl Repository {
         keys: I,
     ) -> impl Future<Output = Result<Vec<FrameRef>>> + Send + use<K, I> {
         let keys: Arc<[KeyNumber]> = keys.into_iter().map(|key| KeyNumber::of(key.as_ref())).collect();
-        let (repository, frames) = (self.clone(), if keys.is_empty() { Vec::new() } else { frames });
+        let repository = self.clone();
+        let frames = if keys.is_empty() { Vec::new() } else { frames };
         let held = each(frames, move |frame| repository.clone().if_holding(frame, Arc::clone(&keys)));
         async move { Ok(held.await?.into_iter().flatten().collect()) }
     }
@@ -99,7 +101,8 @@ impl Repository {
         let may_hold = async {
             let range = frame.end().saturating_sub(frame.filter_bytes() as u64)..frame.end();
             let stored = self.store.read(&frame.pack, Some(range)).await?;
-            let (cipher, frame) = (pack_cipher(&self.secrets, &frame.pack)?, frame.clone());
+            let cipher = pack_cipher(&self.secrets, &frame.pack)?;
+            let frame = frame.clone();
             workers::run_bulk(move || {
                 let filter = frame.decode_filter(&stored, cipher.as_ref())?;
                 Ok(keys.iter().any(|&key| filter.may_hold(key)))
