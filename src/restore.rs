@@ -3,10 +3,10 @@
 use std::fmt;
 
 use tidemark_cluster::target::{Target, blame_majority};
-use tidemark_pipeline::restore::{Request, Restore};
+use tidemark_pipeline::restore::{Request, Restore, restore_part};
 
 use crate::agent::exclusively;
-use crate::{Context, Deployment, Repository, RestoreOptions, RestoreReport, Result};
+use crate::{Context, Deployment, Error, Repository, RestoreOptions, RestoreReport, Result};
 
 /// A restore that has passed every check and has changed nothing yet. Its state is fixed.
 ///
@@ -14,6 +14,7 @@ use crate::{Context, Deployment, Repository, RestoreOptions, RestoreReport, Resu
 pub struct RestorePlan {
     restore: Restore,
     target: Deployment,
+    is_shared: bool,
 }
 
 impl Repository {
@@ -30,6 +31,10 @@ impl Repository {
     ) -> Result<RestoreReport> {
         if options.dry_run {
             return Ok(self.plan_restore(target, options, context).await?.report().clone());
+        }
+        if let Some(part) = options.part {
+            // The parts run side by side, so none can hold the agents' lock.
+            return Box::pin(restore_part(self.request(target, options), part, context)).await;
         }
         let work = |context: Context| async move {
             Restore::plan(self.request(target, options), &context).await?.run(&context).await
@@ -49,7 +54,7 @@ impl Repository {
         context: &Context,
     ) -> Result<RestorePlan> {
         let restore = Box::pin(Restore::plan(self.request(target, options), context)).await?;
-        Ok(RestorePlan { restore, target: target.clone() })
+        Ok(RestorePlan { restore, target: target.clone(), is_shared: options.part.is_some() })
     }
 
     pub(crate) fn request<'a>(&'a self, target: &'a Deployment, options: &'a RestoreOptions) -> Request<'a> {
@@ -67,7 +72,11 @@ impl RestorePlan {
 
     /// Restores. It refuses if a collection that it writes to has come or been replaced since the plan.
     pub async fn run(self, context: &Context) -> Result<RestoreReport> {
-        let Self { restore, target } = self;
+        let Self { restore, target, is_shared } = self;
+        if is_shared {
+            return Err(Error::usage("the parts of a restore agree on their plan by themselves")
+                .with_hint("call Repository::restore"));
+        }
         let work = |context: Context| async move {
             context.interruptible(restore.check_still_holds()).await?;
             restore.run(&context).await

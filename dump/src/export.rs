@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use bson::rawdoc;
 use futures::TryStreamExt;
+use tidemark_history::masking::{AlteredCollection, Counts, Rules, new_salt};
 use tidemark_history::state::State;
 use tidemark_history::{accounts, encrypted, naming};
-use tidemark_model::query::Query;
 use tidemark_model::{
     Batch, Context, Definition, Error, ErrorKind, Expiry, Namespace, Purpose, Result, Version, raw,
 };
@@ -28,7 +28,7 @@ const CLEANUP_LIMIT: Duration = Duration::from_secs(3);
 /// Where an entry's documents come from.
 #[derive(Clone, Copy)]
 enum Content {
-    /// The state's collection at this position, through the query.
+    /// The state's collection at this position, through the filters and masks.
     Data(usize),
     Accounts(usize),
     /// Without `admin.system.version`, mongorestore takes users for those of MongoDB 2.4.
@@ -50,7 +50,7 @@ pub async fn export(
     context: &Context,
 ) -> Result<ExportReport> {
     let started = Instant::now();
-    let query = options.query.as_deref().map(Query::parse).transpose()?;
+    let rules = Rules::new(options.query.as_deref(), &options.masking, repository, &new_salt()?)?;
     let wanted = Wanted::new(options.backup.clone(), options.to).of(options.deployment.clone());
     let state = &State::open(repository, wanted, &options.selection, context).await?;
     let mut omissions =
@@ -64,8 +64,9 @@ pub async fn export(
         context.interruptible(accounts::selected(state, &options.selection, &mut omissions, context)).await?;
     }
     let (entries, contents): (Vec<_>, Vec<_>) =
-        plan(state, options, query.as_ref(), &mut omissions)?.into_iter().unzip();
+        plan(state, options, &mut omissions)?.into_iter().unzip();
     context.interruptible(state.check_present()).await?;
+    context.interruptible(check_rules(state, &rules, context)).await?;
     let version = declared_version(&state.manifest().server_version, &entries).to_owned();
     let (format, gzip) = (options.format, options.gzip);
     let (listener, found_while_writing) = channel();
@@ -82,7 +83,7 @@ pub async fn export(
         }
         Ok(())
     });
-    let fed = context.interruptible(feed(state, &contents, options, query.as_ref(), messages, context)).await;
+    let fed = context.interruptible(feed(state, &contents, options, &rules, messages, context)).await;
     // Awaited after a failure too, since the writer then removes what it wrote.
     let give_up = async {
         context.cancelled().await;
@@ -96,10 +97,26 @@ pub async fn export(
     Ok(ExportReport { omissions, seconds: started.elapsed().as_secs_f64(), ..exported })
 }
 
+/// Refuses, before anything is written, a rule that a collection cannot take or that matches nothing.
+async fn check_rules(state: &State, rules: &Rules, context: &Context) -> Result<()> {
+    let specs = state.collections().iter().map(|collection| &collection.spec);
+    rules.require_collections(specs.clone())?;
+    let each = specs.map(|spec| rules.of(spec)).collect::<Result<Vec<_>>>()?;
+    for (position, own) in each.iter().enumerate() {
+        let Some(own) = own.as_ref().filter(|own| own.has_masks()) else { continue };
+        let mut batches = state.read(position, context.budget().part(1, 2));
+        while rules.require_values().is_err()
+            && let Some(batch) = batches.try_next().await?
+        {
+            own.count(batch, &mut Counts::default())?;
+        }
+    }
+    rules.require_values()
+}
+
 fn plan(
     state: &State,
     options: &ExportOptions,
-    query: Option<&Query>,
     omissions: &mut Vec<String>,
 ) -> Result<Vec<(Entry, Content)>> {
     let with_purpose = |purpose| {
@@ -129,7 +146,6 @@ fn plan(
     let renamed = naming::rename(specs, &options.renames, omissions)?;
     for ((position, collection), spec) in with_purpose(Purpose::Data).zip(renamed) {
         names::check(&spec.namespace)?;
-        query.map(|query| query.check_applies(&collection.spec)).transpose()?;
         let name = collection.spec.namespace.logical();
         if options.format == Format::Jsonl && spec.is_view() {
             omissions.push(format!("the view {name}: it has no documents of its own"));
@@ -215,7 +231,7 @@ async fn feed(
     state: &State,
     contents: &[Content],
     options: &ExportOptions,
-    query: Option<&Query>,
+    rules: &Rules,
     messages: mpsc::Sender<Message>,
     context: &Context,
 ) -> Result<ExportReport> {
@@ -231,6 +247,7 @@ async fn feed(
         collections: 0,
         documents: 0,
         bytes: 0,
+        altered: Vec::new(),
         omissions: Vec::new(),
         seconds: 0.0,
     };
@@ -238,9 +255,9 @@ async fn feed(
         send(Message::Begin(entry)).await?;
         match content {
             Content::Data(position) | Content::Accounts(position) => {
-                let is_state = state.collections()[position].spec.namespace.encrypted_owner().is_some();
-                let query = query.filter(|_| !is_state);
                 let spec = &state.collections()[position].spec;
+                let rules = rules.of(spec)?;
+                let mut counts = Counts::default();
                 let has_definition = options.format != Format::Jsonl;
                 let expiry = Definition::new(spec)
                     .ok()
@@ -251,7 +268,9 @@ async fn feed(
                 while let Some(mut batch) = batches.try_next().await? {
                     context.progress(batch.len() as u64, batch.document_bytes() as u64);
                     if let Content::Data(_) = content {
-                        batch = if let Some(query) = query { query.filter(&batch)? } else { batch };
+                        if let Some(rules) = &rules {
+                            batch = rules.apply(batch, &mut counts)?;
+                        }
                         exported.documents += batch.len() as u64;
                         exported.bytes += batch.document_bytes() as u64;
                     } else {
@@ -263,6 +282,7 @@ async fn feed(
                     expiry.iter().try_for_each(|expiry| expiry.observe(&batch))?;
                     send(Message::Documents(batch)).await?;
                 }
+                exported.altered.extend(rules.map(|_| AlteredCollection::new(&spec.namespace, counts)));
                 let now = jiff::Timestamp::now().as_millisecond();
                 for expiry in expiry.iter().filter(|expiry| expiry.is_due(now)) {
                     let name = expiry.describe(&spec.namespace);

@@ -1,6 +1,7 @@
 //! What imports and exports are asked for, and what they report.
 
 use serde::{Deserialize, Serialize};
+use tidemark_history::masking::{AlteredCollection, Masking};
 use tidemark_model::{Moment, Point, Renames, Selection};
 use tidemark_storage::BackupId;
 
@@ -53,6 +54,9 @@ pub struct ExportOptions {
     pub renames: Renames,
     /// Only the documents that match this Extended JSON: equality, `$in` and ranges.
     pub query: Option<String>,
+    /// Queries for some collections only, and the values to hide.
+    #[serde(skip_serializing_if = "Masking::is_empty")]
+    pub masking: Masking,
     /// Also write the users and roles of the selected databases.
     pub users: bool,
     /// Compress as `mongodump --gzip` does.
@@ -75,6 +79,8 @@ pub struct ExportReport {
     pub documents: u64,
     /// Their size as BSON.
     pub bytes: u64,
+    /// The collections that a query or a mask applied to.
+    pub altered: Vec<AlteredCollection>,
     /// What the source had and the export does not hold, or holds in another form.
     pub omissions: Vec<String>,
     /// How long it took.

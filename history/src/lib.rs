@@ -10,6 +10,7 @@ pub mod diff;
 pub mod encrypted;
 mod ids;
 pub mod log;
+pub mod masking;
 pub mod naming;
 pub mod paths;
 pub mod routing;

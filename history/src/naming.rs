@@ -18,6 +18,16 @@ pub fn rename<'a>(
 ) -> Result<Vec<CollectionSpec>> {
     let specs: Vec<&CollectionSpec> = specs.into_iter().collect();
     renames.require_matches(specs.iter().map(|spec| &spec.namespace))?;
+    rename_each(specs, renames, omissions)
+}
+
+/// As [`rename`], where a rule may match nothing.
+pub fn rename_each<'a>(
+    specs: impl IntoIterator<Item = &'a CollectionSpec>,
+    renames: &Renames,
+    omissions: &mut Vec<String>,
+) -> Result<Vec<CollectionSpec>> {
+    let specs: Vec<&CollectionSpec> = specs.into_iter().collect();
     let (mut new_names, mut old_names) = (HashMap::new(), HashMap::new());
     for CollectionSpec { namespace, .. } in &specs {
         let renamed = renames.apply(namespace);

@@ -63,6 +63,10 @@ impl Work {
                 return Err(Error::usage("a transform cannot be sent to the agents")
                     .with_hint("call Repository::restore"));
             }
+            Self::Restore(options) if options.part.is_some() => {
+                return Err(Error::usage("a job is run by one agent, so it cannot have --part")
+                    .with_hint("start each part with `tidemark restore`"));
+            }
             Self::Restore(options) => {
                 options.validate()?;
                 (Style::Once, deployment.leading_lock(), false)

@@ -60,22 +60,38 @@ impl Repository {
         Ok(self.load(self.slot(None, name)).await?.map(|checkpoint| checkpoint.value))
     }
 
+    /// Saves `value` as version `serial` of a record, unless that exists. Of several callers, one gets true.
+    pub async fn claim_restore_record(&self, name: &str, serial: u64, value: &impl Serialize) -> Result<bool> {
+        self.create(&self.slot(None, name).key(serial), &Checkpoint { name: name.into(), value }).await
+    }
+
+    /// A key that only those who can read the repository can work out from `salt`.
+    pub fn pseudonym_key(&self, salt: &str) -> Vec<u8> {
+        let half = |number: u8| self.secrets.token(format!("pseudonyms {number} {salt}").as_bytes());
+        (half(0) + &half(1)).into_bytes()
+    }
+
     /// The backups that unfinished restores would go on from.
     pub(crate) async fn resumable_backups(&self) -> Result<BTreeSet<BackupId>> {
         #[derive(Deserialize)]
         struct Restoring {
-            backup: BackupId,
+            backup: Option<BackupId>,
         }
+        Ok(self.restore_records::<Restoring>().await?.into_iter().filter_map(|record| record.backup).collect())
+    }
+
+    /// The newest version of each record, without the damaged ones.
+    pub(crate) async fn restore_records<T: DeserializeOwned + Send>(&self) -> Result<Vec<T>> {
         let listed = self.list(keys::RESTORES).await?;
         let slots: BTreeSet<_> =
             listed.into_iter().filter_map(|object| Some(Slot::of(object.key)?.0)).collect();
         let read = each(slots.into_iter().collect(), |slot| async move {
-            match self.load::<Restoring>(slot).await {
+            match self.load::<T>(slot).await {
                 Err(error) if error.kind() == ErrorKind::Damaged => Ok(None),
                 read => read,
             }
         });
-        Ok(read.await?.into_iter().flatten().map(|record| record.value.backup).collect())
+        Ok(read.await?.into_iter().flatten().map(|record| record.value).collect())
     }
 
     pub async fn remove_restore_record(&self, name: &str) -> Result<()> {

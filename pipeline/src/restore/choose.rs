@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use tidemark_cluster::Source;
 use tidemark_history::state::State;
 use tidemark_model::{Context, Error, Moment, Point, Result, Selection};
-use tidemark_storage::{Plan, Recognition, Repository, Timeline, Wanted};
+use tidemark_storage::{BackupId, Plan, Recognition, Repository, Timeline, Wanted};
 
 use super::RestoreOptions;
 use super::journal::Record;
@@ -28,16 +28,10 @@ pub(super) async fn earlier_run(
     }
     let record = found?.ok_or_else(|| {
         Error::refused("the repository knows of no unfinished restore into this target with these options").with_hint(
-            "repeat the first run's --include, --exclude, --rename, --query and --no-expiry, or start over with --drop in place of --resume",
+            "repeat the first run's --include, --exclude, --rename, --query, --where, --mask, --mask-key-file and --no-expiry, or start over with --drop in place of --resume",
         )
     })?;
-    let names_another = options.backup.as_ref().is_some_and(|backup| *backup != record.backup)
-        || match options.to {
-            Some(Moment::At(point)) => Some(point) != record.point,
-            Some(Moment::Second(second)) => record.point.is_some_and(|point| point.seconds() != second),
-            _ => false,
-        };
-    if names_another {
+    if names_another(options, &record.backup, record.point) {
         let point = record.point.map(|point| format!(" at {point}")).unwrap_or_default();
         return Err(Error::refused(format!(
             "the unfinished restore is of another state: the backup {}{point}",
@@ -48,6 +42,16 @@ pub(super) async fn earlier_run(
         ));
     }
     Ok(Some(record))
+}
+
+/// Whether `options` name a backup or a point, and that is not this one.
+pub(super) fn names_another(options: &RestoreOptions, backup: &BackupId, at: Option<Point>) -> bool {
+    options.backup.as_ref().is_some_and(|named| named != backup)
+        || match options.to {
+            Some(Moment::At(point)) => Some(point) != at,
+            Some(Moment::Second(second)) => at.is_some_and(|point| point.seconds() != second),
+            _ => false,
+        }
 }
 
 pub(super) async fn open_state(

@@ -1,11 +1,9 @@
 //! The documents that a restore loads, and a first reading of them where the plan depends on them.
 
-use std::sync::Arc;
-
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_history::state::State;
-use tidemark_model::query::Query;
+use tidemark_history::masking::Counts;
+use tidemark_history::state::{Part, State};
 use tidemark_model::{Batch, Budget, Context, Error, ErrorKind, Reservation, Result, raw};
 use tidemark_oplog::retain;
 
@@ -19,7 +17,8 @@ const FOLD_COPIES: usize = 5;
 
 pub(super) struct Documents {
     pub state: State,
-    pub query: Option<Arc<Query>>,
+    /// Set where other processes load the rest.
+    pub part: Option<Part>,
     pub transform: Option<Transform>,
     pub limits: Limits,
 }
@@ -36,7 +35,9 @@ impl Documents {
                 2 * (stored.bytes / stored.documents.max(1)) as usize
             }
         };
-        self.limits.reading.reserve(self.reader_bytes(step) + insert_bytes + overflow).await
+        // A filter and a mask each copy the batch that they work on.
+        let copies = if step.rules.is_some() { 2 * insert_bytes } else { 0 };
+        self.limits.reading.reserve(self.reader_bytes(step) + insert_bytes + overflow + copies).await
     }
 
     /// Its copy, and what the oplog wrote to it.
@@ -49,28 +50,38 @@ impl Documents {
         self.limits.reader_bytes(self.bytes_read(step))
     }
 
-    /// After the query, and before the transform.
-    fn chosen(&self, step: &Step) -> BoxStream<'static, Result<Batch>> {
-        let query = self.query.clone().filter(|_| step.holds_user_documents());
-        let last_writes = step.last_writes.clone();
-        let choose = move |batch: Result<Batch>| {
-            let mut batch = batch?;
-            if let Some(writes) = &last_writes {
-                batch = retain(batch, |document| writes.was_deleted_last(document))?;
-            }
-            query.as_ref().map_or(Ok(batch.clone()), |query| query.filter(&batch))
+    /// Before the filters, the masks and the transform.
+    fn stored(&self, step: &Step, part: Option<Part>) -> BoxStream<'static, Result<Batch>> {
+        // The caller has reserved these bytes. A part of the budget would not wait for them.
+        let budget = Budget::new(self.reader_bytes(step));
+        let batches = match part {
+            Some(part) => self.state.read_part(step.index, part, budget),
+            None => self.state.read(step.index, budget),
         };
-        // The caller has reserved these bytes. A part would not wait for them.
-        self.state.read(step.index, Budget::new(self.reader_bytes(step))).map(choose).boxed()
+        let Some(writes) = step.last_writes.clone() else { return batches };
+        batches.map(move |batch| retain(batch?, |document| writes.was_deleted_last(document))).boxed()
     }
 
     /// As they are inserted.
     pub fn of(&self, step: &Step) -> BoxStream<'static, Result<Batch>> {
+        self.finished(step, self.part)
+    }
+
+    /// Those among which an `_id` of [`of`](Self::of) could come twice.
+    pub fn around(&self, step: &Step) -> BoxStream<'static, Result<Batch>> {
+        self.finished(step, self.part.filter(|_| !step.may_repeat_ids))
+    }
+
+    fn finished(&self, step: &Step, part: Option<Part>) -> BoxStream<'static, Result<Batch>> {
+        let mut batches = self.stored(step, part);
+        if let Some(rules) = step.rules.clone() {
+            batches = batches.map(move |batch| rules.apply(batch?, &mut Counts::default())).boxed();
+        }
         let Some(transform) = self.transform.clone().filter(|_| step.holds_user_documents()) else {
-            return self.chosen(step);
+            return batches;
         };
         let source = step.source.clone();
-        self.chosen(step).map(move |batch| transform.apply(&source, &batch?)).boxed()
+        batches.map(move |batch| transform.apply(&source, &batch?)).boxed()
     }
 
     /// Reads the collections that `is_wanted` with the memory that their load will have. That gives
@@ -93,18 +104,32 @@ impl Documents {
 
     async fn measure(&self, step: &mut Step, context: &Context) -> Result<()> {
         let _memory = self.reserve(step).await;
+        let name = step.source.logical();
         let failure = |error: Error| {
             let kind = if error.kind() == ErrorKind::Failed { ErrorKind::Refused } else { error.kind() };
-            error.with_kind(kind).context(format!("cannot read {}", step.source.logical()))
+            error.with_kind(kind).context(format!("cannot read {name}"))
         };
-        let (mut batches, mut documents, mut bytes) = (self.chosen(step), 0, 0);
+        // Only dates and sizes depend on what a pseudonym is.
+        let needs_values = step.spec.is_capped() || !step.expiry.is_empty() || !step.target_expiry.is_empty();
+        let mut batches = self.stored(step, None);
+        (step.documents, step.bytes) = (0, 0);
         while let Some(batch) = batches.try_next().await.map_err(failure)? {
-            step.observe(&batch)?;
-            documents += batch.len() as u64;
-            bytes += batch.document_bytes() as u64;
             context.progress(batch.len() as u64, batch.document_bytes() as u64);
+            let (documents, bytes) = match &step.rules {
+                Some(rules) if !needs_values => rules.count(batch, &mut step.counts)?,
+                rules => {
+                    let batch = match rules {
+                        Some(rules) => rules.apply(batch, &mut step.counts)?,
+                        None => batch,
+                    };
+                    step.observe(&batch)?;
+                    (batch.len(), batch.document_bytes())
+                }
+            };
+            step.documents += documents as u64;
+            step.bytes += bytes as u64;
         }
-        (step.documents, step.bytes, step.was_read) = (documents, bytes, true);
+        step.was_read = true;
         Ok(())
     }
 }

@@ -22,6 +22,9 @@ const VERSION: u32 = 1;
 pub(super) struct Record {
     pub backup: BackupId,
     pub point: Option<Point>,
+    /// Of its pseudonyms.
+    #[serde(default)]
+    pub salt: String,
     pub collections: Vec<Entry>,
 }
 
@@ -52,6 +55,9 @@ pub(super) struct Position {
 }
 
 impl Position {
+    /// Past the last document.
+    pub const END: Self = Self { documents: u64::MAX, bytes: 0, checksum: 0 };
+
     pub fn advance(&mut self, document: &[u8]) {
         self.documents += 1;
         self.bytes += document.len() as u64;
@@ -63,7 +69,11 @@ impl Position {
 pub(super) fn key(deployment_id: &str, options: &RestoreOptions) -> Result<String> {
     let RestoreOptions { selection, renames, query, no_expiry, .. } = options;
     let identity = serde_json::to_vec(&(VERSION, deployment_id, selection, renames, query, no_expiry));
-    Ok(format!("{:032x}", xxh3_128(&identity.map_err(Error::failed)?)))
+    let mut identity = identity.map_err(Error::failed)?;
+    if !options.masking.is_empty() {
+        identity.extend(options.masking.fingerprint()?.bytes());
+    }
+    Ok(format!("{:032x}", xxh3_128(&identity)))
 }
 
 pub(super) struct Journal {
@@ -72,6 +82,7 @@ pub(super) struct Journal {
     key: Option<String>,
     backup: BackupId,
     point: Option<Point>,
+    salt: String,
     entries: Mutex<BTreeMap<Namespace, Entry>>,
     /// Held while saving, so that an older record never lands after a newer one.
     saving: tokio::sync::Mutex<()>,
@@ -87,6 +98,7 @@ impl Journal {
             key,
             backup: record.backup,
             point: record.point,
+            salt: record.salt,
             entries: Mutex::new(
                 record.collections.into_iter().map(|entry| (entry.namespace.clone(), entry)).collect(),
             ),
@@ -116,6 +128,11 @@ impl Journal {
         self.entries().get_mut(namespace).map(change);
     }
 
+    pub fn record(&self) -> Record {
+        let collections = self.entries().values().cloned().collect();
+        Record { backup: self.backup.clone(), point: self.point, salt: self.salt.clone(), collections }
+    }
+
     /// Whether `--resume` will find a record.
     pub fn is_saved(&self) -> bool {
         self.is_saved.load(Ordering::Relaxed)
@@ -128,9 +145,7 @@ impl Journal {
         if self.has_failed.load(Ordering::Relaxed) && !self.is_saved() {
             return;
         }
-        let collections = self.entries().values().cloned().collect();
-        let record = Record { backup: self.backup.clone(), point: self.point, collections };
-        match self.repository.save_restore_record(key, &record).await {
+        match self.repository.save_restore_record(key, &self.record()).await {
             Ok(()) => self.is_saved.store(true, Ordering::Relaxed),
             Err(error) if !self.has_failed.swap(true, Ordering::Relaxed) => {
                 self.context.warn(format!(

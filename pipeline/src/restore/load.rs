@@ -176,7 +176,7 @@ impl Load {
         }
         let mut is_seen = vec![false; self.all.unproved.len()];
         let ids = ValueSet::new(std::mem::take(&mut self.all.unproved));
-        let mut batches = self.work.documents.of(&self.step);
+        let mut batches = self.work.documents.around(&self.step);
         while let Some(batch) = batches.try_next().await? {
             for document in batch.documents() {
                 let position = raw::field(document, "_id")?.and_then(|id| ids.position(id));

@@ -11,10 +11,12 @@ mod journal;
 mod load;
 mod merge;
 mod options;
+mod parts;
 mod plan;
 mod prove;
 mod report;
 mod resume;
+mod role;
 mod run;
 mod step;
 mod survey;
@@ -22,8 +24,9 @@ mod tuning;
 mod undelete;
 
 pub use options::{RestoreOptions, Transform, Transformed};
+pub use parts::restore_part;
 pub use plan::{Request, Restore};
-pub use report::{DroppedCollection, RestoreReport, RestoredAccounts, RestoredCollection};
+pub use report::{DroppedCollection, PartReport, RestoreReport, RestoredAccounts, RestoredCollection};
 
 /// The first few of `names`, and how many more there are.
 fn some_of(names: &[impl std::fmt::Display]) -> String {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use bson::{RawDocument, RawDocumentBuf};
 use serde::{Deserialize, Serialize};
+use tidemark_history::masking::Masking;
+use tidemark_history::state::Part;
 use tidemark_model::query::Query;
 use tidemark_model::{Batch, Error, Moment, Namespace, Point, Renames, Result, Selection};
 use tidemark_storage::BackupId;
@@ -43,13 +45,22 @@ pub struct RestoreOptions {
     pub resume: bool,
     /// Restore only the documents that match this filter, in Extended JSON.
     pub query: Option<String>,
+    /// Queries for some collections only, and the values to hide.
+    #[serde(skip_serializing_if = "Masking::is_empty")]
+    pub masking: Masking,
+    /// Load only this part, as one of several processes that agree through the repository.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part: Option<Part>,
+    /// With `part`: a name that tells this restore from earlier and later ones with the same options.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
     /// Insert into collections in use, and leave alone each `_id` that they hold.
     pub only_missing: bool,
     /// Bring back, as with `only_missing`, the documents deleted after the first moment and up to the second.
     pub deleted_between: Option<(Moment, Moment)>,
     /// Inserts under way at once for each collection, from 1 to 64. The default follows the number of cores.
     pub writers: Option<usize>,
-    /// Changes or skips documents on their way, after `query`. It is not serialized.
+    /// Changes or skips documents on their way, after `query` and `masking`. It is not serialized.
     #[serde(skip)]
     pub transform: Option<Transform>,
 }
@@ -103,6 +114,18 @@ impl RestoreOptions {
                 "a restore with a transform cannot be resumed, since its output may differ from run to run",
                 "restore again, with drop",
             ),
+            (
+                self.merges() && self.masking.differs_between_runs(),
+                "--only-missing and --deleted-between would add other pseudonyms than the target has",
+                "give the --mask-key-file that the target was loaded with",
+            ),
+            (
+                self.part.is_some() && (self.merges() || self.transform.is_some()),
+                "--only-missing, --deleted-between and a transform cannot be shared among parts",
+                "leave out --part",
+            ),
+            (self.part.is_some() && self.resume, "--part needs no --resume", "run the same command again"),
+            (self.run.is_some() && self.part.is_none(), "--run names a restore in parts", "add --part K/N"),
         ];
         if let Some((_, mistake, hint)) = mistakes.into_iter().find(|(is_made, ..)| *is_made) {
             return Err(Error::usage(mistake).with_hint(hint));
@@ -110,6 +133,7 @@ impl RestoreOptions {
         if self.writers.is_some_and(|writers| !(1..=WRITERS_MAX).contains(&writers)) {
             return Err(Error::usage(format!("--writers must be from 1 to {WRITERS_MAX}")));
         }
+        self.masking.validate()?;
         self.query.as_deref().map(Query::parse).transpose().map(drop)
     }
 }

@@ -1,7 +1,8 @@
 //! What a restore did, or would do.
 
 use serde::Serialize;
-use tidemark_history::state::State;
+use tidemark_history::masking::Counts;
+use tidemark_history::state::{Part, State};
 use tidemark_model::{Expiry, Namespace, Point, Result, Version};
 use tidemark_storage::{BackupId, Consistency};
 
@@ -49,6 +50,21 @@ pub struct RestoreReport {
     pub warnings: Vec<String>,
     /// The documents, indexes, collections and users that should have been restored and were not.
     pub problems: Vec<String>,
+    /// For one part of a shared restore. `documents` and `bytes` then count what this part loaded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub part: Option<PartReport>,
+}
+
+/// Where a shared restore stood when one of its parts ended.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PartReport {
+    /// The part that ended.
+    pub part: Part,
+    /// The parts that had not loaded their documents yet.
+    pub waiting_for: Vec<u32>,
+    /// Whether the whole restore was finished, with its indexes.
+    pub finished: bool,
 }
 
 impl RestoreReport {
@@ -79,6 +95,7 @@ impl RestoreReport {
             omissions: [&manifest.omissions, state.omissions()].concat(),
             warnings: Vec::new(),
             problems: Vec::new(),
+            part: None,
         }
     }
 
@@ -93,6 +110,7 @@ impl RestoreReport {
                 source: step.source.logical(),
                 documents,
                 bytes,
+                counts: step.counts,
             });
             self.documents += documents;
             self.bytes += bytes;
@@ -129,6 +147,9 @@ pub struct RestoredCollection {
     pub documents: u64,
     /// Their size as BSON.
     pub bytes: u64,
+    /// What queries and masks did to it, in all parts together.
+    #[serde(flatten)]
+    pub counts: Counts,
 }
 
 /// A collection or view of the target that is replaced.

@@ -22,6 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::journal::{Journal, Record};
 use super::load::{Loaded, Loading, load};
+use super::role::Task;
 use super::step::{Start, Step};
 use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, NAMES_PER_LISTING, creations_per_record};
 use super::{Restore, RestoreReport};
@@ -33,6 +34,7 @@ struct Work {
     spreader: Option<Spreader>,
     /// Whether expiry is turned on even where it is due.
     expires: bool,
+    task: Task,
     outcome: Mutex<Outcome>,
 }
 
@@ -47,7 +49,24 @@ struct Outcome {
 impl Restore {
     /// A report that is not complete is no error: all else was restored.
     pub async fn run(self, context: &Context) -> Result<RestoreReport> {
-        let Self { repository, target, options, documents, spreader, key, steps, accounts, report, .. } =
+        let (report, work) = self.perform(context).await?;
+        // Once a problem is put right, `--resume` can do the rest.
+        if report.problems.is_empty() {
+            work.loading.journal.remove().await
+        } else {
+            work.loading.journal.save().await
+        }
+        Ok(report)
+    }
+
+    /// For one task of a restore in parts. Also returns the collections that the task worked on.
+    pub(super) async fn run_task(self, context: &Context) -> Result<(RestoreReport, Record)> {
+        let (report, work) = self.perform(context).await?;
+        Ok((report, work.loading.journal.record()))
+    }
+
+    async fn perform(self, context: &Context) -> Result<(RestoreReport, Arc<Work>)> {
+        let Self { repository, target, options, documents, spreader, record, key, task, steps, accounts, report, .. } =
             self;
         let mut steps: Vec<Arc<Step>> = steps.into_iter().map(Arc::new).collect();
         // The largest first, so that their index builds overlap the rest.
@@ -57,21 +76,19 @@ impl Restore {
                 steps.iter().filter(|step| !step.was_read).map(|step| step.index).collect();
             context.interruptible(documents.state.check_frames(&unread)).await?;
         }
-        let collections = steps.iter().filter_map(|step| step.resumed().cloned()).collect();
-        let record = Record { backup: report.backup.clone(), point: report.point, collections };
-        let is_resumable = !options.merges() && options.transform.is_none();
-        let journal = Journal::new(&repository, is_resumable.then_some(key), record, context);
+        let journal = Journal::new(&repository, key, record, context);
         let work = Arc::new(Work {
             loading: Arc::new(Loading { documents, target, journal, context: context.clone() }),
             spreader,
             expires: options.expire,
+            task,
             outcome: Mutex::new(Outcome { report, unfinished: HashSet::new(), failure: None }),
         });
 
         let journalled = async {
             work.loading.journal.save().await;
             tokio::select! {
-                outcome = work.write(&steps, &accounts) => outcome,
+                outcome = work.do_task(&steps, &accounts) => outcome,
                 never = work.loading.journal.save_regularly() => match never {},
             }
         };
@@ -85,13 +102,7 @@ impl Restore {
             .iter()
             .filter(|new| !planned_warnings.contains(*new))
             .for_each(|new| context.warn(new));
-        // Once a problem is put right, `--resume` can do the rest.
-        if report.problems.is_empty() {
-            work.loading.journal.remove().await
-        } else {
-            work.loading.journal.save().await
-        }
-        Ok(report)
+        Ok((report, work))
     }
 }
 
@@ -116,6 +127,33 @@ impl Work {
         Ok(None)
     }
 
+    async fn do_task(self: &Arc<Self>, steps: &[Arc<Step>], accounts: &[Account]) -> Result<HashMap<Namespace, Loaded>> {
+        let loaded = match self.task {
+            Task::Whole | Task::Finish => self.write(steps, accounts).await?,
+            Task::Prepare => {
+                self.drop_replaced(steps).await?;
+                self.create_all(steps, unbounded().0).await?;
+                HashMap::new()
+            }
+            Task::Load(part) => {
+                let total: u64 = steps.iter().map(|step| step.bytes).sum();
+                self.loading.context.phase("restoring", total / u64::from(part.count()));
+                let (queue, to_load) = unbounded();
+                steps.iter().for_each(|step| drop(queue.unbounded_send(Arc::clone(step))));
+                drop(queue);
+                let loaded = self.load_all(to_load, None).await?;
+                self.check_not_replaced(steps, &self.identify(steps).await?)?;
+                loaded
+            }
+        };
+        let mut outcome = self.outcome();
+        let Some(failure) = outcome.failure.take() else { return Ok(loaded) };
+        let problems =
+            outcome.report.problems.iter().chain(loaded.values().flat_map(|loaded| &loaded.problems));
+        problems.for_each(|problem| self.loading.context.warn(problem));
+        Err(failure)
+    }
+
     async fn write(
         self: &Arc<Self>,
         steps: &[Arc<Step>],
@@ -130,7 +168,7 @@ impl Work {
         let (created, to_load) = unbounded();
         let (mut builds, turns) = (JoinSet::new(), Arc::new(Semaphore::new(BUILDS_AT_ONCE)));
         let ((), loaded) =
-            try_join(self.create_all(steps, created), self.load_all(to_load, &mut builds, &turns)).await?;
+            try_join(self.create_all(steps, created), self.load_all(to_load, Some((&mut builds, &turns)))).await?;
 
         if steps.iter().any(|step| !step.later_indexes().is_empty() || !step.expiry.is_empty()) {
             self.loading.context.phase("building indexes", 0);
@@ -164,12 +202,7 @@ impl Work {
                 self.tolerate(restored.map_err(|error| error.context("cannot restore the users")))?;
             self.outcome().report.problems.extend(problems.unwrap_or_default());
         }
-        let mut outcome = self.outcome();
-        let Some(failure) = outcome.failure.take() else { return Ok(loaded) };
-        let problems =
-            outcome.report.problems.iter().chain(loaded.values().flat_map(|loaded| &loaded.problems));
-        problems.for_each(|problem| self.loading.context.warn(problem));
-        Err(failure)
+        Ok(loaded)
     }
 
     fn sum_up(&self, mut loaded: HashMap<Namespace, Loaded>) -> RestoreReport {
@@ -187,10 +220,10 @@ impl Work {
 
     async fn stop(&self, error: Error) -> Error {
         self.loading.journal.save().await;
-        let next = if self.loading.journal.is_saved() {
-            "; the same command with --resume continues it"
-        } else {
-            ""
+        let next = match self.task {
+            Task::Whole if self.loading.journal.is_saved() => "; the same command with --resume continues it",
+            Task::Load(_) | Task::Finish => "; the same command continues it",
+            _ => "",
         };
         self.loading
             .context
@@ -320,8 +353,7 @@ impl Work {
     async fn load_all(
         self: &Arc<Self>,
         steps: UnboundedReceiver<Arc<Step>>,
-        builds: &mut JoinSet<Result<()>>,
-        turns: &Arc<Semaphore>,
+        mut builds: Option<(&mut JoinSet<Result<()>>, &Arc<Semaphore>)>,
     ) -> Result<HashMap<Namespace, Loaded>> {
         let work = Arc::clone(self);
         let spawn = move |step: Arc<Step>| {
@@ -340,7 +372,9 @@ impl Work {
                 continue;
             };
             all.insert(name, loaded);
-            builds.spawn(Arc::clone(self).finish(step, Arc::clone(turns)));
+            if let Some((builds, turns)) = &mut builds {
+                builds.spawn(Arc::clone(self).finish(step, Arc::clone(turns)));
+            }
         }
         Ok(all)
     }

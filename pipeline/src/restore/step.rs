@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bson::RawDocumentBuf;
 use tidemark_cluster::Rights;
 use tidemark_cluster::target::Target;
+use tidemark_history::masking::{CollectionRules, Counts};
 use tidemark_model::{Batch, CollectionSpec, Definition, Expiry, Index, Namespace, Result, Sharding};
 
 use super::journal::Entry;
@@ -51,6 +52,9 @@ pub(super) struct Step {
     pub bytes: u64,
     /// Whether the plan has read its documents, and so counted them.
     pub was_read: bool,
+    pub rules: Option<Arc<CollectionRules>>,
+    /// Known once it was read.
+    pub counts: Counts,
     /// What the target had under the name when the plan was made.
     pub found: Option<CollectionSpec>,
     pub start: Start,

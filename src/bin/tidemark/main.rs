@@ -9,6 +9,7 @@ mod help;
 mod notify;
 mod outcome;
 mod output;
+mod masking;
 mod process_list;
 mod progress;
 mod session;

@@ -7,6 +7,7 @@ use tidemark::{Error, ExportFormat, ExportOptions, ExportReport, ExportTarget, R
 
 use crate::flags::{STANDARD_STREAM, SelectionFlags, StateFlags};
 use crate::format;
+use crate::masking::{self, MaskingFlags};
 use crate::session::{Outcome, Session};
 
 const EXAMPLE: &str = r#"Example:
@@ -34,6 +35,8 @@ pub struct Args {
     /// Only the documents that match: equality, $in and ranges, in Extended JSON
     #[arg(long, value_name = "JSON")]
     query: Option<String>,
+    #[command(flatten)]
+    masking: MaskingFlags,
     /// Also write the users and roles of the selected databases
     #[arg(long)]
     users: bool,
@@ -65,6 +68,7 @@ impl Args {
         options.selection = self.selection.selection()?;
         options.renames = Renames::new(&self.rename)?;
         options.query = self.query.clone();
+        options.masking = self.masking.masking()?;
         options.users = self.users;
         options.gzip = self.gzip;
         Ok(options)
@@ -99,14 +103,16 @@ impl Args {
 }
 
 fn text(report: &ExportReport) -> String {
+    let counts = report.altered.iter().map(|collection| (&collection.namespace, collection.counts));
     format!(
-        "Deployment  {}\nBackup      {}\nPoint       {}\nExported    {}, {}, in {:.1} s\n{}",
+        "Deployment  {}\nBackup      {}\nPoint       {}\nExported    {}, {}, in {:.1} s\n{}{}",
         format::escaped(&report.deployment),
         report.backup,
         report.point.map_or("none".into(), format::point),
         format::contents(report.documents, report.collections),
         format::bytes(report.bytes),
         report.seconds,
+        format::labelled("Altered     ", counts.filter_map(masking::describe)),
         format::labelled("Left out    ", &report.omissions),
     )
 }

@@ -3,9 +3,10 @@
 mod text;
 
 use text::text;
-use tidemark::{Error, Moment, Renames, RestoreOptions, RestoreReport, Result};
+use tidemark::{Error, Moment, Part, Renames, RestoreOptions, RestoreReport, Result};
 
 use crate::flags::{self, SelectionFlags, StateFlags};
+use crate::masking::MaskingFlags;
 use crate::session::{Outcome, Session};
 
 /// Restore a backup, or any moment that the saved oplog covers
@@ -46,6 +47,14 @@ pub struct Args {
     /// Only the documents that match: equality, $in and ranges on plain fields
     #[arg(long, value_name = "JSON")]
     query: Option<String>,
+    #[command(flatten)]
+    masking: MaskingFlags,
+    /// Be one of N processes that share the restore; the last to finish builds the indexes
+    #[arg(long, value_name = "K/N", value_parser = flags::parsed::<Part>)]
+    part: Option<Part>,
+    /// With --part, a name that tells this restore from others with the same flags
+    #[arg(long, value_name = "NAME")]
+    run: Option<String>,
     /// Insert into collections in use, and leave alone each _id that they hold
     #[arg(long)]
     only_missing: bool,
@@ -76,6 +85,9 @@ impl Args {
         options.expire = self.expire;
         options.skip_refused = self.skip_refused;
         options.query = self.query.clone();
+        options.masking = self.masking.masking()?;
+        options.part = self.part;
+        options.run = self.run.clone();
         options.only_missing = self.only_missing;
         options.deleted_between = self.deleted_between.first_chunk().map(|&[from, to]| (from, to));
         options.dry_run = self.dry_run;
@@ -87,6 +99,10 @@ impl Args {
 
     pub async fn run(self, session: &Session) -> Result<Outcome> {
         let (options, context) = (self.options()?, session.context());
+        if options.part.is_some() && options.drop && !options.dry_run && !self.yes {
+            return Err(Error::refused("the parts of a restore cannot ask before they drop")
+                .with_hint("see what would go with --dry-run, then add --yes"));
+        }
         let target = session.target().await?;
         let repository = session.repository().await?;
         let report = if options.drop && !options.dry_run && !self.yes {

@@ -2,7 +2,7 @@
 
 use tidemark::{DroppedCollection, RestoreReport};
 
-use crate::format;
+use crate::{format, masking};
 
 /// A longer list is cut, since `--json` has all of it.
 const LINES_MAX: usize = 20;
@@ -29,6 +29,17 @@ pub fn text(report: &RestoreReport) -> String {
             false => format!("{} as {}", collection.source, collection.namespace),
         }),
     );
+    let counts = report.collections.iter().map(|collection| (&collection.namespace, collection.counts));
+    text += &lines("Altered", counts.filter_map(masking::describe));
+    if let Some(part) = &report.part {
+        let waiting: Vec<String> = part.waiting_for.iter().map(u32::to_string).collect();
+        let standing = match (part.finished, waiting.is_empty()) {
+            (true, _) => "the restore is finished".into(),
+            (false, true) => "all parts have loaded, and the restore is not finished yet".into(),
+            (false, false) => format!("the restore still needs these parts: {}", waiting.join(", ")),
+        };
+        text += &format!("Part         {}; {standing}\n", part.part);
+    }
     text += &lines(if report.dry_run { "Would drop" } else { "Dropped" }, report.dropped.iter().map(dropped));
     text += &lines(
         "Left alone",
