@@ -71,7 +71,7 @@ pub async fn export(
     let (format, gzip) = (options.format, options.gzip);
     let (listener, found_while_writing) = channel();
     let (messages, mut queue) = mpsc::channel(1);
-    let writing = tokio::task::spawn_blocking(move || {
+    let writing = tidemark_model::priority::spawn_bulk(move || {
         let mut writer = open_writer(destination, format, gzip, &version, &entries, listener)?;
         while let Some(message) = queue.blocking_recv() {
             match message {

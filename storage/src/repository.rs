@@ -84,9 +84,9 @@ impl Repository {
         self.secrets.master().is_some()
     }
 
-    /// A new key for temporary files, if the repository is encrypted.
-    pub fn spill_key(&self) -> Result<Option<SpillKey>> {
-        self.is_encrypted().then(SpillKey::generate).transpose()
+    /// A new key for temporary files.
+    pub fn spill_key(&self) -> Result<SpillKey> {
+        SpillKey::generate()
     }
 
     pub(crate) fn written(&self) -> MutexGuard<'_, Written> {

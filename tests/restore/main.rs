@@ -3,7 +3,9 @@
 mod belonging;
 mod definitions;
 mod eviction;
+mod masking;
 mod memory;
+mod parts;
 mod problems;
 mod series;
 mod undelete;

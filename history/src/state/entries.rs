@@ -70,10 +70,9 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     spawn_bulk(work).await?
 }
 
-/// What is encrypted in the repository is encrypted in temporary files too.
+/// Temporary files are always encrypted: the repository may be, or a mask may hide their values.
 pub fn scratch(repository: &Repository, context: &Context) -> Result<Scratch> {
-    let cipher = repository.spill_key()?.map(|key| Box::new(Spill(key)) as Box<dyn Cipher>);
-    Ok(Scratch::new(context.temp_dir(), cipher))
+    Ok(Scratch::new(context.temp_dir(), Some(Box::new(Spill(repository.spill_key()?)))))
 }
 
 struct Spill(SpillKey);

@@ -29,7 +29,7 @@ pub use plan::{Request, Restore};
 pub use report::{DroppedCollection, PartReport, RestoreReport, RestoredAccounts, RestoredCollection};
 
 /// The first few of `names`, and how many more there are.
-fn some_of(names: &[impl std::fmt::Display]) -> String {
+pub(crate) fn some_of(names: &[impl std::fmt::Display]) -> String {
     const SHOWN: usize = 5;
     let shown = names.iter().take(SHOWN).map(ToString::to_string).collect::<Vec<_>>().join(", ");
     match names.len().saturating_sub(SHOWN) {

@@ -1,13 +1,11 @@
 //! Everything that is decided and checked before a restore changes its target.
 
-use std::sync::Arc;
-
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_cluster::target::Target;
 use tidemark_cluster::{Connection, Rights, Source, Topology};
+use tidemark_history::masking::{Counts, Rules, new_salt};
 use tidemark_history::state::State;
 use tidemark_history::{encrypted, naming};
-use tidemark_model::query::Query;
 use tidemark_model::{
     Account, Context, Definition, Error, ErrorKind, Purpose, Result, Sharding, Version, raw, text,
 };
@@ -15,6 +13,7 @@ use tidemark_storage::{Consistency, Origin, Repository};
 
 use super::documents::Documents;
 use super::journal::{self, Record};
+use super::role::{Role, Task};
 use super::step::{Start, Step};
 use super::survey::Survey;
 use super::tuning::{COLLECTIONS_AT_ONCE, Limits};
@@ -42,13 +41,17 @@ pub struct Restore {
     pub(super) options: RestoreOptions,
     pub(super) documents: Documents,
     pub(super) spreader: Option<Spreader>,
-    /// Names its record in the repository.
-    pub(super) key: String,
+    /// Names its record in the repository; `None` if it keeps none.
+    pub(super) key: Option<String>,
+    pub(super) record: Record,
+    pub(super) task: Task,
     pub(super) steps: Vec<Step>,
     /// The users and roles to add or update.
     pub(super) accounts: Vec<Account>,
     pub(super) report: RestoreReport,
     rights: Rights,
+    /// Set if each mask must meet a value.
+    unproved_rules: Option<Rules>,
     /// What only `skip_refused` gets past.
     refusals: Vec<String>,
 }
@@ -56,7 +59,16 @@ pub struct Restore {
 impl Restore {
     /// Heeds the cancellation of `context` by itself. Dropping it early can leave a scratch collection.
     pub async fn plan(request: Request<'_>, context: &Context) -> Result<Self> {
-        let mut plan = context.interruptible(Box::pin(Self::draft(request, context))).await?;
+        Self::plan_as(request, Role::default(), context).await
+    }
+
+    pub(crate) async fn plan_as(request: Request<'_>, role: Role, context: &Context) -> Result<Self> {
+        let mut plan = context.interruptible(Box::pin(Self::draft(request, role, context))).await?;
+        if let Task::Load(_) = plan.task {
+            // The part that prepared the target has checked the rest.
+            plan.report.describe(&plan.steps);
+            return Ok(plan);
+        }
         let Self { target, rights, documents, steps, report, refusals, .. } = &mut plan;
         refusals.extend(
             Box::pin(prove::try_definitions(
@@ -96,10 +108,9 @@ impl Restore {
     }
 
     /// Chooses the state and sets it beside the target, by reading alone.
-    async fn draft(request: Request<'_>, context: &Context) -> Result<Self> {
+    async fn draft(request: Request<'_>, role: Role, context: &Context) -> Result<Self> {
         let Request { repository, target: source, options, database, state } = request;
         options.validate()?;
-        let query = options.query.as_deref().map(Query::parse).transpose()?;
         let connection = source.connection();
         let target = Target::new(connection).await?;
         let target_id = connection.backoff().retry(|| source.deployment_id()).await?;
@@ -112,7 +123,14 @@ impl Restore {
         };
 
         let mut report = RestoreReport::new(&state, connection.label());
-        let mut steps = steps_of(&state, options, query.as_ref(), &mut report.omissions)?;
+        let salt = resumed.map(|record| record.salt.clone()).or_else(|| role.salt.clone());
+        let salt = salt.map_or_else(new_salt, Ok)?;
+        let rules = Rules::new(options.query.as_deref(), &options.masking, repository, &salt)?;
+        let proves_rules = role.only.is_none() && matches!(role.task, Task::Whole | Task::Prepare);
+        if proves_rules {
+            rules.require_collections(state.collections().iter().map(|collection| &collection.spec))?;
+        }
+        let mut steps = steps_of(&state, options, &rules, &role, &mut report.omissions)?;
         if let Some(from) = state.deleted_after() {
             undelete::examine(repository, &state, from, &options.selection, &mut steps, context).await?;
         }
@@ -128,13 +146,22 @@ impl Restore {
             if options.deleted_between.is_some() { Vec::new() } else { encrypted::missing_state(&state) };
 
         let limits = Limits::new(&context.budget(), options.writers, state.collections());
-        let documents =
-            Documents { state, query: query.map(Arc::new), transform: options.transform.clone(), limits };
+        let part = if let Task::Load(part) = role.task { Some(part) } else { None };
+        let documents = Documents { state, part, transform: options.transform.clone(), limits };
         let survey = Survey::take(&target, &steps, options).await?;
-        survey.place(&target, &documents, &mut steps, options, earlier.as_ref()).await?;
+        let collections = match role.task {
+            Task::Whole | Task::Prepare => {
+                survey.place(&target, &documents, &mut steps, options, earlier.as_ref()).await?;
+                steps.iter().filter_map(|step| step.resumed().cloned()).collect()
+            }
+            Task::Load(_) | Task::Finish => role.place(&survey, &mut steps)?,
+        };
         if !options.merges() {
             report.target_only = survey.target_only(&steps, options);
         }
+        let record = Record { backup: report.backup.clone(), point: report.point, salt, collections };
+        let is_resumable =
+            role.task == Task::Whole && role.only.is_none() && !options.merges() && options.transform.is_none();
         let (repository, options) = (repository.clone(), options.clone());
         let mut plan = Self {
             repository,
@@ -142,11 +169,14 @@ impl Restore {
             options,
             documents,
             spreader: None,
-            key,
+            key: role.journal.or(is_resumable.then_some(key)),
+            record,
+            task: role.task,
             steps,
             accounts,
             report,
             rights,
+            unproved_rules: proves_rules.then_some(rules),
             refusals,
         };
         plan.check_rights()?;
@@ -199,6 +229,11 @@ impl Restore {
     async fn plan_sharding(&mut self) -> Result<()> {
         let (connection, omissions) = (self.target.connection(), &mut self.report.omissions);
         self.steps.iter_mut().filter(|step| !step.is_defined_here()).for_each(|step| step.sharding = None);
+        for step in self.steps.iter_mut().filter(|_| connection.layout() == Topology::Sharded) {
+            if let (Some(rules), Some(sharding)) = (&step.rules, &mut step.sharding) {
+                omissions.extend(rules.hide_bounds(sharding)?);
+            }
+        }
         let sharded: Vec<_> = self
             .steps
             .iter()
@@ -282,7 +317,7 @@ impl Restore {
 
     /// Decides what depends on the documents themselves.
     async fn complete(&mut self, context: &Context) -> Result<()> {
-        let Self { target, options, documents, steps, report, rights, refusals, .. } = self;
+        let Self { target, options, documents, steps, report, rights, refusals, unproved_rules, task, .. } = self;
         let searches: Vec<_> =
             steps.iter_mut().map(|step| eviction::find_expiry(target, step, options)).collect();
         let unseen: Vec<Option<String>> =
@@ -293,12 +328,13 @@ impl Restore {
             || tempfile::tempfile_in(context.temp_dir()).is_err();
         let is_wanted = |step: &Step| {
             let is_folded = !documents.state.collections()[step.index].is_count_exact;
-            documents.query.is_some()
+            (step.rules.is_some() && (*task != Task::Finish || step.spec.is_capped()))
                 || !step.target_expiry.is_empty()
                 || (!step.expiry.is_empty() && !options.no_expiry)
                 || (is_folded && (proves_folds || step.is_undelete || step.spec.is_capped()))
         };
         documents.read_ahead(steps, is_wanted, context).await?;
+        unproved_rules.as_ref().map(Rules::require_values).transpose()?;
 
         let unseen = steps.iter().zip(unseen).filter(|(step, _)| step.documents > 0);
         let unseen: Vec<String> = unseen.filter_map(|(_, name)| name).collect();
@@ -325,7 +361,8 @@ impl Restore {
 fn steps_of(
     state: &State,
     options: &RestoreOptions,
-    query: Option<&Query>,
+    rules: &Rules,
+    role: &Role,
     omissions: &mut Vec<String>,
 ) -> Result<Vec<Step>> {
     let data = || {
@@ -335,18 +372,21 @@ fn steps_of(
             .enumerate()
             .filter(|(_, collection)| collection.spec.purpose() == Purpose::Data)
     };
-    let renamed =
-        naming::rename(data().map(|(_, collection)| &collection.spec), &options.renames, omissions)?;
+    let specs = data().map(|(_, collection)| &collection.spec);
+    let renamed = match role.only {
+        Some(_) => naming::rename_each(specs, &options.renames, omissions)?,
+        None => naming::rename(specs, &options.renames, omissions)?,
+    };
     let is_by_id_alone = |sharding: &Sharding| {
         raw::elements(sharding.key.as_bytes()).flatten().all(|part| part.name == b"_id")
     };
     let (mut steps, is_undelete) = (Vec::new(), options.deleted_between.is_some());
     for ((index, collection), spec) in data().zip(renamed) {
         let is_empty = collection.spec.is_view() || (collection.is_count_exact && collection.documents == 0);
-        if is_undelete && is_empty {
+        let is_left_out = role.only.as_ref().is_some_and(|only| !only.contains(&collection.spec.namespace));
+        if (is_undelete && is_empty) || is_left_out {
             continue;
         }
-        query.map_or(Ok(()), |query| query.check_applies(&collection.spec))?;
         let definition = Definition::new(&spec)?;
         steps.push(Step {
             index,
@@ -356,6 +396,8 @@ fn steps_of(
             documents: collection.documents,
             bytes: collection.bytes,
             was_read: false,
+            rules: rules.of(&collection.spec)?,
+            counts: Counts::default(),
             found: None,
             start: Start::Absent,
             bypass_validation: definition.validates(),
