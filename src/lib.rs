@@ -60,13 +60,15 @@ pub use tidemark_dump::{
     Source as ImportSource,
 };
 pub use tidemark_model::priority::set_bulk_nice;
+pub use tidemark_history::masking::{AlteredCollection, Counts as MaskingCounts, Masking};
+pub use tidemark_history::state::Part;
 pub use tidemark_model::{
     Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,
 };
 pub use tidemark_pipeline::backup::BackupOptions;
 pub use tidemark_pipeline::follow::{FollowOptions, FollowReport};
 pub use tidemark_pipeline::restore::{
-    DroppedCollection, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, Transform,
+    DroppedCollection, PartReport, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, Transform,
     Transformed,
 };
 pub use tidemark_storage::{

@@ -21,6 +21,9 @@ pub enum Yield {
     Present,
     /// The first of each `_id`, from a copy of so many documents that has no oplog to explain repeats.
     Distinct(u64),
+    /// Those that exist at the point, from one of `count` parts of the copy. A document that the window
+    /// inserted or replaced needs no copy, and goes to the part whose `index` the hash of its `_id` gives.
+    Part { index: u32, count: u32 },
 }
 
 /// The first half of a fold: every batch of the copy goes through [`sift`](Self::sift).
@@ -56,7 +59,10 @@ impl Fold {
                 writes.advance()?;
             }
         }
-        let rules = Rules::new(folded, of);
+        let mut rules = Rules::new(folded, of);
+        if let Yield::Part { index, count } = wanted {
+            rules.part = Some((index, count));
+        }
         let is_capped = rules.is_capped;
         let sorter = |scratch: &Scratch| Sorter::new(scratch, memory_bytes / (1 + usize::from(is_capped)));
         Ok(Self {

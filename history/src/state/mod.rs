@@ -4,6 +4,7 @@ mod assemble;
 mod deleted;
 pub mod entries;
 pub(crate) mod markers;
+mod part;
 mod repeats;
 pub(crate) mod sets;
 mod stream;
@@ -20,6 +21,7 @@ use tidemark_oplog::{Keys, push_key};
 use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Timeline, Wanted};
 
 use assemble::Share;
+pub use part::Part;
 pub use repeats::RepeatedIds;
 use sets::{Place, Sets};
 use walk::{Source, Walk};
@@ -209,9 +211,27 @@ impl State {
                 budget,
             );
         }
+        self.read_shares(index, None, budget)
+    }
+
+    /// As [`read`](Self::read), for one of several processes. Together they get each document once.
+    pub fn read_part(&self, index: usize, part: Part, budget: Budget) -> BoxStream<'static, Result<Batch>> {
+        // The order of a capped collection is data.
+        match self.0.collections[index].spec.is_capped() {
+            true if part.gets(index as u64) => self.read(index, budget),
+            true => futures::stream::empty().boxed(),
+            false => self.read_shares(index, Some(part), budget),
+        }
+    }
+
+    fn read_shares(&self, index: usize, part: Option<Part>, budget: Budget) -> BoxStream<'static, Result<Batch>> {
         let state = self.clone();
         let read_share = move |share: Share| {
-            let read = |budget| state.0.sets.read(share.place, share.wanted, budget);
+            let (sets, turn) = (&state.0.sets, (index + share.place.set) as u64);
+            let read = |budget| match part {
+                Some(part) => part.read(sets, share.place, share.wanted, turn, budget),
+                None => sets.read(share.place, share.wanted, budget),
+            };
             match share.ownership {
                 Some(ownership) => stream::owned(read(budget.part(3, 4)), ownership, budget.part(1, 4)),
                 None => read(budget.clone()),

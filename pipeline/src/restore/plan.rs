@@ -89,6 +89,12 @@ impl Restore {
         Ok(plan)
     }
 
+    /// For a caller that is itself run again, in place of `--resume`.
+    #[must_use]
+    pub fn without_resume(self) -> Self {
+        Self { key: None, ..self }
+    }
+
     /// What [`run`](Self::run) would do.
     pub fn report(&self) -> &RestoreReport {
         &self.report
