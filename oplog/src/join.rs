@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tidemark_model::sort::Cursor;
 use tidemark_model::{Error, Namespace, Point, Result};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::writes::{Kind, Write, Writes};
 use crate::{Folded, FoldedCollection, apply_update};
@@ -15,6 +16,8 @@ pub(crate) struct Rules {
     namespace: Namespace,
     number: usize,
     pub is_capped: bool,
+    /// The index and the count of [`Yield::Part`](crate::Yield::Part).
+    pub part: Option<(u32, u32)>,
     writes: Arc<Writes>,
 }
 
@@ -25,6 +28,7 @@ impl Rules {
             number: of.number,
             // A clustered collection is in order of `_id`, capped or not.
             is_capped: of.spec.is_capped() && !of.spec.is_clustered(),
+            part: None,
             writes: Arc::clone(&folded.writes),
         }
     }
@@ -85,13 +89,15 @@ impl Join {
 
     /// `rank` is `None` while the document does not exist.
     fn apply_writes(&mut self, mut rank: Option<u64>) -> Result<Option<u64>> {
-        let mut is_unexplained = false;
+        let (mut is_unexplained, mut needs_copy) = (false, true);
         self.deleted = None;
         while let Some(value) = self.writes.value_of(&self.key)? {
             let write = Write::decode(value)?;
             let Write { kind, serial, object } = write;
+            let is_void = self.rules.writes.void.contains(serial);
+            needs_copy &= is_void || kind == Kind::Update;
             match kind {
-                _ if self.rules.writes.void.contains(serial) => {}
+                _ if is_void => {}
                 Kind::Insert | Kind::Replace => {
                     rank = rank.filter(|_| kind == Kind::Replace).or(Some(RANK_OF_FIRST_WRITE + serial));
                     is_unexplained = false;
@@ -112,6 +118,12 @@ impl Join {
                 }
             }
             self.writes.advance()?;
+        }
+        match self.rules.part {
+            // Another part may have the copy.
+            Some(_) if needs_copy => return Ok(rank),
+            Some((index, count)) if xxh3_64(&self.key) % u64::from(count) != u64::from(index) => return Ok(None),
+            _ => {}
         }
         // Before feature version 5.0, a capped collection's evictions are not logged.
         if is_unexplained && !self.rules.is_capped {
