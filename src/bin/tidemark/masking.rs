@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tidemark::{Error, Masking, MaskingCounts, Namespace, Result};
 
-use crate::format;
+use crate::{flags, format};
 
 #[derive(Clone, clap::Args)]
 pub struct MaskingFlags {
@@ -15,7 +15,7 @@ pub struct MaskingFlags {
     #[arg(long, value_name = "PATTERN:PATH=RULE")]
     mask: Vec<String>,
     /// A secret of at least 16 bytes, which keeps pseudonyms the same from run to run
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = flags::path())]
     mask_key_file: Option<PathBuf>,
 }
 
