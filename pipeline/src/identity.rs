@@ -104,6 +104,16 @@ pub async fn recognise<'a>(
     timeline: &'a Timeline,
     source: &Source,
 ) -> Result<Recognition<'a>> {
+    recognise_by(repository, timeline, source, &Asked::if_possible(source)).await
+}
+
+/// As [`recognise`], by the oplogs of the `asked` sets.
+pub(crate) async fn recognise_by<'a>(
+    repository: &Repository,
+    timeline: &'a Timeline,
+    source: &Source,
+    asked: &Asked,
+) -> Result<Recognition<'a>> {
     let server = server(source, &source.identity().await?);
-    repository.recognise(timeline, &server, &Asked::if_possible(source), None).await
+    repository.recognise(timeline, &server, asked, None).await
 }

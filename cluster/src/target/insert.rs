@@ -15,9 +15,9 @@ use crate::code;
 
 const MIXED_SCHEMA_BUCKET: i32 = 408;
 /// Overflow, InvalidBSON, NonConformantBSON and BSONObjectTooLarge: one document fails the whole command.
-const UNREADABLE_COMMAND: [i32; 4] = [15, 22, 378, 10334];
+pub(super) const UNREADABLE_COMMAND: [i32; 4] = [15, 22, 378, 10334];
 /// A command with a larger document is beyond what a server reads at all.
-const SENDABLE_BYTES_MAX: usize = (16 << 20) + (12 << 10);
+pub(super) const SENDABLE_BYTES_MAX: usize = (16 << 20) + (12 << 10);
 /// The type byte, the index and the terminator in front of a document in an array.
 const ITEM_BYTES_MAX: usize = 8;
 
@@ -113,6 +113,11 @@ impl Insert {
         let mut builder = InsertBuilder::new(raw::without(self.command.as_bytes(), &["documents"])?, 0);
         documents.into_iter().for_each(|document| builder.push(document));
         builder.finish()
+    }
+
+    /// The command as a transaction takes it: that has a write concern of its own.
+    pub(super) fn for_transaction(self) -> Result<RawDocumentBuf> {
+        raw::without(self.command.as_bytes(), &["writeConcern"])
     }
 
     /// Fails if sending it a second time could double a document.

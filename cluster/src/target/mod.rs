@@ -1,12 +1,15 @@
-//! The writes of a restore. Each waits for a majority and can be repeated after a failure.
+//! The writes of a restore, an undo and a rewind. Each waits for a majority and can be repeated after a failure.
 
+mod alter;
 mod collation;
 mod insert;
 mod inspect;
 mod search;
 mod standing;
+mod statement;
 mod trial;
 mod users;
+mod write;
 
 use std::time::Instant;
 
@@ -14,10 +17,13 @@ use bson::raw::{CStr, cstr};
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use tidemark_model::{Definition, Error, ErrorKind, Index, Namespace, Result, Version, raw};
 
+pub use alter::{Alteration, differing_fields};
 pub use insert::{Insert, InsertBuilder, Inserted};
 pub use standing::Standing;
+pub use statement::{Destination, Edit};
 pub use trial::{Refused, Trials, Tried, blame_majority};
 pub use users::require_account_rights;
+pub use write::{Exchanged, Written};
 
 use crate::{Connection, Rights, Topology, code};
 
@@ -33,7 +39,7 @@ const CREATE_TRIES_MAX: usize = 200;
 /// An attempt that ran this long before it failed had a working server, so patience starts anew.
 const HEALTHY_ATTEMPT_SECONDS: u64 = 600;
 
-/// A deployment that is being restored into.
+/// A deployment that is being written to.
 #[derive(Clone)]
 pub struct Target {
     connection: Connection,

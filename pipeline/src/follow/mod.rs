@@ -75,7 +75,8 @@ pub async fn follow(
     Ok(report(timeline.name_of(&group.deployment).into()))
 }
 
-async fn follow_all(
+/// Follows `sets`, with `until` only that far.
+pub(crate) async fn follow_all(
     repository: &Repository,
     source: &Source,
     mut sets: Vec<SourceSet>,

@@ -1,0 +1,34 @@
+//! Reads the changes of several collections side by side.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_history::between::{Between, ChangeBatch};
+use tidemark_model::{Context, Error, ErrorKind, Result};
+
+/// Most changed collections are small, and wait for the store.
+const COLLECTIONS_AT_ONCE: usize = 4;
+
+/// Hands `take` each batch of the collections at `indexes` of `between`, with the position in `indexes`.
+/// It uses a quarter of the memory.
+pub(crate) async fn read_changes(
+    between: &Between,
+    indexes: Vec<usize>,
+    context: &Context,
+    mut take: impl FnMut(usize, &ChangeBatch) -> Result<()>,
+) -> Result<()> {
+    context.phase("finding the changes", 0);
+    let (at_once, budget) = (indexes.len().clamp(1, COLLECTIONS_AT_ONCE), context.budget().part(1, 4));
+    let between = between.clone();
+    let read = move |(position, index): (usize, usize)| {
+        between.read(index, budget.part(1, at_once)).map_ok(move |batch| (position, batch))
+    };
+    let mut batches = stream::iter(indexes.into_iter().enumerate()).map(read).flatten_unordered(at_once).boxed();
+    let refusal = |error: Error| match error.kind() {
+        ErrorKind::Failed => error.with_kind(ErrorKind::Refused).context("cannot read the changes"),
+        _ => error,
+    };
+    while let Some((position, batch)) = batches.try_next().await.map_err(refusal)? {
+        take(position, &batch).map_err(refusal)?;
+        context.progress(batch.len() as u64, batch.bytes() as u64);
+    }
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! Keeps expiry (TTL) from deleting the documents that come back.
+
+use futures::TryStreamExt;
+use tidemark_history::state::State;
+use tidemark_model::{Batch, Context, Definition, Expiry, Result, Version};
+
+/// The expiries that a collection is to have.
+pub(crate) struct Expiries {
+    /// Those that it has already. They can endanger only the documents that are written.
+    pub kept: Vec<Expiry>,
+    pub added: Vec<Expiry>,
+}
+
+/// What the user is told of expiry.
+#[derive(Default)]
+pub(crate) struct ExpiryNotes {
+    pub omissions: Vec<String>,
+    pub commands: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+impl Expiries {
+    pub fn new(live: &Definition, wanted: &Definition) -> Self {
+        let own = Expiry::all_of(live);
+        let identity = |expiry: &Expiry| (expiry.index.as_ref().map(|index| index.name.clone()), expiry.seconds);
+        let is_kept = |expiry: &Expiry| own.iter().any(|own| identity(own) == identity(expiry));
+        let (kept, added) = Expiry::all_of(wanted).into_iter().partition(is_kept);
+        Self { kept, added }
+    }
+
+    pub fn observe_written<'a>(&self, documents: impl Iterator<Item = &'a [u8]>) -> Result<()> {
+        if self.kept.is_empty() {
+            return Ok(());
+        }
+        let batch = Batch::from_stream(Vec::from_iter(documents).concat())?;
+        self.kept.iter().try_for_each(|expiry| expiry.observe(&batch))
+    }
+
+    /// Shows an added expiry all the documents of the collection at `index` of `state`.
+    pub async fn observe_state(&self, state: &State, index: usize, context: &Context) -> Result<()> {
+        if self.added.is_empty() {
+            return Ok(());
+        }
+        let mut batches = state.read(index, context.budget().part(1, 4));
+        while let Some(batch) = batches.try_next().await? {
+            self.added.iter().try_for_each(|expiry| expiry.observe(&batch))?;
+        }
+        Ok(())
+    }
+}
+
+impl ExpiryNotes {
+    /// Takes out of `wanted` each of `expiries` that is due at `now`. With no `now`, all stay on.
+    pub fn hold<'a>(
+        &mut self,
+        expiries: impl Iterator<Item = &'a Expiry>,
+        wanted: &mut Definition,
+        now: Option<i64>,
+        server: Version,
+    ) -> Result<()> {
+        let name = wanted.namespace.clone();
+        for expiry in expiries {
+            if !now.is_some_and(|now| expiry.is_due(now)) {
+                self.warnings.extend(expiry.warning(&name));
+                continue;
+            }
+            let what = expiry.describe(&name);
+            self.omissions.push(format!("{what}: it would delete restored documents at once, and is held off"));
+            self.commands.extend(expiry.commands(&name, server)?);
+            match &expiry.index {
+                None => wanted.expiry = None,
+                Some(held) => {
+                    for index in wanted.indexes.iter_mut().filter(|index| index.name == held.name) {
+                        *index = held.without_expiry()?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,83 @@
+//! Carries out a plan: merge the documents, set definitions back, and load the dropped collections.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_model::{Context, Result};
+
+use super::batch::Tally;
+use super::conflicts::ConflictsFile;
+use super::{Undo, UndoReport, documents};
+use crate::apply::Writer;
+use crate::in_place::{after_a_write, tolerate};
+
+impl Undo {
+    /// A report that is not complete is no error: all else was taken back.
+    pub async fn run(mut self, context: &Context) -> Result<UndoReport> {
+        context.interruptible(self.check_still_holds()).await?;
+        let file = self.create_file()?;
+        Box::pin(self.write(file, context)).await.map_err(|error| {
+            context.warn("the undo is unfinished; the same command finishes it");
+            after_a_write(error)
+        })
+    }
+
+    /// A user may have been asked since the plan was made.
+    async fn check_still_holds(&self) -> Result<()> {
+        match &self.reload {
+            Some(reload) => reload.check_still_holds().await,
+            None => Ok(()),
+        }
+    }
+
+    async fn write(&mut self, file: Option<Arc<ConflictsFile>>, context: &Context) -> Result<UndoReport> {
+        // First, since an application that writes to such a name makes a plain collection under it.
+        let loaded = match self.reload.take() {
+            Some(reload) => Some(Box::pin(reload.run(context)).await?),
+            None => None,
+        };
+        let (tallies, problems) = context.interruptible(Box::pin(self.change_in_place(file, context))).await?;
+        let mut report = self.report_of(tallies, loaded.as_ref());
+        report.problems.extend(problems);
+        Ok(UndoReport { dry_run: false, ..report })
+    }
+
+    async fn change_in_place(
+        &self,
+        file: Option<Arc<ConflictsFile>>,
+        context: &Context,
+    ) -> Result<(Vec<(usize, Tally)>, Vec<String>)> {
+        let (target, catalog) = (&self.place.target, &self.catalog);
+        context.phase("taking back", self.changes.bytes());
+        let writer = Writer::new(&self.place.repository, target, self.options.writers, context);
+        let merges: Vec<_> = (0..catalog.merged.len()).map(|position| self.merge_one(position, &writer, file.as_ref())).collect();
+        let merged: Vec<_> = stream::iter(merges).buffer_unordered(Writer::COLLECTIONS_AT_ONCE).try_collect().await?;
+        let (tallies, problems): (Vec<_>, Vec<_>) = merged.into_iter().unzip();
+        let mut problems = problems.concat();
+        for (from, to) in &catalog.renames {
+            tolerate(target.rename(from, to).await, &mut problems)?;
+        }
+        for name in &catalog.dropped_views {
+            tolerate(target.drop_collection(name).await, &mut problems)?;
+        }
+        for view in &catalog.created_views {
+            tolerate(target.create(view, &[]).await.map(drop), &mut problems)?;
+        }
+        Ok((tallies, problems))
+    }
+
+    async fn merge_one(
+        &self,
+        position: usize,
+        writer: &Writer,
+        file: Option<&Arc<ConflictsFile>>,
+    ) -> Result<((usize, Tally), Vec<String>)> {
+        let (merger, alteration) = (self.merger(position, writer, file), &self.alterations[position]);
+        writer.target.begin_alteration(alteration).await?;
+        let tally = documents::take_back(&merger, &self.changes, position).await;
+        let tally = tally.map_err(|error| error.context(format!("cannot undo in {}", merger.destination.namespace.logical())))?;
+        let mut problems = Vec::new();
+        tolerate(writer.target.finish_alteration(alteration).await, &mut problems)?;
+        Ok(((position, tally), problems))
+    }
+}
