@@ -46,6 +46,7 @@ pub async fn run(Args { common }: Args) {
     println!("   Every document equals, byte for byte, the source's own snapshot at {}", format_point(point));
 
     recover(&cli, &source).await;
+    undo(&cli, &source).await;
 }
 
 async fn recover(cli: &Cli, source: &Deployment) {
@@ -66,11 +67,47 @@ async fn recover(cli: &Cli, source: &Deployment) {
     println!("   All {} accounts are back, with the transfers made after the backup", is.len());
 }
 
-/// Prints the command, runs it, and returns its output and how many seconds it took.
-async fn show(cli: &Cli, arguments: &[&str]) -> (Value, f64) {
+async fn undo(cli: &Cli, source: &Deployment) {
+    println!("\n4. Cancel the paid orders of many customers by accident, then see what changed and take it back");
+    let count = async |filter| source.run("shop", doc! { "count": "orders", "query": filter }).await.get_i32("n").unwrap();
+    let update = async |filter, change| {
+        let update = doc! { "q": filter, "u": change, "multi": true };
+        source.run("shop", doc! { "update": "orders", "updates": [update] }).await;
+    };
+    let paid = count(doc! { "status": "paid" }).await;
+    update(doc! { "status": "paid", "customer": { "$lt": 20_000 } }, doc! { "$set": { "status": "cancelled" } }).await;
+    println!("   The application goes on, and writes to the same orders");
+    update(doc! { "status": "cancelled" }, doc! { "$set": { "reminded": true } }).await;
+    let cancelled = count(doc! { "status": "cancelled" }).await;
+
+    show(cli, &["follow", "--once", "--uri", source.uri()]).await;
+    let (log, _) = show(cli, &["log", "--include", "shop.orders", "--op", "update", "--field", "status"]).await;
+    let log = log.as_array().unwrap();
+    let (before, after) = (log[0]["before"].as_str().unwrap(), log[log.len() - 1]["point"].as_str().unwrap());
+    println!("   {} writes changed that field, after {before} and up to {after}", log.len());
+    show_text(cli, &["diff", before, after]).await;
+    show_text(cli, &["undo", "--uri", source.uri(), "--between", before, after, "--yes"]).await;
+
+    assert_eq!(count(doc! { "status": "paid" }).await, paid, "the paid orders");
+    assert_eq!(count(doc! { "status": "paid", "reminded": true }).await, cancelled, "the later writes");
+    println!("   All {cancelled} orders are paid again, and each still has the application's later write");
+}
+
+fn print_command(arguments: &[&str]) {
     let quoted =
         arguments.iter().map(|&word| if word.contains('?') { format!("'{word}'") } else { word.into() });
     println!("   $ tidemark {}", quoted.collect::<Vec<_>>().join(" "));
+}
+
+/// Prints the command and what it says.
+async fn show_text(cli: &Cli, arguments: &[&str]) {
+    print_command(arguments);
+    cli.text(arguments).await.lines().for_each(|line| println!("     {line}"));
+}
+
+/// Prints the command, runs it, and returns its output and how many seconds it took.
+async fn show(cli: &Cli, arguments: &[&str]) -> (Value, f64) {
+    print_command(arguments);
     let started = Instant::now();
     (cli.json(arguments).await, started.elapsed().as_secs_f64())
 }

@@ -6,6 +6,7 @@ mod layers;
 mod memory;
 mod oplog;
 mod round_trip;
+mod take_back;
 
 use std::time::Duration;
 
@@ -33,6 +34,8 @@ pub enum Case {
     Shards,
     /// A restore through 184,000 oplog entries, against `mongorestore --oplogReplay`, which runs once
     Churn,
+    /// `rewind` and `undo` of a scattered 1% of `orders` against `restore --drop`, and of a small collection
+    TakeBack,
     /// `follow` beside the fastest writer, once
     Follow,
     /// How soon agents start and take over a job, and what they cost
@@ -84,6 +87,7 @@ impl Case {
                 race.run(contenders.into()).await;
             }
             Self::Churn => oplog::churn(bench).await,
+            Self::TakeBack => take_back::run(bench).await,
             Self::Follow => oplog::follow(bench).await,
             Self::Memory => memory::run(bench).await,
             Self::Window => oplog::window(bench).await,
