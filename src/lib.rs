@@ -34,6 +34,7 @@ mod listing;
 mod proof;
 mod repository;
 mod restore;
+mod take_back;
 mod upkeep;
 
 /// The version of `bson` whose raw documents the API takes and gives.
@@ -51,10 +52,13 @@ pub use history::{
     DiffOptions, DiffReport, FieldChange, FieldCount, HistoryOptions, Interval, LogOptions, State,
     StateOptions, Version,
 };
-pub use listing::{BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange};
+pub use listing::{
+    BackupDetails, CheckInfo, CollectionInfo, ListedBackup, Listing, RestorableRange, WriteStretch,
+};
 pub use proof::{Comparison, Difference, DifferenceKind, DrillOptions, DrillReport};
 pub use repository::Repository;
 pub use restore::RestorePlan;
+pub use take_back::{RewindPlan, UndoPlan};
 pub use tidemark_dump::{
     Destination as ExportTarget, ExportOptions, ExportReport, Format as ExportFormat, ImportOptions,
     Source as ImportSource,
@@ -71,6 +75,8 @@ pub use tidemark_pipeline::restore::{
     DroppedCollection, PartReport, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, Transform,
     Transformed,
 };
+pub use tidemark_pipeline::rewind::{RewindOptions, RewindReport, RewoundCollection};
+pub use tidemark_pipeline::undo::{OnConflict, UndoOptions, UndoReport, UndoneCollection};
 pub use tidemark_storage::{
     AuditRecord, BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,
 };

@@ -19,6 +19,25 @@ pub struct Listing {
     pub backups: Vec<ListedBackup>,
     /// By their start. Between two ranges of one deployment lies a gap.
     pub ranges: Vec<RestorableRange>,
+    /// By their start.
+    pub writes: Vec<WriteStretch>,
+}
+
+/// A time in which a restore or a rewind was writing to a deployment. A point between `before` and `after`
+/// is refused for its collections.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct WriteStretch {
+    /// `restore` or `rewind`.
+    pub command: String,
+    /// As in [`ListedBackup`].
+    pub deployment: String,
+    /// The last point before its writes.
+    pub before: Point,
+    /// The first point that holds them all; `None` while it runs, or if it was stopped.
+    pub after: Option<Point>,
+    /// The collections and views that it wrote.
+    pub collections: Vec<Namespace>,
 }
 
 /// One backup of a [`Listing`].
@@ -162,7 +181,17 @@ impl Repository {
             .iter()
             .filter(|backup| is_shown(&backup.group))
             .map(|backup| listed(backup, &timeline));
-        Ok(Listing { backups: backups.collect(), ranges: ranges.collect() })
+        let stretches = timeline.write_stretches().into_iter();
+        let writes = stretches.filter(|stretch| only.is_none_or(|only| only.id == stretch.deployment)).map(
+            |stretch| WriteStretch {
+                command: stretch.command,
+                deployment: timeline.name_of(&stretch.deployment).into(),
+                before: stretch.before,
+                after: stretch.after,
+                collections: stretch.collections,
+            },
+        );
+        Ok(Listing { backups: backups.collect(), ranges: ranges.collect(), writes: writes.collect() })
     }
 
     /// Describes one backup; by default the one that the latest state starts from.

@@ -42,19 +42,30 @@ impl Repository {
     /// # Ok(())
     /// # }
     /// ```
-    pub async fn undo(&self, target: &Deployment, options: &UndoOptions, context: &Context) -> Result<UndoReport> {
+    pub async fn undo(
+        &self,
+        target: &Deployment,
+        options: &UndoOptions,
+        context: &Context,
+    ) -> Result<UndoReport> {
         if options.dry_run {
             return Ok(self.plan_undo(target, options, context).await?.report().clone());
         }
         let work = |context: Context| async move {
-            Undo::plan(self.in_place(target), options, false, &context).await?.run(&context).await
+            let undo = Box::pin(Undo::plan(self.in_place(target), options, false, &context)).await?;
+            undo.run(&context).await
         };
         locked(target, "undo", context, work).await
     }
 
     /// Does all that [`undo`](Self::undo) does before its first change, and counts the documents and the
     /// conflicts, so that a caller can show the plan and then run it. Cancel it through `context`.
-    pub async fn plan_undo(&self, target: &Deployment, options: &UndoOptions, context: &Context) -> Result<UndoPlan> {
+    pub async fn plan_undo(
+        &self,
+        target: &Deployment,
+        options: &UndoOptions,
+        context: &Context,
+    ) -> Result<UndoPlan> {
         let undo = Box::pin(Undo::plan(self.in_place(target), options, true, context)).await?;
         Ok(UndoPlan { undo, target: target.clone() })
     }
@@ -65,7 +76,12 @@ impl Repository {
     ///
     /// An error of the kind [`Refused`](crate::ErrorKind::Refused) means that nothing was changed. After
     /// any other, the same call finishes the work. See also [`RewindReport::is_complete`].
-    pub async fn rewind(&self, target: &Deployment, options: &RewindOptions, context: &Context) -> Result<RewindReport> {
+    pub async fn rewind(
+        &self,
+        target: &Deployment,
+        options: &RewindOptions,
+        context: &Context,
+    ) -> Result<RewindReport> {
         if options.dry_run {
             return Ok(self.plan_rewind(target, options, context).await?.report().clone());
         }
@@ -77,7 +93,12 @@ impl Repository {
 
     /// Does all that [`rewind`](Self::rewind) does before its first change, so that a caller can show the
     /// plan and then run it. Cancel it through `context`.
-    pub async fn plan_rewind(&self, target: &Deployment, options: &RewindOptions, context: &Context) -> Result<RewindPlan> {
+    pub async fn plan_rewind(
+        &self,
+        target: &Deployment,
+        options: &RewindOptions,
+        context: &Context,
+    ) -> Result<RewindPlan> {
         let rewind = Box::pin(Rewind::plan(self.in_place(target), options, context)).await?;
         rewind.check_nobody_writes(context).await?;
         Ok(RewindPlan { rewind, target: target.clone() })

@@ -274,7 +274,7 @@ impl Job {
 
 /// The end of a job of [`Style::Once`] that was not let finish.
 pub(crate) fn cut_short(why: &str) -> Failure {
-    Error::failed(format!("the restore was cut short: {why}"))
-        .with_hint("once that agent's process has ended, run the same restore with --resume")
+    Error::failed(format!("the job was cut short: {why}"))
+        .with_hint("once that agent's process has ended, run the same command again, a restore with --resume")
         .into()
 }

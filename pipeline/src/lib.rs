@@ -1,11 +1,15 @@
 //! The flows that join a deployment and a repository.
 //!
 //! [`backup`] and [`follow`] fill a repository. [`restore`] writes one of its states to a deployment,
-//! and [`compare`] holds one against a deployment.
+//! and [`compare`] holds one against a deployment. [`undo`] and [`rewind`] take changes back in place.
 
+mod apply;
 pub mod backup;
 pub mod compare;
 pub mod follow;
 pub mod identity;
+pub mod in_place;
 pub mod restore;
+pub mod rewind;
 pub mod spread;
+pub mod undo;

@@ -154,8 +154,8 @@ impl Queue {
         }
         let spec = work.spec(&self.deployment)?;
         if spec.style == Style::Once {
-            return Err(Error::usage("a restore cannot be scheduled")
-                .with_hint("`tidemark submit restore` runs one; schedule `drill` to test restores"));
+            return Err(Error::usage("a restore, an undo or a rewind cannot be scheduled")
+                .with_hint("`tidemark submit` runs one; schedule `drill` to test restores"));
         }
         let now = self.hub.patiently(|| self.hub.now()).await?;
         Schedule::new(name, cron, zone, spec, now)

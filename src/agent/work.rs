@@ -8,7 +8,7 @@ use tidemark_storage::Wanted;
 
 use crate::{
     BackupOptions, CompactOptions, Consistency, Context, CopyOptions, Deployment, DrillOptions, Error,
-    PruneOptions, Repository, RestoreOptions, Result, VerifyOptions,
+    Moment, PruneOptions, Repository, RestoreOptions, Result, RewindOptions, UndoOptions, VerifyOptions,
 };
 
 /// Every agent reads every waiting job twice a second.
@@ -26,6 +26,10 @@ pub enum Work {
     Backup(BackupOptions),
     /// Into the agents' own deployment. It lapses after waiting 10 minutes, and is never retried.
     Restore(RestoreOptions),
+    /// On the agents' own deployment, between two fixed moments. It lapses as a restore does.
+    Undo(UndoOptions),
+    /// Of the agents' own deployment. It lapses as a restore does.
+    Rewind(RewindOptions),
     /// Of the agents' repository.
     Prune(PruneOptions),
     /// Of what is stored, with no deployment to compare with.
@@ -44,6 +48,8 @@ impl Work {
         match self {
             Self::Backup(_) => "backup",
             Self::Restore(_) => "restore",
+            Self::Undo(_) => "undo",
+            Self::Rewind(_) => "rewind",
             Self::Prune(_) => "prune",
             Self::Verify(_) => "verify",
             Self::Compact(_) => "compact",
@@ -68,6 +74,26 @@ impl Work {
                     .with_hint("start each part with `tidemark restore`"));
             }
             Self::Restore(options) => {
+                options.validate()?;
+                (Style::Once, deployment.leading_lock(), false)
+            }
+            Self::Undo(options) if options.conflicts_file.is_some() => {
+                return Err(Error::usage(
+                    "a queued undo cannot have --conflicts, since the file would be on an agent's machine",
+                )
+                .with_hint("run `tidemark undo --dry-run --conflicts FILE` itself"));
+            }
+            Self::Undo(UndoOptions { between: Some((_, Moment::Latest)), .. }) => {
+                return Err(Error::usage(
+                    "an undo for the agents needs two fixed moments, since latest moves while it waits",
+                )
+                .with_hint("give the point after the last change"));
+            }
+            Self::Undo(options) => {
+                options.validate()?;
+                (Style::Once, deployment.leading_lock(), false)
+            }
+            Self::Rewind(options) => {
                 options.validate()?;
                 (Style::Once, deployment.leading_lock(), false)
             }
@@ -130,6 +156,21 @@ impl Work {
                 finding_of(
                     &report,
                     (!report.is_complete()).then_some("the restore is not complete; its report lists why"),
+                )
+            }
+            Self::Undo(options) => {
+                let report = Box::pin(repository.undo(deployment, options, context)).await?;
+                let is_done = report.dry_run || report.is_complete();
+                finding_of(
+                    &report,
+                    (!is_done).then_some("the undo left conflicts or problems; its report lists them"),
+                )
+            }
+            Self::Rewind(options) => {
+                let report = Box::pin(repository.rewind(deployment, options, context)).await?;
+                finding_of(
+                    &report,
+                    (!report.is_complete()).then_some("the rewind is not complete; its report lists why"),
                 )
             }
             Self::Prune(options) => finding(&repository.prune(options, context).await?),

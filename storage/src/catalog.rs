@@ -11,7 +11,9 @@ use crate::format::object;
 use crate::outcome::Outcome;
 use crate::repository::{Listed, damage, each};
 use crate::segments::Track;
-use crate::{BackupId, BackupSummary, Check, CheckKind, DeploymentRecord, Group, LastCheck, Repository};
+use crate::{
+    BackupId, BackupSummary, Check, CheckKind, DeploymentRecord, Group, LastCheck, Repository, WriteStretch,
+};
 
 /// A new index is written once this many records are not in the last one.
 const UNINDEXED_MAX: usize = 8;
@@ -37,6 +39,7 @@ struct Record {
     oplog_break: Option<Break>,
     deployment: Option<DeploymentRecord>,
     group: Option<Group>,
+    writes: Option<WriteStretch>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -68,6 +71,8 @@ pub(crate) struct Catalog {
     pub deployments: BTreeMap<String, (u64, DeploymentRecord)>,
     /// By token.
     pub groups: BTreeMap<String, Group>,
+    /// By name, the later record of each.
+    pub writes: BTreeMap<String, WriteStretch>,
     /// The entries through which oplog was once saved, and is not trimmed.
     pub seen: BTreeMap<Track, BTreeSet<OpTime>>,
     /// The keys of the marks on damaged segments.
@@ -126,6 +131,11 @@ impl Repository {
                     if catalog.deployments.get(token).is_none_or(|(newest, _)| newest < serial) =>
                 {
                     catalog.deployments.insert(token.clone(), (*serial, record));
+                }
+                (Key::Writes { name, has_ended }, Some(Record { writes: Some(stretch), .. }))
+                    if *has_ended || !catalog.writes.contains_key(name) =>
+                {
+                    catalog.writes.insert(name.clone(), stretch);
                 }
                 (Key::Damaged { .. }, _) => drop(catalog.damage_marks.insert(info.key.clone())),
                 (Key::Group(token), Some(Record { group: Some(group), .. })) => {
@@ -250,6 +260,7 @@ impl Repository {
             }
             Key::Break { .. } => record.oplog_break = Some(object::from_bson(&document).map_err(named)?),
             Key::Deployment { .. } => record.deployment = Some(object::from_bson(&document).map_err(named)?),
+            Key::Writes { .. } => record.writes = Some(object::from_bson(&document).map_err(named)?),
             Key::Group(_) => record.group = Some(object::from_bson(&document).map_err(named)?),
             _ => {
                 let Check { kind, at, seconds, passed, failed, .. } =
@@ -282,6 +293,11 @@ pub(crate) fn pins(listed: &[Listed]) -> BTreeMap<BackupId, (u64, bool)> {
 fn is_indexed(key: &Key) -> bool {
     matches!(
         key,
-        Key::Outcome(_) | Key::Break { .. } | Key::Check(_) | Key::Deployment { .. } | Key::Group(_)
+        Key::Outcome(_)
+            | Key::Break { .. }
+            | Key::Check(_)
+            | Key::Deployment { .. }
+            | Key::Group(_)
+            | Key::Writes { .. }
     )
 }

@@ -31,6 +31,7 @@ mod summary;
 mod timeline;
 mod upkeep;
 mod workers;
+mod writes;
 
 pub use activity::Activity;
 pub use audit::{AuditRecord, host_name};
@@ -60,3 +61,4 @@ pub use upkeep::{
     CopyReport, Inspection, Inspector, LockedObject, Period, Problem, PruneOptions, PruneReport,
     RepairReport, Verdict, Verified,
 };
+pub use writes::WriteStretch;

@@ -28,8 +28,22 @@ pub struct WriteStretch {
 }
 
 impl WriteStretch {
-    pub fn new(deployment: &str, command: &str, goal: Option<Point>, collections: Vec<Namespace>, before: Point) -> Self {
-        Self { name: random_name(), deployment: deployment.into(), command: command.into(), goal, collections, before, after: None }
+    pub fn new(
+        deployment: &str,
+        command: &str,
+        goal: Option<Point>,
+        collections: Vec<Namespace>,
+        before: Point,
+    ) -> Self {
+        Self {
+            name: random_name(),
+            deployment: deployment.into(),
+            command: command.into(),
+            goal,
+            collections,
+            before,
+            after: None,
+        }
     }
 }
 

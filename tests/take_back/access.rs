@@ -7,7 +7,8 @@ use crate::*;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn rights_target_and_lock_are_checked_before_any_write() {
-    let (server, other) = tokio::join!(Deployment::builder().auth().replica_set(1), Deployment::replica_set(1));
+    let (server, other) =
+        tokio::join!(Deployment::builder().auth().replica_set(1), Deployment::replica_set(1));
     let case = Case::new(&server, "shop");
     for name in ["items", "gone", "ruled"] {
         case.insert(name, numbered(5)).await;
@@ -26,7 +27,9 @@ async fn rights_target_and_lock_are_checked_before_any_write() {
     spoil().await;
     let (end, second) = (case.now().await, case.contents().await);
     let (rewind, undo) = (&["rewind", "--to", &start][..], &["undo", "--between", &start, &end][..]);
-    let run = async |status, command: &[&str], uri: &str| case.cli.exits(status, &[command, &["--yes", "--uri", uri]].concat()).await.stderr;
+    let run = async |status, command: &[&str], uri: &str| {
+        case.cli.exits(status, &[command, &["--yes", "--uri", uri]].concat()).await.stderr
+    };
 
     let reader = server.create_user("reader", "secret", &["backup", "restore"]).await;
     let writer = server.create_user("writer", "secret", &["readWriteAnyDatabase"]).await;
@@ -48,7 +51,8 @@ async fn rights_target_and_lock_are_checked_before_any_write() {
     assert_eq!(case.cli.json(&["deployment", "list"]).await["deployments"].as_array().unwrap().len(), 1);
 
     // The roles that the manual gives.
-    let operator = server.create_user("operator", "secret", &["backup", "restore", "readWriteAnyDatabase"]).await;
+    let operator =
+        server.create_user("operator", "secret", &["backup", "restore", "readWriteAnyDatabase"]).await;
     run(0, undo, &operator).await;
     assert_eq!(case.contents().await, first);
     spoil().await;
@@ -57,7 +61,9 @@ async fn rights_target_and_lock_are_checked_before_any_write() {
 
     let _agent = case.cli.spawn(&["agent", "--uri", server.uri()]);
     let status = || async { case.cli.run(&["status", "--json", "--uri", server.uri()]).await.stdout };
-    let has_agent = || async { serde_json::from_str::<Value>(&status().await).is_ok_and(|status| status["agents"][0].is_object()) };
+    let has_agent = || async {
+        serde_json::from_str::<Value>(&status().await).is_ok_and(|status| status["agents"][0].is_object())
+    };
     wait_until("the agent", has_agent).await;
     let before = case.now().await;
     spoil().await;

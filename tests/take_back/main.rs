@@ -40,7 +40,8 @@ impl<'a> Case<'a> {
     }
 
     async fn update(&self, name: &str, filter: Document, change: impl Into<bson::Bson>) {
-        self.run(doc! { "update": name, "updates": [{ "q": filter, "u": change.into(), "multi": true }] }).await;
+        self.run(doc! { "update": name, "updates": [{ "q": filter, "u": change.into(), "multi": true }] })
+            .await;
     }
 
     async fn delete(&self, name: &str, filter: Document) {
@@ -87,7 +88,8 @@ impl<'a> Case<'a> {
         let only = doc! { "nss": format!("{}.{name}", self.database) };
         let entered = self.server.fail_point(HOLD_UPDATES, "alwaysOn", only).await;
         let process = self.cli.spawn(&self.arguments(command));
-        let wait = doc! { "waitForFailPoint": HOLD_UPDATES, "timesEntered": entered + 1, "maxTimeMS": 120_000 };
+        let wait =
+            doc! { "waitForFailPoint": HOLD_UPDATES, "timesEntered": entered + 1, "maxTimeMS": 120_000 };
         self.server.admin(wait).await;
         process
     }

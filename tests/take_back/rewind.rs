@@ -21,7 +21,11 @@ async fn documents_and_definitions(case: &Case<'_>) {
         case.insert(name, numbered(if name == "ranks" { 2500 } else { 20 })).await;
     }
     case.insert("left", [rawdoc! { "_id": "only here" }]).await;
-    case.insert("plain", [rawdoc! { "_id": { "k": 1 }, "$odd": 1, "a.b": 1, "empty": Timestamp { time: 0, increment: 0 } }]).await;
+    case.insert(
+        "plain",
+        [rawdoc! { "_id": { "k": 1 }, "$odd": 1, "a.b": 1, "empty": Timestamp { time: 0, increment: 0 } }],
+    )
+    .await;
     case.index("ranks", doc! { "name": "rank", "key": { "a": 1 }, "unique": true }).await;
     case.index("plain", doc! { "name": "dropped", "key": { "a": 1 } }).await;
     case.index("plain", doc! { "name": "hidden", "key": { "b": 1 } }).await;
@@ -70,7 +74,10 @@ async fn documents_and_definitions(case: &Case<'_>) {
     case.report(0, &["rewind", "--to", done["before"].as_str().unwrap()]).await;
     assert_eq!(case.contents().await, second);
     case.report(0, &["rewind", "--to", &start, "--include", "all.gone", "--include", "all.made"]).await;
-    assert_eq!((case.held("gone").await.len(), case.held("made").await.len(), case.held("away").await.len()), (20, 0, 20));
+    assert_eq!(
+        (case.held("gone").await.len(), case.held("made").await.len(), case.held("away").await.len()),
+        (20, 0, 20)
+    );
 }
 
 async fn expiry_is_held_off(case: &Case<'_>) {
@@ -134,7 +141,10 @@ async fn other_writers_are_noticed(case: &Case<'_>) {
     case.release().await;
     let ended = running.wait().await;
     assert_eq!(ended.status, Some(3), "{}", ended.stderr);
-    assert_says(&serde_json::from_str::<Value>(&ended.stdout).unwrap()["problems"], &["others.items", "others.new"]);
+    assert_says(
+        &serde_json::from_str::<Value>(&ended.stdout).unwrap()["problems"],
+        &["others.items", "others.new"],
+    );
 }
 
 async fn a_killed_rewind_is_run_again(case: &Case<'_>) {
@@ -178,7 +188,10 @@ async fn a_restore_is_marked(case: &Case<'_>) {
     case.report(0, &["restore", "--drop", "--to", &start]).await;
     case.cli.json(&["follow", "--once", "--uri", case.server.uri(), "--include", "restored"]).await;
     let stretch = &case.cli.json(&["list"]).await["writes"][0];
-    assert_eq!((&stretch["command"], &stretch["collections"]), (&json!("restore"), &json!(["restored.items"])));
+    assert_eq!(
+        (&stretch["command"], &stretch["collections"]),
+        (&json!("restore"), &json!(["restored.items"]))
+    );
     let drop = &case.cli.json(&["log", "--op", "ddl"]).await[0];
     for (point, status) in [(&stretch["before"], 0), (&drop["point"], 4), (&stretch["after"], 0)] {
         case.report(status, &["restore", "--dry-run", "--drop", "--to", point.as_str().unwrap()]).await;

@@ -15,10 +15,13 @@ async fn documents_go_back_to_their_shards() {
     for region in [5, 10] {
         cluster.admin(doc! { "split": "shop.orders", "middle": { "at.region": region } }).await;
     }
-    let move_chunk = |region: i32| cluster.admin(doc! { "moveChunk": "shop.orders", "find": { "at.region": region }, "to": "shard1" });
+    let move_chunk = |region: i32| {
+        cluster.admin(doc! { "moveChunk": "shop.orders", "find": { "at.region": region }, "to": "shard1" })
+    };
     move_chunk(10).await;
     let order = |id: i32, region: i32| rawdoc! { "_id": id, "at": { "region": region }, "total": 1 };
-    case.insert("orders", (0..20).map(|n| order(n, n)).chain([order(0, 15), rawdoc! { "_id": "no key" }])).await;
+    case.insert("orders", (0..20).map(|n| order(n, n)).chain([order(0, 15), rawdoc! { "_id": "no key" }]))
+        .await;
     case.insert("gone", numbered(3)).await;
     let (start, first) = (case.back_up().await, case.contents().await);
 

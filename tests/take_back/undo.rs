@@ -27,7 +27,12 @@ async fn conflicts_are_left_whole(case: &Case<'_>) {
     let item = |id: i32| rawdoc! { "_id": id, "first": 1, "price": { "net": 5, "tax": 1 }, "a.b": 1 };
     case.insert("items", (0..7).map(item)).await;
     let start = case.back_up().await;
-    case.update("items", doc! { "_id": { "$lt": 5 } }, doc! { "$set": { "price.net": 0 }, "$unset": { "first": 1 } }).await;
+    case.update(
+        "items",
+        doc! { "_id": { "$lt": 5 } },
+        doc! { "$set": { "price.net": 0 }, "$unset": { "first": 1 } },
+    )
+    .await;
     case.delete("items", doc! { "_id": { "$in": [5, 6] } }).await;
     case.insert("items", [rawdoc! { "_id": 7 }, rawdoc! { "_id": 8 }]).await;
     let end = case.now().await;
@@ -44,7 +49,8 @@ async fn conflicts_are_left_whole(case: &Case<'_>) {
     let with_file = [&undo[..], &["--conflicts", "conflicts.jsonl"]].concat();
     assert_eq!(counts(&case.report(3, &with_file).await), [4, 5]);
     let merged = rawdoc! { "_id": 1, "price": { "net": 5, "tax": 2 }, "a.b": 1, "first": 1 };
-    let left = live.iter().filter(|document| [2, 3, 5, 7].contains(&document.get_i32("_id").unwrap())).cloned();
+    let left =
+        live.iter().filter(|document| [2, 3, 5, 7].contains(&document.get_i32("_id").unwrap())).cloned();
     assert_eq!(case.held("items").await, sorted(left.chain([item(0), merged.clone(), item(6)]).collect()));
 
     let file = case.cli.folder().join("conflicts.jsonl");
@@ -53,7 +59,8 @@ async fn conflicts_are_left_whole(case: &Case<'_>) {
     let lines: Vec<Value> = text.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let typed = lines.iter().find(|line| line["live"]["sold"].is_object()).unwrap();
     let net = ["before", "after", "live"].map(|version| typed[version]["price"]["net"].clone());
-    let expected = [json!({ "$numberInt": "5" }), json!({ "$numberInt": "0" }), json!({ "$numberDouble": "0.0" })];
+    let expected =
+        [json!({ "$numberInt": "5" }), json!({ "$numberInt": "0" }), json!({ "$numberDouble": "0.0" })];
     assert_eq!((lines.len(), net), (5, expected));
     assert_says(&case.report(4, &with_file).await, &["conflicts.jsonl exists"]);
 
@@ -62,7 +69,10 @@ async fn conflicts_are_left_whole(case: &Case<'_>) {
     assert_eq!((counts(&forced), &forced["overwritten"]), ([5, 0], &json!(5)));
     let sold = rawdoc! { "_id": 2, "price": { "net": 5, "tax": 1 }, "a.b": 1, "sold": 1, "first": 1 };
     let priced = rawdoc! { "_id": 3, "price": { "net": 5, "tax": 1 }, "a.b": 1, "first": 1 };
-    assert_eq!(case.held("items").await, sorted([0, 4, 5, 6].map(item).into_iter().chain([merged, sold, priced]).collect()));
+    assert_eq!(
+        case.held("items").await,
+        sorted([0, 4, 5, 6].map(item).into_iter().chain([merged, sold, priced]).collect())
+    );
 }
 
 async fn a_write_between_the_read_and_the_update_stays(case: &Case<'_>) {
@@ -73,7 +83,14 @@ async fn a_write_between_the_read_and_the_update_stays(case: &Case<'_>) {
     case.update("items", doc! { "_id": { "$lt": 6 } }, doc! { "$set": { "in.n": 2, "word": "bad" } }).await;
     case.modify("items", 6, doc! { "$unset": { "first": 1 } }).await;
     let mut running = case.start_held("items", &["undo", "--between", &start, "latest"]).await;
-    let later = [doc! { "sold": 1 }, doc! { "in.n": 3 }, doc! { "in.n": 2.0 }, doc! { "word": "BAD" }, doc! { "in": 7 }, doc! { "last": 2 }];
+    let later = [
+        doc! { "sold": 1 },
+        doc! { "in.n": 3 },
+        doc! { "in.n": 2.0 },
+        doc! { "word": "BAD" },
+        doc! { "in": 7 },
+        doc! { "last": 2 },
+    ];
     for (id, change) in (1..).zip(later) {
         case.modify("items", id, doc! { "$set": change }).await;
     }
@@ -100,11 +117,14 @@ async fn only_the_chosen_changes_go_back(case: &Case<'_>) {
     case.delete("items", doc! { "_id": 3 }).await;
     case.insert("items", [rawdoc! { "_id": 4 }]).await;
     let end = case.now().await;
-    let undo = async |flags: &[&str]| counts(&case.report(0, &[&["undo", "--between", &start, &end], flags].concat()).await)[0];
+    let undo = async |flags: &[&str]| {
+        counts(&case.report(0, &[&["undo", "--between", &start, &end], flags].concat()).await)[0]
+    };
     assert_eq!(undo(&["--field", "a", "--query", r#"{"a": {"$in": [0, 11]}}"#]).await, 2);
     assert_eq!(undo(&["--op", "delete"]).await, 1);
     let item = |id: i32, a: i32| rawdoc! { "_id": id, "a": a, "b": 1 };
-    let expected = vec![item(0, 0), item(1, 1), item(2, 12), rawdoc! { "_id": 3, "a": 3 }, rawdoc! { "_id": 4 }];
+    let expected =
+        vec![item(0, 0), item(1, 1), item(2, 12), rawdoc! { "_id": 3, "a": 3 }, rawdoc! { "_id": 4 }];
     assert_eq!(case.held("items").await, sorted(expected));
     assert_eq!((undo(&[]).await, undo(&[]).await), (4, 0));
     assert_eq!(case.held("items").await, sorted(numbered(4).collect()));
@@ -118,7 +138,12 @@ async fn unique_values_are_swapped_back(case: &Case<'_>) {
     let start = case.back_up().await;
     case.update("ranks", doc! {}, doc! { "$inc": { "a": 100 } }).await;
     // The first 48 change places, and a later document takes the value of the last.
-    case.update("ranks", doc! { "_id": { "$lt": 48 } }, vec![doc! { "$set": { "a": { "$subtract": [147, "$a"] } } }]).await;
+    case.update(
+        "ranks",
+        doc! { "_id": { "$lt": 48 } },
+        vec![doc! { "$set": { "a": { "$subtract": [147, "$a"] } } }],
+    )
+    .await;
     let end = case.now().await;
     case.insert("ranks", [rawdoc! { "_id": 50, "a": 49 }]).await;
     let done = case.report(3, &["undo", "--between", &start, &end]).await;
@@ -147,7 +172,10 @@ async fn definitions_go_back(case: &Case<'_>) {
     case.run(doc! { "drop": "lost" }).await;
 
     let undo = ["undo", "--between", &start, &end];
-    assert_says(&case.report(3, &[&undo[..], &["--query", r#"{"a": 9}"#]].concat()).await["problems"], &["ddl.gone"]);
+    assert_says(
+        &case.report(3, &[&undo[..], &["--query", r#"{"a": 9}"#]].concat()).await["problems"],
+        &["ddl.gone"],
+    );
     let done = case.report(3, &undo).await;
     assert_eq!((counts(&done), &done["reloaded"]), ([10, 0], &json!(["ddl.gone"])));
     assert_says(&done["problems"], &["ddl.lost was dropped or renamed later"]);
@@ -180,7 +208,10 @@ async fn capped_collections_and_time_series(case: &Case<'_>) {
     let undo = [&undo[..], &["--exclude", "kinds.full"]].concat();
     assert_says(&case.report(4, &[&undo[..], &["--op", "insert"]].concat()).await, &["time series"]);
     case.report(0, &undo).await;
-    assert_eq!((case.held("roomy").await, case.held("series").await), (sorted(numbered(5).collect()), series));
+    assert_eq!(
+        (case.held("roomy").await, case.held("series").await),
+        (sorted(numbered(5).collect()), series)
+    );
 
     // The server must not go on filling the buckets that it had in memory.
     case.insert("series", measurements(60..63)).await;

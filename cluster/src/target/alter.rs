@@ -32,7 +32,11 @@ pub struct Alteration {
 }
 
 impl Alteration {
-    pub fn between(live: &Definition, wanted: &Definition, shard_key: Option<&RawDocumentBuf>) -> Result<Self> {
+    pub fn between(
+        live: &Definition,
+        wanted: &Definition,
+        shard_key: Option<&RawDocumentBuf>,
+    ) -> Result<Self> {
         let mut alteration = Self {
             steps: Vec::new(),
             fixed_option: None,
@@ -52,7 +56,11 @@ impl Alteration {
             let is_kept = live.indexes.iter().any(|own| own.name == index.name)
                 && !alteration.dropped.contains(&index.name);
             if !is_kept {
-                alteration.steps.push(format!("build the index {} of {}", index.name, wanted.namespace.logical()));
+                alteration.steps.push(format!(
+                    "build the index {} of {}",
+                    index.name,
+                    wanted.namespace.logical()
+                ));
                 alteration.built.push(index.clone());
             }
         }
@@ -122,7 +130,9 @@ impl Alteration {
         // `collMod` cannot take an expiry away, nor add one on every server.
         let is_modifiable = |new: &&Index| {
             live.expiry().is_some() == new.expiry().is_some()
-                && differing_fields(live, new).iter().all(|name| [b"hidden", EXPIRY.as_bytes()].contains(name))
+                && differing_fields(live, new)
+                    .iter()
+                    .all(|name| [b"hidden", EXPIRY.as_bytes()].contains(name))
         };
         let Some(new) = new.filter(is_modifiable) else {
             self.steps.push(format!("drop {what}"));
@@ -197,7 +207,8 @@ impl Target {
     async fn modify(&self, namespace: &Namespace, arguments: &RawDocumentBuf) -> Result<()> {
         let name = namespace.logical();
         let head = rawdoc! { "collMod": name.collection() };
-        let command = raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(arguments.as_bytes())))?;
+        let command =
+            raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(arguments.as_bytes())))?;
         let failure = |error: Error| error.context(format!("cannot change the options of {name}"));
         self.write(name.database(), command).await.map(drop).map_err(failure)
     }
@@ -219,8 +230,10 @@ impl Target {
         }
         // A time series is tracked under either of its names.
         let names = rawdoc! { "$in": [namespace.to_string(), namespace.logical().to_string()] };
-        let find = rawdoc! { "find": "collections", "filter": { "_id": names, "unsplittable": { "$ne": true } } };
-        let entries = self.connection.backoff().retry(|| self.connection.query("config", find.clone())).await?;
+        let find =
+            rawdoc! { "find": "collections", "filter": { "_id": names, "unsplittable": { "$ne": true } } };
+        let entries =
+            self.connection.backoff().retry(|| self.connection.query("config", find.clone())).await?;
         entries.first().map(|entry| Ok(entry.get_document("key")?.to_owned())).transpose()
     }
 }

@@ -87,9 +87,13 @@ impl Destination {
     pub fn edit_if_unchanged(&self, live: &[u8], edits: &[Edit<'_>]) -> Result<Option<RawDocumentBuf>> {
         let names = || edits.iter().flat_map(|edit| &edit.path);
         let is_plain = |name: &&[u8]| {
-            str::from_utf8(name).is_ok_and(|name| !(name.is_empty() || name.starts_with('$') || name.contains('.')))
+            str::from_utf8(name)
+                .is_ok_and(|name| !(name.is_empty() || name.starts_with('$') || name.contains('.')))
         };
-        if edits.iter().any(|edit| edit.path.is_empty()) || names().count() > EDITED_NAMES_MAX || !names().all(is_plain) {
+        if edits.iter().any(|edit| edit.path.is_empty())
+            || names().count() > EDITED_NAMES_MAX
+            || !names().all(is_plain)
+        {
             return Ok(None);
         }
         let mut tests = RawArrayBuf::new();

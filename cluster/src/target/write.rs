@@ -100,7 +100,12 @@ impl Target {
         self.connection.backoff().retry(send).await
     }
 
-    fn command_of(&self, verb: Verb, destination: &Destination, statements: &[RawDocumentBuf]) -> RawDocumentBuf {
+    fn command_of(
+        &self,
+        verb: Verb,
+        destination: &Destination,
+        statements: &[RawDocumentBuf],
+    ) -> RawDocumentBuf {
         let (name, list): (&CStr, &CStr) = match verb {
             Verb::Update => (cstr!("update"), cstr!("updates")),
             Verb::Delete => (cstr!("delete"), cstr!("deletes")),
@@ -147,7 +152,9 @@ impl Target {
                 None => Exchanged::Missed,
             }),
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(Exchanged::Missed),
-            Err(error) if error.server_code().is_some_and(|code| ABORTED.contains(&code)) => Ok(Exchanged::Missed),
+            Err(error) if error.server_code().is_some_and(|code| ABORTED.contains(&code)) => {
+                Ok(Exchanged::Missed)
+            }
             Err(error) => Err(error),
         }
     }

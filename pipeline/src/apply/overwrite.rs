@@ -38,7 +38,12 @@ struct Total {
 impl Writer {
     /// A replacement can clash on a unique index with a document that is not replaced yet. So all that
     /// clash are then deleted, which leaves only finished documents, and are inserted with the new ones.
-    pub async fn overwrite(&self, changes: &Spooled, collection: usize, destination: &Destination) -> Result<Applied> {
+    pub async fn overwrite(
+        &self,
+        changes: &Spooled,
+        collection: usize,
+        destination: &Destination,
+    ) -> Result<Applied> {
         let (mut total, mut clashes) = (Total::default(), self.retries()?);
         for kind in [Kind::Delete, Kind::Update] {
             self.send_all(changes, collection, kind, destination, &mut total, Some(&mut clashes)).await?;
@@ -89,18 +94,25 @@ async fn send(writer: Writer, destination: Destination, kind: Kind, batch: Batch
     let mut sent = Sent::default();
     let refused: Vec<(usize, Error)> = match kind {
         Kind::Delete => {
-            let statements: Vec<_> = documents.iter().map(|old| destination.delete(old)).collect::<Result<_>>()?;
+            let statements: Vec<_> =
+                documents.iter().map(|old| destination.delete(old)).collect::<Result<_>>()?;
             writer.target.delete(&destination, &statements).await?.refused
         }
         Kind::Update => {
-            let statements: Vec<_> = documents.iter().map(|new| destination.replace(new)).collect::<Result<_>>()?;
+            let statements: Vec<_> =
+                documents.iter().map(|new| destination.replace(new)).collect::<Result<_>>()?;
             writer.target.update(&destination, &statements).await?.refused
         }
         Kind::Insert => {
-            let Inserted { present, clashes, refused, was_repeated } = writer.insert(&destination, &documents).await?;
+            let Inserted { present, clashes, refused, was_repeated } =
+                writer.insert(&destination, &documents).await?;
             let taken = present.into_iter().filter(|_| !was_repeated);
             let taken = taken.map(|position| (position, "the collection holds that _id already".to_owned()));
-            taken.chain(clashes).chain(refused).map(|(position, words)| (position, Error::failed(words))).collect()
+            taken
+                .chain(clashes)
+                .chain(refused)
+                .map(|(position, words)| (position, Error::failed(words)))
+                .collect()
         }
     };
     (refused.len()..documents.len()).for_each(|_| sent.counts.count(kind));

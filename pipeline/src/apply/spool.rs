@@ -94,7 +94,13 @@ impl Spool {
     }
 
     /// Adds both documents as they are.
-    pub fn push_pair(&mut self, collection: usize, kind: Kind, old: Option<&[u8]>, new: Option<&[u8]>) -> Result<()> {
+    pub fn push_pair(
+        &mut self,
+        collection: usize,
+        kind: Kind,
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
+    ) -> Result<()> {
         let (old, new) = (old.unwrap_or(ABSENT), new.unwrap_or(ABSENT));
         self.counts.entry(collection).or_default().count(kind);
         self.bytes += (old.len() + new.len()) as u64;
@@ -120,7 +126,12 @@ impl Spooled {
     }
 
     /// Batches for [`pairs`], of up to `batch_bytes` unless one change is larger.
-    pub fn read(&self, collection: usize, kind: Kind, batch_bytes: usize) -> BoxStream<'static, Result<Batch>> {
+    pub fn read(
+        &self,
+        collection: usize,
+        kind: Kind,
+        batch_bytes: usize,
+    ) -> BoxStream<'static, Result<Batch>> {
         let Counts { inserted, updated, deleted } = self.counts(collection);
         if [deleted, updated, inserted][kind as usize] == 0 {
             return stream::empty().boxed();
@@ -152,6 +163,7 @@ fn group(collection: usize, kind: Kind) -> u32 {
 
 /// The old and the new document of each change in a batch of [`Spooled::read`].
 pub(crate) fn pairs(batch: &Batch) -> impl Iterator<Item = (Option<&[u8]>, Option<&[u8]>)> {
-    let mut documents = batch.documents().map(|document| Some(document).filter(|document| *document != ABSENT));
+    let mut documents =
+        batch.documents().map(|document| Some(document).filter(|document| *document != ABSENT));
     std::iter::from_fn(move || documents.next().zip(documents.next()))
 }

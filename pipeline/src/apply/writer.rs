@@ -91,7 +91,8 @@ impl Writer {
             !inserted.present.contains(position)
                 && inserted.clashes.iter().chain(&inserted.refused).all(|(other, _)| other != position)
         };
-        let stored: Vec<&[u8]> = (0..documents.len()).filter(is_stored).map(|position| documents[position]).collect();
+        let stored: Vec<&[u8]> =
+            (0..documents.len()).filter(is_stored).map(|position| documents[position]).collect();
         self.target.restore_empty_timestamps(namespace, stored.into_iter(), *bypass_validation).await?;
         Ok(inserted)
     }

@@ -21,7 +21,8 @@ pub(crate) async fn read_changes(
     let read = move |(position, index): (usize, usize)| {
         between.read(index, budget.part(1, at_once)).map_ok(move |batch| (position, batch))
     };
-    let mut batches = stream::iter(indexes.into_iter().enumerate()).map(read).flatten_unordered(at_once).boxed();
+    let mut batches =
+        stream::iter(indexes.into_iter().enumerate()).map(read).flatten_unordered(at_once).boxed();
     let refusal = |error: Error| match error.kind() {
         ErrorKind::Failed => error.with_kind(ErrorKind::Refused).context("cannot read the changes"),
         _ => error,

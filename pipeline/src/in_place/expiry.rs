@@ -22,7 +22,8 @@ pub(crate) struct ExpiryNotes {
 impl Expiries {
     pub fn new(live: &Definition, wanted: &Definition) -> Self {
         let own = Expiry::all_of(live);
-        let identity = |expiry: &Expiry| (expiry.index.as_ref().map(|index| index.name.clone()), expiry.seconds);
+        let identity =
+            |expiry: &Expiry| (expiry.index.as_ref().map(|index| index.name.clone()), expiry.seconds);
         let is_kept = |expiry: &Expiry| own.iter().any(|own| identity(own) == identity(expiry));
         let (kept, added) = Expiry::all_of(wanted).into_iter().partition(is_kept);
         Self { kept, added }
@@ -65,7 +66,8 @@ impl ExpiryNotes {
                 continue;
             }
             let what = expiry.describe(&name);
-            self.omissions.push(format!("{what}: it would delete restored documents at once, and is held off"));
+            self.omissions
+                .push(format!("{what}: it would delete restored documents at once, and is held off"));
             self.commands.extend(expiry.commands(&name, server)?);
             match &expiry.index {
                 None => wanted.expiry = None,

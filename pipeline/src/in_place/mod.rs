@@ -8,7 +8,9 @@ use futures::future::try_join_all;
 use tidemark_cluster::target::{Target, Trials};
 use tidemark_cluster::{Rights, SetKind, Source, SourceSet};
 use tidemark_history::state::State;
-use tidemark_model::{Context, Definition, Error, ErrorKind, Moment, Namespace, Point, Result, Selection, text};
+use tidemark_model::{
+    Context, Definition, Error, ErrorKind, Moment, Namespace, Point, Result, Selection, text,
+};
 use tidemark_storage::{Group, Recognition, Repository, Timeline, Wanted};
 
 pub(crate) use changes::read_changes;
@@ -18,8 +20,7 @@ use crate::follow::{FollowOptions, follow_all};
 use crate::identity::{Asked, recognise_by};
 use crate::restore::{self, Restore, RestoreOptions, some_of};
 
-const ROLE_HINT: &str =
-    r#"grant the roles: db.getSiblingDB("admin").grantRolesToUser("USER", ["backup", "restore", "readWriteAnyDatabase"])"#;
+const ROLE_HINT: &str = r#"grant the roles: db.getSiblingDB("admin").grantRolesToUser("USER", ["backup", "restore", "readWriteAnyDatabase"])"#;
 
 /// The deployment that an undo or a rewind is to change.
 #[derive(Clone, Copy)]
@@ -50,12 +51,16 @@ impl InPlace {
         let Request { repository, target: source, database } = request;
         let (connection, timeline) = (source.connection(), repository.timeline().await?);
         let target = Target::new(connection).await?;
-        let sets = connection.backoff().retry(|| source.readable_sets()).await.map_err(|error| match error.kind() {
-            ErrorKind::Denied => error.with_kind(ErrorKind::Refused),
-            _ => error,
-        })?;
+        let sets =
+            connection.backoff().retry(|| source.readable_sets()).await.map_err(|error| {
+                match error.kind() {
+                    ErrorKind::Denied => error.with_kind(ErrorKind::Refused),
+                    _ => error,
+                }
+            })?;
         let asked = Asked::for_oplog(&sets);
-        let recognised = connection.backoff().retry(|| recognise_by(repository, &timeline, source, &asked)).await?;
+        let recognised =
+            connection.backoff().retry(|| recognise_by(repository, &timeline, source, &asked)).await?;
         let other = |words: String| {
             Error::refused(format!("{} {words}", connection.label()))
                 .with_hint("check the URI and the repository; `tidemark restore` writes to any deployment")
@@ -66,10 +71,13 @@ impl InPlace {
             }
             (Recognition::Known(known), _) => known,
             (Recognition::Forked(parent), _) => {
-                let words = format!("began as a copy of {}, and has another history or other hosts", parent.name);
+                let words =
+                    format!("began as a copy of {}, and has another history or other hosts", parent.name);
                 return Err(other(words));
             }
-            (Recognition::New, _) => return Err(other("is not a deployment that this repository has backups of".into())),
+            (Recognition::New, _) => {
+                return Err(other("is not a deployment that this repository has backups of".into()));
+            }
         };
         let saved = saved_selection(&timeline, &earlier.clone().of(Some(known.name.clone())), selection)?;
         Ok(Self {
@@ -102,7 +110,8 @@ impl InPlace {
         try_join_all(shards.map(|set| backoff.retry(move || self.source.push_past(set, now)))).await?;
         context.phase("saving the oplog", 0);
         let options = FollowOptions { selection: self.group.selection.clone(), ..FollowOptions::default() };
-        Box::pin(follow_all(&self.repository, &self.source, self.sets.clone(), &options, Some(now), context)).await?;
+        Box::pin(follow_all(&self.repository, &self.source, self.sets.clone(), &options, Some(now), context))
+            .await?;
         self.repository.timeline().await?.check_reaches(&self.group, now)?;
         Ok(now)
     }
@@ -110,7 +119,9 @@ impl InPlace {
     /// Refuses unless the user has each of `actions` on the collection.
     pub fn require(&self, actions: &[&str], name: &Namespace) -> Result<()> {
         let require = |action: &&str| match *action {
-            "find" | "insert" | "update" | "remove" => self.target.require_on_documents(&self.rights, action, name),
+            "find" | "insert" | "update" | "remove" => {
+                self.target.require_on_documents(&self.rights, action, name)
+            }
             _ => self.rights.require(action, name),
         };
         actions.iter().try_for_each(require).map_err(|error| error.with_hint(ROLE_HINT))
@@ -124,12 +135,22 @@ impl InPlace {
             return Ok(());
         }
         let include = text::shell_word(&text::literal_pattern(database));
-        Err(Error::refused(format!("the URI names the database {database}, and this would write outside of it: {}", some_of(&outside)))
-            .with_hint(format!("add --include {include}; if it is only where the user logs in, give it as authSource in the URI")))
+        Err(Error::refused(format!(
+            "the URI names the database {database}, and this would write outside of it: {}",
+            some_of(&outside)
+        ))
+        .with_hint(format!(
+            "add --include {include}; if it is only where the user logs in, give it as authSource in the URI"
+        )))
     }
 
     /// Refuses unless a majority acknowledges a write, and the server takes each of `definitions`.
-    pub async fn prove(&self, names: &[Namespace], definitions: &[&Definition], context: &Context) -> Result<()> {
+    pub async fn prove(
+        &self,
+        names: &[Namespace],
+        definitions: &[&Definition],
+        context: &Context,
+    ) -> Result<()> {
         let databases: Vec<&str> = names.iter().map(Namespace::database).collect();
         let trials = Trials::new(&self.target, &self.rights, &databases).filter(|_| !names.is_empty());
         let Some(trials) = trials else { return Ok(()) };
@@ -139,8 +160,13 @@ impl InPlace {
             for definition in definitions.iter().take_while(|_| !context.is_cancelled()) {
                 if let Some((_, words)) = trials.of(definition).await?.refused.first() {
                     let name = definition.namespace.logical();
-                    return Err(Error::refused(format!("the server no longer takes the definition of {name}: {words}"))
-                        .with_hint(format!("leave it out with --exclude {}, and restore it with --skip-refused", name.as_argument())));
+                    return Err(Error::refused(format!(
+                        "the server no longer takes the definition of {name}: {words}"
+                    ))
+                    .with_hint(format!(
+                        "leave it out with --exclude {}, and restore it with --skip-refused",
+                        name.as_argument()
+                    )));
                 }
             }
             Ok(())
@@ -161,7 +187,9 @@ impl InPlace {
         if names.is_empty() {
             return Ok(None);
         }
-        let pattern = |name: &Namespace| text::literal_pattern(&name.encrypted_owner().unwrap_or_else(|| name.logical()).to_string());
+        let pattern = |name: &Namespace| {
+            text::literal_pattern(&name.encrypted_owner().unwrap_or_else(|| name.logical()).to_string())
+        };
         let patterns: Vec<String> = names.iter().map(pattern).collect();
         let options = RestoreOptions {
             deployment: from.deployment,
@@ -183,14 +211,17 @@ impl InPlace {
     /// The collection or view that has `name` now, with its indexes.
     pub async fn definition_of(&self, name: &Namespace) -> Result<Option<Definition>> {
         let names = rawdoc! { "name": { "$in": [name.collection(), name.logical().collection()] } };
-        let Some(spec) = self.target.collections(name.database(), names).await?.pop() else { return Ok(None) };
+        let Some(spec) = self.target.collections(name.database(), names).await?.pop() else {
+            return Ok(None);
+        };
         Definition::new(&self.target.with_indexes(&spec).await?.unwrap_or(spec)).map(Some)
     }
 }
 
 /// The request that gives `state` again.
 pub(crate) fn wanted_as(state: &State) -> Wanted {
-    Wanted::new(Some(state.manifest().id.clone()), state.point().map(Moment::At)).of(Some(state.deployment().into()))
+    Wanted::new(Some(state.manifest().id.clone()), state.point().map(Moment::At))
+        .of(Some(state.deployment().into()))
 }
 
 /// For an error after the first write, since these two kinds promise that nothing was changed.
@@ -215,7 +246,8 @@ pub(crate) fn tolerate(outcome: Result<()>, problems: &mut Vec<String>) -> Resul
 fn saved_selection(timeline: &Timeline, earlier: &Wanted, needed: &Selection) -> Result<Selection> {
     let latest = Wanted::default().of(earlier.deployment.clone());
     // A hole makes the latest state unreachable until saving the oplog fills it.
-    let plan = timeline.plan(&latest, needed).or_else(|error| timeline.plan(earlier, needed).map_err(|_| error))?;
+    let plan =
+        timeline.plan(&latest, needed).or_else(|error| timeline.plan(earlier, needed).map_err(|_| error))?;
     let followed = plan.selections.into_iter().find(|saved| saved.covers(needed));
     Ok(followed.unwrap_or(plan.base.group.selection))
 }

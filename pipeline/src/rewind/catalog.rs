@@ -84,16 +84,18 @@ impl Catalog {
 fn keep(index: usize, changed: &ChangedCollection, place: &InPlace) -> Result<Option<Kept>> {
     let (Some(now), Some(then)) = (&changed.before, &changed.after) else { return Ok(None) };
     let (live, wanted) = (&now.collection.spec, &then.collection.spec);
-    let sharding = |end: &End| end.collection.sharding.as_ref().map(|sharding| (sharding.key.clone(), sharding.unique));
+    let sharding =
+        |end: &End| end.collection.sharding.as_ref().map(|sharding| (sharding.key.clone(), sharding.unique));
     let shard_key = sharding(now).map(|(key, _)| key);
-    let is_special = [live, wanted]
-        .iter()
-        .any(|spec| spec.is_view() || encrypted::is_encrypted(spec) || spec.namespace.encrypted_owner().is_some());
+    let is_special = [live, wanted].iter().any(|spec| {
+        spec.is_view() || encrypted::is_encrypted(spec) || spec.namespace.encrypted_owner().is_some()
+    });
     let cannot_rename = changed.is_renamed()
         && (live.is_time_series() || live.namespace.database() != wanted.namespace.database());
     let cannot_write = changed.may_differ
         && (live.is_capped()
-            || (live.is_time_series() && (shard_key.is_some() || place.require(&WRITES, &live.namespace).is_err())));
+            || (live.is_time_series()
+                && (shard_key.is_some() || place.require(&WRITES, &live.namespace).is_err())));
     if is_special || cannot_rename || cannot_write || sharding(now) != sharding(then) {
         return Ok(None);
     }

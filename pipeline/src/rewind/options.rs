@@ -32,8 +32,10 @@ impl RewindOptions {
     /// Fails if the options name no point. Every rewind starts with this.
     pub fn validate(&self) -> Result<()> {
         if self.wanted().is_latest() {
-            return Err(Error::usage("a rewind needs a point, and the latest is where the deployment is already")
-                .with_hint("give --to POINT; `tidemark log` shows the point before each change"));
+            return Err(Error::usage(
+                "a rewind needs a point, and the latest is where the deployment is already",
+            )
+            .with_hint("give --to POINT; `tidemark log` shows the point before each change"));
         }
         Writer::check_count(self.writers)
     }
@@ -81,11 +83,6 @@ impl RewindReport {
     /// Whether the selection is as it was at the point, apart from the `omissions`.
     pub fn is_complete(&self) -> bool {
         self.problems.is_empty()
-    }
-
-    /// Whether anything differs from the point.
-    pub fn changes_anything(&self) -> bool {
-        self.documents > 0 || !(self.reloaded.is_empty() && self.dropped.is_empty() && self.definitions.is_empty())
     }
 }
 

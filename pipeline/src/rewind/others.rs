@@ -16,16 +16,16 @@ pub(super) struct Writes {
     pub changes_definition: bool,
 }
 
-/// Saves the oplog. Returns the present point, and what was written to `selection` since `after`.
+/// Saves the oplog. Returns what was written to `selection` since `after`.
 pub(super) async fn writes_since(
     place: &InPlace,
     after: Point,
     selection: &Selection,
     context: &Context,
-) -> Result<(Point, BTreeMap<Namespace, Writes>)> {
+) -> Result<BTreeMap<Namespace, Writes>> {
     let mut writes = BTreeMap::<Namespace, Writes>::new();
     if place.now().await? <= after {
-        return Ok((after, writes));
+        return Ok(writes);
     }
     let now = place.save_oplog(context).await?;
     let mut options = LogOptions::default();
@@ -49,16 +49,22 @@ pub(super) async fn writes_since(
             }
         }
     }
-    Ok((now, writes))
+    Ok(writes)
 }
 
 /// One sentence for each collection where the oplog shows more or less than the rewind did.
-pub(super) fn unexplained(own: &BTreeMap<Namespace, Writes>, seen: &BTreeMap<Namespace, Writes>) -> Vec<String> {
+pub(super) fn unexplained(
+    own: &BTreeMap<Namespace, Writes>,
+    seen: &BTreeMap<Namespace, Writes>,
+) -> Vec<String> {
     let only_own = own.keys().filter(|name| !seen.contains_key(name));
     let describe = |name: &Namespace| {
         let [own, seen] = [own, seen].map(|writes| writes.get(name).copied().unwrap_or_default());
         let [own_counts, seen_counts] = [own, seen].map(|Writes { documents, .. }| {
-            format!("inserts: {}, updates: {}, deletes: {}", documents.inserted, documents.updated, documents.deleted)
+            format!(
+                "inserts: {}, updates: {}, deletes: {}",
+                documents.inserted, documents.updated, documents.deleted
+            )
         });
         if seen.documents != own.documents {
             return Some(format!(

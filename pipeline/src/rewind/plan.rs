@@ -14,12 +14,16 @@ use crate::apply::{Counts, Spool, Spooled};
 use crate::in_place::{Expiries, ExpiryNotes, InPlace, Request, read_changes, wanted_as};
 use crate::restore::{Restore, RestoreOptions, some_of};
 
+pub(super) const COMMAND: &str = "rewind";
+
 /// A rewind that has passed its checks and has changed nothing yet.
 pub struct Rewind {
     pub(super) place: InPlace,
     pub(super) options: RewindOptions,
     /// The point of the state that the changes apply to.
     pub(super) now: Point,
+    /// The collections that a stopped restore or rewind left half written.
+    pub(super) unfinished: Vec<Namespace>,
     pub(super) catalog: Catalog,
     /// For each of `catalog.kept`, as are the numbers in `changes`.
     pub(super) alterations: Vec<Alteration>,
@@ -32,11 +36,18 @@ impl Rewind {
     /// Heeds the cancellation of `context` by itself. Dropping it early can leave a scratch collection.
     pub async fn plan(request: Request<'_>, options: &RewindOptions, context: &Context) -> Result<Self> {
         options.validate()?;
-        let (mut plan, at_point) = context.interruptible(Box::pin(Self::draft(request, options, context))).await?;
-        let load = RestoreOptions { drop: true, expire: options.expire, writers: options.writers, ..Default::default() };
+        let (mut plan, at_point) =
+            context.interruptible(Box::pin(Self::draft(request, options, context))).await?;
+        let load = RestoreOptions {
+            drop: true,
+            expire: options.expire,
+            writers: options.writers,
+            ..Default::default()
+        };
         plan.reload = plan.place.plan_load(&plan.catalog.reloaded, at_point, load, context).await?;
         let kept = plan.catalog.kept.iter().zip(&plan.alterations);
-        let new: Vec<_> = kept.filter(|(_, change)| change.adds_anything()).map(|(kept, _)| &kept.wanted).collect();
+        let new: Vec<_> =
+            kept.filter(|(_, change)| change.adds_anything()).map(|(kept, _)| &kept.wanted).collect();
         // A load has seen the majority already.
         if plan.reload.is_none() || !new.is_empty() {
             plan.place.prove(&plan.written(), &new, context).await?;
@@ -45,7 +56,8 @@ impl Rewind {
         if let Some(reload) = plan.reload.as_ref().map(Restore::report) {
             let report = &mut plan.report;
             report.reloaded = reload.collections.iter().map(|loaded| loaded.namespace.clone()).collect();
-            let new: Vec<_> = reload.omissions.iter().filter(|new| !report.omissions.contains(new)).cloned().collect();
+            let new: Vec<_> =
+                reload.omissions.iter().filter(|new| !report.omissions.contains(new)).cloned().collect();
             report.omissions.extend(new);
             report.warnings.extend(reload.warnings.iter().cloned());
             report.expiry_commands.extend(reload.expiry_commands.iter().cloned());
@@ -61,7 +73,7 @@ impl Rewind {
     /// Refuses if anything has written to the selection since the plan began.
     pub async fn check_nobody_writes(&self, context: &Context) -> Result<()> {
         let search = others::writes_since(&self.place, self.now, &self.options.selection, context);
-        let (_, writes) = context.interruptible(Box::pin(search)).await?;
+        let writes = context.interruptible(Box::pin(search)).await?;
         if writes.is_empty() {
             return Ok(());
         }
@@ -76,7 +88,8 @@ impl Rewind {
         let is_changed = |position: &usize| {
             self.changes.counts(*position).total() > 0 || !self.alterations[*position].is_empty()
         };
-        let kept = (0..kept.len()).filter(is_changed).map(|position| kept[position].wanted.namespace.logical());
+        let kept =
+            (0..kept.len()).filter(is_changed).map(|position| kept[position].wanted.namespace.logical());
         let renamed = renames.iter().flat_map(|(from, to)| [from, to]);
         let mut names: Vec<_> = dropped.iter().chain(reloaded).chain(renamed).cloned().chain(kept).collect();
         names.sort();
@@ -85,16 +98,30 @@ impl Rewind {
     }
 
     /// Plans all but the loads, by reading alone. Also returns the state that they are to load.
-    async fn draft(request: Request<'_>, options: &RewindOptions, context: &Context) -> Result<(Self, Wanted)> {
+    async fn draft(
+        request: Request<'_>,
+        options: &RewindOptions,
+        context: &Context,
+    ) -> Result<(Self, Wanted)> {
         let place = InPlace::open(request, &options.wanted(), &options.selection).await?;
         let now = place.save_oplog(context).await?;
         let wanted = options.wanted().of(Some(place.deployment.clone()));
-        let between = Between::open(&place.repository, place.wanted_at(now), wanted, &options.selection, context).await?;
+        let between =
+            Between::open(&place.repository, place.wanted_at(now), wanted, &options.selection, context)
+                .await?;
         let at_point = between.after();
         let point = at_point.point().ok_or_else(|| {
             Error::refused(format!("backup {} is not of one moment", at_point.manifest().id))
                 .with_hint("`tidemark restore --drop` loads it as it is")
         })?;
+        let timeline = place.repository.timeline().await?;
+        timeline.check_not_half_written(&place.group.deployment, Some(point), &options.selection)?;
+        let unfinished = timeline.writes_around(&place.group.deployment, now, &options.selection);
+        // A second run is taken back to where the first began, and not to what that left.
+        let first_run =
+            unfinished.iter().find(|stretch| stretch.command == COMMAND && stretch.goal == Some(point));
+        let before = first_run.map_or(now, |stretch| stretch.before);
+        let unfinished = unfinished.into_iter().flat_map(|stretch| stretch.collections).collect();
         let mut catalog = Catalog::new(&between, &place)?;
         let (changes, expiries) = spool(&between, &catalog.kept, &place, context).await?;
 
@@ -110,7 +137,7 @@ impl Rewind {
             deployment: place.deployment.clone(),
             target: place.target.connection().label().into(),
             point,
-            before: now,
+            before,
             dry_run: true,
             documents: 0,
             collections: Vec::new(),
@@ -123,7 +150,8 @@ impl Rewind {
             problems: Vec::new(),
         };
         let options = options.clone();
-        let mut plan = Self { place, options, now, catalog, alterations, changes, reload: None, report };
+        let mut plan =
+            Self { place, options, now, unfinished, catalog, alterations, changes, reload: None, report };
         plan.describe();
         plan.check_rights()?;
         // What is dropped must be able to come back, and what is loaded must be readable.
@@ -172,7 +200,12 @@ impl Rewind {
 }
 
 /// Reads the changes of `kept`, and shows each collection's expiry the documents that come back.
-async fn spool(between: &Between, kept: &[Kept], place: &InPlace, context: &Context) -> Result<(Spooled, Vec<Expiries>)> {
+async fn spool(
+    between: &Between,
+    kept: &[Kept],
+    place: &InPlace,
+    context: &Context,
+) -> Result<(Spooled, Vec<Expiries>)> {
     let expiries: Vec<_> = kept.iter().map(|kept| Expiries::new(&kept.live, &kept.wanted)).collect();
     let mut spool = Spool::new(&place.repository, context.budget().part(1, 4), context)?;
     let indexes = kept.iter().map(|kept| kept.index).collect();
@@ -188,7 +221,8 @@ async fn spool(between: &Between, kept: &[Kept], place: &InPlace, context: &Cont
 async fn check_frames(state: &State, names: impl Iterator<Item = &Namespace>) -> Result<()> {
     let names: HashSet<&Namespace> = names.collect();
     let specs = state.collections().iter().map(|collection| &collection.spec).enumerate();
-    let named = specs.filter(|(_, spec)| spec.purpose() == Purpose::Data && names.contains(&spec.namespace.logical()));
+    let named = specs
+        .filter(|(_, spec)| spec.purpose() == Purpose::Data && names.contains(&spec.namespace.logical()));
     let indexes: Vec<usize> = named.map(|(index, _)| index).collect();
     if indexes.is_empty() { Ok(()) } else { state.check_frames(&indexes).await }
 }

@@ -84,7 +84,8 @@ enum Outcome {
 
 impl Merger {
     pub async fn take_back(self: Arc<Self>, batch: Batch, pass: Pass) -> Result<(Tally, Vec<Clash>)> {
-        let mut pending: Vec<Change<'_>> = pairs(&batch).map(|(after, before)| Change { before, after, sent: None }).collect();
+        let mut pending: Vec<Change<'_>> =
+            pairs(&batch).map(|(after, before)| Change { before, after, sent: None }).collect();
         let (count, mut tally, mut clashes) = (pending.len() as u64, Tally::default(), Vec::new());
         for attempt in 0..=ATTEMPTS_MAX {
             if pending.is_empty() {
@@ -100,14 +101,20 @@ impl Merger {
                 }
                 _ => self.send(&planned, pass).await?,
             };
-            for (Planned { change, versions, write, loses_a_write }, outcome) in planned.into_iter().zip(outcomes) {
+            for (Planned { change, versions, write, loses_a_write }, outcome) in
+                planned.into_iter().zip(outcomes)
+            {
                 match outcome {
                     Outcome::Done => tally.note_reverted(kind_of(&write), loses_a_write),
-                    Outcome::Unknown => pending.push(Change { sent: Some((kind_of(&write), loses_a_write)), ..change }),
+                    Outcome::Unknown => {
+                        pending.push(Change { sent: Some((kind_of(&write), loses_a_write)), ..change })
+                    }
                     Outcome::Clash(_) if pass != Pass::Last => {
                         clashes.push((change.after.map(<[u8]>::to_vec), change.before.map(<[u8]>::to_vec)));
                     }
-                    Outcome::Clash(words) | Outcome::Refused(words) => self.note_conflict(versions, &words, &mut tally)?,
+                    Outcome::Clash(words) | Outcome::Refused(words) => {
+                        self.note_conflict(versions, &words, &mut tally)?
+                    }
                 }
             }
         }
@@ -139,7 +146,9 @@ impl Merger {
             match (write, conflict, change.sent) {
                 (None, _, Some((kind, lost_a_write))) => tally.note_reverted(kind, lost_a_write),
                 (None, _, None) => tally.already_reverted += 1,
-                (Some(_), Some(reason), _) if !self.overwrites => self.note_conflict(versions, &reason, tally)?,
+                (Some(_), Some(reason), _) if !self.overwrites => {
+                    self.note_conflict(versions, &reason, tally)?
+                }
                 (Some(write), conflict, _) => {
                     // Before the write, so that no lost value is missing from the file.
                     if let (Some(reason), Some(file)) = (&conflict, &self.file) {
@@ -154,7 +163,11 @@ impl Merger {
 
     /// Several shards can each hold a document with one `_id`. Returns the changed one among `candidates`,
     /// and whether it is known to be that one.
-    fn choose<'live>(&self, change: Change<'_>, candidates: &[&'live [u8]]) -> Result<(Option<&'live [u8]>, bool)> {
+    fn choose<'live>(
+        &self,
+        change: Change<'_>,
+        candidates: &[&'live [u8]],
+    ) -> Result<(Option<&'live [u8]>, bool)> {
         for version in [change.after, change.before].into_iter().flatten() {
             for &live in candidates {
                 if self.destination.has_same_shard_key(version, live)? {
@@ -195,8 +208,10 @@ impl Merger {
                 Write::Delete => deletes.push(position, destination.delete_if_unchanged(live)?),
                 Write::Insert(new) => inserts.push(position, &new[..]),
                 Write::Update(new, edits) => {
-                    let by_edits = edits.as_ref().map(|edits| destination.edit_if_unchanged(live, edits)).transpose()?;
-                    let statement = by_edits.flatten().map_or_else(|| destination.replace_if_unchanged(live, new), Ok)?;
+                    let by_edits =
+                        edits.as_ref().map(|edits| destination.edit_if_unchanged(live, edits)).transpose()?;
+                    let statement =
+                        by_edits.flatten().map_or_else(|| destination.replace_if_unchanged(live, new), Ok)?;
                     let is_plain = destination.can_update(live, new)? && Target::can_send(&statement);
                     if self.has_transactions && (!is_plain || pass == Pass::Together) {
                         exchanges.push((position, (live, &new[..])));
@@ -212,16 +227,24 @@ impl Merger {
         for group in exchanges.chunks(at_once) {
             self.exchange(group.to_vec(), &mut outcomes).await?;
         }
-        let Inserted { present, clashes, refused, .. } = self.writer.insert(destination, &inserts.items).await?;
+        let Inserted { present, clashes, refused, .. } =
+            self.writer.insert(destination, &inserts.items).await?;
         inserts.set_all(&Outcome::Done, &mut outcomes);
         let present = present.into_iter().map(|at| (at, Outcome::Unknown));
         let clashes = clashes.into_iter().map(|(at, words)| (at, Outcome::Clash(words)));
         let refused = refused.into_iter().map(|(at, words)| (at, Outcome::Refused(words)));
-        present.chain(clashes).chain(refused).for_each(|(at, outcome)| inserts.set(at, outcome, &mut outcomes));
+        present
+            .chain(clashes)
+            .chain(refused)
+            .for_each(|(at, outcome)| inserts.set(at, outcome, &mut outcomes));
         Ok(outcomes)
     }
 
-    async fn exchange(&self, mut group: Vec<(usize, Replacement<'_>)>, outcomes: &mut [Outcome]) -> Result<()> {
+    async fn exchange(
+        &self,
+        mut group: Vec<(usize, Replacement<'_>)>,
+        outcomes: &mut [Outcome],
+    ) -> Result<()> {
         let mut rest = Outcome::Unknown;
         for _ in 0..TRANSACTIONS_MAX {
             if group.is_empty() {
@@ -322,7 +345,8 @@ fn outcome_of(error: &Error) -> Outcome {
 }
 
 fn id_of(document: Option<&[u8]>) -> Result<Element<'_>> {
-    raw::field(document.unwrap_or_default(), "_id")?.ok_or_else(|| Error::failed("a changed document has no _id"))
+    raw::field(document.unwrap_or_default(), "_id")?
+        .ok_or_else(|| Error::failed("a changed document has no _id"))
 }
 
 fn key_of(id: Element<'_>) -> Result<Vec<u8>> {

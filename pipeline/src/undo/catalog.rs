@@ -54,10 +54,15 @@ struct Live {
 
 impl Live {
     async fn list(between: &Between, place: &InPlace, options: &UndoOptions) -> Result<Self> {
-        let ends = between.collections().iter().flat_map(|changed| [spec_of(&changed.before), spec_of(&changed.after)]);
+        let ends = between
+            .collections()
+            .iter()
+            .flat_map(|changed| [spec_of(&changed.before), spec_of(&changed.after)]);
         let databases: BTreeSet<&str> = ends.flatten().map(|spec| spec.namespace.database()).collect();
-        let listings: Vec<_> = databases.into_iter().map(|name| place.target.collections(name, rawdoc! {})).collect();
-        let mut specs: Vec<_> = stream::iter(listings).buffer_unordered(LISTINGS_AT_ONCE).try_concat().await?;
+        let listings: Vec<_> =
+            databases.into_iter().map(|name| place.target.collections(name, rawdoc! {})).collect();
+        let mut specs: Vec<_> =
+            stream::iter(listings).buffer_unordered(LISTINGS_AT_ONCE).try_concat().await?;
         specs.retain(|spec| options.selection.contains(&spec.namespace));
         Ok(Self {
             names: specs.iter().filter_map(|spec| Some((spec.id?, spec.namespace.logical()))).collect(),
@@ -115,7 +120,8 @@ impl Catalog {
         let (before, after) = (spec_of(&changed.before), spec_of(&changed.after));
         let Some(last) = after.or(before) else { return Ok(None) };
         let name = last.namespace.logical();
-        let rescue = format!("`tidemark restore --include {} --rename` puts it beside the others", name.as_argument());
+        let rescue =
+            format!("`tidemark restore --include {} --rename` puts it beside the others", name.as_argument());
         let found = if changed.is_dropped() { live.by_name.get(&name) } else { live.find(last) };
         let Some(found) = found else {
             match (before, after) {
@@ -131,11 +137,20 @@ impl Catalog {
         };
         // Its documents must not be mixed into a collection that was renamed over it.
         let is_taken = changed.is_dropped()
-            && between.collections().iter().any(|other| other.is_renamed() && other.namespace().logical() == name)
-            && between.before().collections().iter().any(|other| other.spec.id == found.id && other.spec.id != last.id);
+            && between
+                .collections()
+                .iter()
+                .any(|other| other.is_renamed() && other.namespace().logical() == name)
+            && between
+                .before()
+                .collections()
+                .iter()
+                .any(|other| other.spec.id == found.id && other.spec.id != last.id);
         let is_alike = |spec: &CollectionSpec| spec.is_time_series() == found.is_time_series();
         if is_taken || found.is_view() || !before.is_none_or(is_alike) || !is_alike(last) {
-            self.problems.extend(before.map(|_| format!("another collection or view has the name {name} now; {rescue}")));
+            self.problems.extend(
+                before.map(|_| format!("another collection or view has the name {name} now; {rescue}")),
+            );
             return Ok(None);
         }
         if encrypted::is_encrypted(found) || name.encrypted_owner().is_some() {
@@ -144,7 +159,8 @@ impl Catalog {
         let own = found.namespace.logical();
         match before.map(|spec| spec.namespace.logical()) {
             None if options.takes_definitions() => {
-                self.omissions.push(format!("the creation of {own}: it stays, since a drop could lose a later write"));
+                self.omissions
+                    .push(format!("the creation of {own}: it stays, since a drop could lose a later write"));
             }
             Some(old) if changed.is_renamed() && own != old && options.takes_definitions() => {
                 if own == name && old.database() == own.database() && !live.by_name.contains_key(&old) {
@@ -154,20 +170,31 @@ impl Catalog {
                 }
             }
             _ if !options.takes_definitions() && (changed.is_redefined() || changed.is_renamed()) => {
-                self.omissions.push(format!("the changes of the name, options and indexes of {own}: only documents are chosen"));
+                self.omissions.push(format!(
+                    "the changes of the name, options and indexes of {own}: only documents are chosen"
+                ));
             }
             _ => {}
         }
-        if before.is_some() && after.is_some() && options.takes_definitions() && shard_key_of(&changed.before) != shard_key_of(&changed.after) {
-            self.problems.push(format!("the shard key of {name} was changed, and stays; `tidemark rewind` puts it back"));
+        if before.is_some()
+            && after.is_some()
+            && options.takes_definitions()
+            && shard_key_of(&changed.before) != shard_key_of(&changed.after)
+        {
+            self.problems.push(format!(
+                "the shard key of {name} was changed, and stays; `tidemark rewind` puts it back"
+            ));
         }
         Ok(Some(found))
     }
 
     fn merge_view(&mut self, changed: &ChangedCollection, live: &Live, options: &UndoOptions) {
-        let (before, after, name) = (spec_of(&changed.before), spec_of(&changed.after), changed.namespace().logical());
+        let (before, after, name) =
+            (spec_of(&changed.before), spec_of(&changed.after), changed.namespace().logical());
         let found = live.by_name.get(&name);
-        let is_live = |spec: Option<&CollectionSpec>| spec.map(|spec| &spec.options) == found.map(|found| &found.options);
+        let is_live = |spec: Option<&CollectionSpec>| {
+            spec.map(|spec| &spec.options) == found.map(|found| &found.options)
+        };
         if is_live(before) {
             return;
         }
@@ -177,9 +204,12 @@ impl Catalog {
         }
         let wanted = before.filter(|spec| spec.is_view()).and_then(|spec| Definition::new(spec).ok());
         // A stopped undo can have dropped the view and not made it again.
-        let may_replace = found.is_none_or(|found| found.is_view() && (is_live(after) || options.overwrites()));
+        let may_replace =
+            found.is_none_or(|found| found.is_view() && (is_live(after) || options.overwrites()));
         if !may_replace || (before.is_some() && wanted.is_none()) {
-            self.problems.push(format!("{name} stays as it is: it was changed later, or was a view at only one of the two points"));
+            self.problems.push(format!(
+                "{name} stays as it is: it was changed later, or was a view at only one of the two points"
+            ));
             return;
         }
         self.dropped_views.extend(found.map(|_| name));
@@ -195,13 +225,20 @@ impl Catalog {
         options: &UndoOptions,
     ) -> Result<Definition> {
         let name = live.namespace.logical();
-        let mut note_conflict = |what: String| self.problems.push(format!("{what} of {name} stays, since it was changed again later"));
+        let mut note_conflict = |what: String| {
+            self.problems.push(format!("{what} of {name} stays, since it was changed again later"))
+        };
         let specs = [Some(before), after, Some(live)];
-        let all_options = specs.into_iter().flatten().flat_map(|spec| raw::elements(spec.options.as_bytes()).flatten());
+        let all_options =
+            specs.into_iter().flatten().flat_map(|spec| raw::elements(spec.options.as_bytes()).flatten());
         let mut merged = Vec::new();
-        for option in BTreeSet::from_iter(all_options.map(|option| String::from_utf8_lossy(option.name).into_owned())) {
+        for option in
+            BTreeSet::from_iter(all_options.map(|option| String::from_utf8_lossy(option.name).into_owned()))
+        {
             let values = specs.map(|spec| spec?.option(&option));
-            let is_same = |one: &Element<'_>, other: &Element<'_>| order::compare(*one, *other).is_ok_and(|order| order.is_eq());
+            let is_same = |one: &Element<'_>, other: &Element<'_>| {
+                order::compare(*one, *other).is_ok_and(|order| order.is_eq())
+            };
             let is_held = option == "expireAfterSeconds" && values[2].is_none();
             let (value, is_conflict) = choose(values, is_same, is_held || options.overwrites());
             merged.extend(value.map(Ok));
@@ -209,11 +246,13 @@ impl Catalog {
                 note_conflict(format!("the option {option}"));
             }
         }
-        let mut wanted = Definition::new(&CollectionSpec { options: raw::document_of(merged)?, ..live.clone() })?;
+        let mut wanted =
+            Definition::new(&CollectionSpec { options: raw::document_of(merged)?, ..live.clone() })?;
 
         let mut indexes: [Vec<Index>; 3] = Default::default();
         for (list, spec) in indexes.iter_mut().zip(specs) {
-            *list = spec.map(Definition::new).transpose()?.map_or_else(Vec::new, |definition| definition.indexes);
+            *list =
+                spec.map(Definition::new).transpose()?.map_or_else(Vec::new, |definition| definition.indexes);
         }
         wanted.indexes.clear();
         for index in BTreeSet::from_iter(indexes.iter().flatten().map(|index| &index.name)) {
@@ -222,7 +261,8 @@ impl Catalog {
             // An earlier run can have brought it back with its expiry held off.
             let held = values[0].map(Index::without_expiry).transpose()?;
             let is_held = held.zip(values[2]).is_some_and(|(held, own)| is_same(&&held, &own));
-            let (value, is_conflict) = choose(values, is_same, is_held || values[2].is_none() || options.overwrites());
+            let (value, is_conflict) =
+                choose(values, is_same, is_held || values[2].is_none() || options.overwrites());
             wanted.indexes.extend(value.cloned());
             if is_conflict {
                 note_conflict(format!("the index {index}"));
@@ -233,7 +273,11 @@ impl Catalog {
 }
 
 /// The value to have, and whether a later change stands in the way of the one from before.
-fn choose<T: Copy>([before, after, live]: [Option<T>; 3], is_same: impl Fn(&T, &T) -> bool, overwrites: bool) -> (Option<T>, bool) {
+fn choose<T: Copy>(
+    [before, after, live]: [Option<T>; 3],
+    is_same: impl Fn(&T, &T) -> bool,
+    overwrites: bool,
+) -> (Option<T>, bool) {
     let are_same = |one: Option<T>, other: Option<T>| match (one, other) {
         (Some(one), Some(other)) => is_same(&one, &other),
         _ => one.is_none() && other.is_none(),
@@ -248,10 +292,15 @@ fn choose<T: Copy>([before, after, live]: [Option<T>; 3], is_same: impl Fn(&T, &
 }
 
 /// `spec` with its indexes, and its shard key.
-async fn describe(spec: &CollectionSpec, place: &InPlace) -> Result<(CollectionSpec, Option<bson::RawDocumentBuf>)> {
+async fn describe(
+    spec: &CollectionSpec,
+    place: &InPlace,
+) -> Result<(CollectionSpec, Option<bson::RawDocumentBuf>)> {
     place.require(&["listIndexes"], &spec.namespace)?;
-    let (listed, shard_key) = tokio::try_join!(place.target.with_indexes(spec), place.target.shard_key(&spec.namespace))?;
-    let listed = listed.ok_or_else(|| Error::refused(format!("this user may not list the indexes of {}", spec.namespace)))?;
+    let (listed, shard_key) =
+        tokio::try_join!(place.target.with_indexes(spec), place.target.shard_key(&spec.namespace))?;
+    let listed = listed
+        .ok_or_else(|| Error::refused(format!("this user may not list the indexes of {}", spec.namespace)))?;
     Ok((listed, shard_key))
 }
 

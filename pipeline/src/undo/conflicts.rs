@@ -22,7 +22,8 @@ impl ConflictsFile {
         if path.symlink_metadata().is_err() {
             return Ok(());
         }
-        Err(Error::refused(format!("{} exists", path.display())).with_hint("give --conflicts the name of a new file"))
+        Err(Error::refused(format!("{} exists", path.display()))
+            .with_hint("give --conflicts the name of a new file"))
     }
 
     /// Only its owner can read it, since it holds documents.
@@ -39,11 +40,23 @@ impl ConflictsFile {
     }
 
     /// One line of canonical Extended JSON, which keeps every type.
-    pub fn record(&self, name: &Namespace, reason: &str, is_overwritten: bool, versions: Versions<'_>) -> Result<()> {
+    pub fn record(
+        &self,
+        name: &Namespace,
+        reason: &str,
+        is_overwritten: bool,
+        versions: Versions<'_>,
+    ) -> Result<()> {
         let mut line = JsonWriter::default();
-        let head = format!(r#"{{"namespace":{},"reason":{},"overwritten":{is_overwritten}"#, json!(name), json!(reason));
+        let head = format!(
+            r#"{{"namespace":{},"reason":{},"overwritten":{is_overwritten}"#,
+            json!(name),
+            json!(reason)
+        );
         line.text.extend_from_slice(head.as_bytes());
-        for (label, document) in [("before", versions.before), ("after", versions.after), ("live", versions.live)] {
+        for (label, document) in
+            [("before", versions.before), ("after", versions.after), ("live", versions.live)]
+        {
             line.text.extend_from_slice(format!(r#","{label}":"#).as_bytes());
             let start = line.text.len();
             match document {
@@ -52,8 +65,13 @@ impl ConflictsFile {
                 // JSON has no form for text that is not UTF-8, so such a document is given as its BSON.
                 Some(document) => {
                     line.text.truncate(start);
-                    let bytes = bson::Binary { subtype: bson::spec::BinarySubtype::Generic, bytes: document.to_vec() };
-                    line.text.extend_from_slice(bson::Bson::Binary(bytes).into_canonical_extjson().to_string().as_bytes());
+                    let bytes = bson::Binary {
+                        subtype: bson::spec::BinarySubtype::Generic,
+                        bytes: document.to_vec(),
+                    };
+                    line.text.extend_from_slice(
+                        bson::Bson::Binary(bytes).into_canonical_extjson().to_string().as_bytes(),
+                    );
                 }
             }
         }

@@ -9,7 +9,12 @@ use super::batch::{Merger, Pass, Tally};
 use crate::apply::{Kind, Spool, Spooled};
 
 /// Adds a change to `spool`, under the kind of write that takes it back.
-pub(super) fn push(spool: &mut Spool, collection: usize, before: Option<&[u8]>, after: Option<&[u8]>) -> Result<()> {
+pub(super) fn push(
+    spool: &mut Spool,
+    collection: usize,
+    before: Option<&[u8]>,
+    after: Option<&[u8]>,
+) -> Result<()> {
     let kind = match (before, after) {
         (None, _) => Kind::Delete,
         (_, None) => Kind::Insert,
@@ -42,7 +47,13 @@ pub(super) async fn take_back(merger: &Arc<Merger>, changes: &Spooled, collectio
 }
 
 /// Returns the changes that a unique index refused, under the number 0.
-async fn run(merger: &Arc<Merger>, changes: &Spooled, collection: usize, pass: Pass, tally: &mut Tally) -> Result<Spooled> {
+async fn run(
+    merger: &Arc<Merger>,
+    changes: &Spooled,
+    collection: usize,
+    pass: Pass,
+    tally: &mut Tally,
+) -> Result<Spooled> {
     let mut refused = merger.writer.retries()?;
     for kind in [Kind::Delete, Kind::Update, Kind::Insert] {
         let own = Arc::clone(merger);
@@ -50,7 +61,9 @@ async fn run(merger: &Arc<Merger>, changes: &Spooled, collection: usize, pass: P
         let mut outcomes = merger.writer.each_batch(changes, collection, kind, send);
         while let Some((counted, clashes)) = outcomes.try_next().await? {
             tally.add(counted);
-            clashes.iter().try_for_each(|(after, before)| push(&mut refused, 0, before.as_deref(), after.as_deref()))?;
+            clashes
+                .iter()
+                .try_for_each(|(after, before)| push(&mut refused, 0, before.as_deref(), after.as_deref()))?;
         }
     }
     refused.finish().await

@@ -44,7 +44,11 @@ impl Scope {
     /// The changes of an updated document that are to go back.
     pub fn paths<'a>(&self, before: &'a [u8], after: &'a [u8]) -> Result<Vec<PathChange<'a>>> {
         let Self::Paths(fields) = self else {
-            return Ok(vec![PathChange { path: Vec::new(), before: Some(whole(before)), after: Some(whole(after)) }]);
+            return Ok(vec![PathChange {
+                path: Vec::new(),
+                before: Some(whole(before)),
+                after: Some(whole(after)),
+            }]);
         };
         let mut paths = changed_paths(before, after)?;
         paths.retain(|change| fields.is_empty() || fields.iter().any(|field| change.touches(field)));
@@ -58,7 +62,8 @@ impl Scope {
 
 pub(super) fn merge<'a>(versions: Versions<'a>, scope: &Scope) -> Result<Merged<'a>> {
     let Versions { before, after, live } = versions;
-    let merged = |write, conflict: Option<&str>| Merged { write: Some(write), conflict: conflict.map(Into::into) };
+    let merged =
+        |write, conflict: Option<&str>| Merged { write: Some(write), conflict: conflict.map(Into::into) };
     Ok(match (before, after, live) {
         _ if live == before => Merged::default(),
         (None, ..) => merged(Write::Delete, (live != after).then_some("it was changed later")),
@@ -108,7 +113,8 @@ fn merge_paths<'a>(before: &'a [u8], after: &'a [u8], live: &'a [u8], scope: &Sc
         true => Write::Update(before.to_vec(), None),
         false => Write::Update(edited, Some(edits)),
     };
-    let conflict = (!conflicts.is_empty()).then(|| format!("a later write changed {}", crate::restore::some_of(&conflicts)));
+    let conflict = (!conflicts.is_empty())
+        .then(|| format!("a later write changed {}", crate::restore::some_of(&conflicts)));
     Ok(Merged { write: Some(write), conflict })
 }
 
@@ -116,8 +122,12 @@ fn merge_paths<'a>(before: &'a [u8], after: &'a [u8], live: &'a [u8], scope: &Sc
 fn follow<'a>(document: &'a [u8], path: &[&[u8]]) -> Result<(usize, Option<Element<'a>>)> {
     let mut found = Some(whole(document));
     for (depth, name) in path.iter().enumerate() {
-        let Some(parent) = found.filter(|parent| parent.kind == kind::DOCUMENT) else { return Ok((depth, found)) };
-        found = raw::elements(parent.value).find(|field| !matches!(field, Ok(field) if field.name != *name)).transpose()?;
+        let Some(parent) = found.filter(|parent| parent.kind == kind::DOCUMENT) else {
+            return Ok((depth, found));
+        };
+        found = raw::elements(parent.value)
+            .find(|field| !matches!(field, Ok(field) if field.name != *name))
+            .transpose()?;
     }
     Ok((path.len(), found))
 }
@@ -125,7 +135,8 @@ fn follow<'a>(document: &'a [u8], path: &[&[u8]]) -> Result<(usize, Option<Eleme
 /// What the server makes of `document` with `edits`, whose paths have `depth` names in common.
 fn apply(document: &[u8], edits: &[Edit<'_>], depth: usize) -> Result<Vec<u8>> {
     let groups = || edits.chunk_by(|one, other| one.path[depth] == other.path[depth]);
-    let mut by_name: HashMap<&[u8], &[Edit<'_>]> = groups().map(|group| (group[0].path[depth], group)).collect();
+    let mut by_name: HashMap<&[u8], &[Edit<'_>]> =
+        groups().map(|group| (group[0].path[depth], group)).collect();
     let mut out = Vec::with_capacity(document.len());
     let start = raw::open_document(&mut out);
     for field in raw::elements(document) {
@@ -133,9 +144,16 @@ fn apply(document: &[u8], edits: &[Edit<'_>], depth: usize) -> Result<Vec<u8>> {
         match by_name.remove(field.name) {
             None => raw::push_element(&mut out, field.kind, field.name, field.value),
             Some(inside) if inside[0].path.len() > depth + 1 => {
-                raw::push_element(&mut out, kind::DOCUMENT, field.name, &apply(field.value, inside, depth + 1)?);
+                raw::push_element(
+                    &mut out,
+                    kind::DOCUMENT,
+                    field.name,
+                    &apply(field.value, inside, depth + 1)?,
+                );
             }
-            Some([Edit { new: Some(new), .. }, ..]) => raw::push_element(&mut out, new.kind, field.name, new.value),
+            Some([Edit { new: Some(new), .. }, ..]) => {
+                raw::push_element(&mut out, new.kind, field.name, new.value)
+            }
             Some(_) => {}
         }
     }
@@ -186,7 +204,8 @@ mod tests {
         );
 
         let beside = rawdoc! { "_id": 1, "price": { "net": 0, "tax": 2 }, "tags": [1], "sold": 3 };
-        let merged = rawdoc! { "_id": 1, "price": { "net": 5, "tax": 2 }, "tags": [1, 2], "sold": 3, "gone": 1 };
+        let merged =
+            rawdoc! { "_id": 1, "price": { "net": 5, "tax": 2 }, "tags": [1, 2], "sold": 3, "gone": 1 };
         assert_eq!(outcome([&before, &after, &beside], &[]), (merged.clone(), false));
         assert_eq!(outcome([&before, &after, &merged], &[]), (merged, false));
 

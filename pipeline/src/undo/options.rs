@@ -60,7 +60,8 @@ impl FromStr for OnConflict {
         match text {
             "skip" => Ok(Self::Skip),
             "overwrite" => Ok(Self::Overwrite),
-            _ => Err(Error::usage(format!("{text:?} is no way to treat a conflict")).with_hint("write skip or overwrite")),
+            _ => Err(Error::usage(format!("{text:?} is no way to treat a conflict"))
+                .with_hint("write skip or overwrite")),
         }
     }
 }
@@ -70,7 +71,8 @@ impl UndoOptions {
     pub fn validate(&self) -> Result<()> {
         self.moments()?;
         if let Some(field) = self.fields.iter().find(|field| field.split('.').any(str::is_empty)) {
-            return Err(Error::usage(format!("--field {field:?} is no path")).with_hint("write one such as price.net"));
+            return Err(Error::usage(format!("--field {field:?} is no path"))
+                .with_hint("write one such as price.net"));
         }
         if !self.fields.is_empty() && self.kinds.iter().any(|kind| *kind != ChangeKind::Update) {
             return Err(Error::usage("--field takes back only updates").with_hint("leave out --op"));
@@ -81,16 +83,20 @@ impl UndoOptions {
 
     pub(super) fn moments(&self) -> Result<(Moment, Moment)> {
         let point = |moment: Moment| moment.point().unwrap_or(Point::MAX);
-        let hint = "give the point before the first change, then one after the last; `tidemark log` shows both";
+        let hint =
+            "give the point before the first change, then one after the last; `tidemark log` shows both";
         match self.between {
             Some((from, to)) if point(from) < point(to) => Ok((from, to)),
-            Some(_) => Err(Error::usage("the first moment of --between is not before the second").with_hint(hint)),
+            Some(_) => {
+                Err(Error::usage("the first moment of --between is not before the second").with_hint(hint))
+            }
             None => Err(Error::usage("an undo needs --between").with_hint(hint)),
         }
     }
 
     pub(super) fn wants(&self, kind: ChangeKind) -> bool {
-        (self.kinds.is_empty() || self.kinds.contains(&kind)) && (self.fields.is_empty() || kind == ChangeKind::Update)
+        (self.kinds.is_empty() || self.kinds.contains(&kind))
+            && (self.fields.is_empty() || kind == ChangeKind::Update)
     }
 
     /// A query chooses documents, and so no change of a whole collection.
@@ -147,11 +153,6 @@ impl UndoReport {
     /// Whether every chosen change is taken back, apart from the `omissions`.
     pub fn is_complete(&self) -> bool {
         self.conflicts == 0 && self.problems.is_empty()
-    }
-
-    /// Whether there is anything to take back.
-    pub fn changes_anything(&self) -> bool {
-        self.reverted > 0 || !self.reloaded.is_empty() || !self.definitions.is_empty()
     }
 }
 

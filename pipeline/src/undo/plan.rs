@@ -37,14 +37,21 @@ impl Undo {
     /// With `counts`, the report has the documents and conflicts, which costs a reading of them.
     ///
     /// It heeds the cancellation of `context` by itself. Dropping it early can leave a scratch collection.
-    pub async fn plan(request: Request<'_>, options: &UndoOptions, counts: bool, context: &Context) -> Result<Self> {
+    pub async fn plan(
+        request: Request<'_>,
+        options: &UndoOptions,
+        counts: bool,
+        context: &Context,
+    ) -> Result<Self> {
         options.validate()?;
         options.conflicts_file.as_deref().map(ConflictsFile::check_absent).transpose()?;
-        let (mut plan, before) = context.interruptible(Box::pin(Self::draft(request, options, context))).await?;
+        let (mut plan, before) =
+            context.interruptible(Box::pin(Self::draft(request, options, context))).await?;
         let load = RestoreOptions { expire: options.expire, writers: options.writers, ..Default::default() };
         plan.reload = plan.place.plan_load(&plan.catalog.reloaded, before, load, context).await?;
         let merged = plan.catalog.merged.iter().zip(&plan.alterations);
-        let new: Vec<_> = merged.filter(|(_, change)| change.adds_anything()).map(|(merged, _)| &merged.wanted).collect();
+        let new: Vec<_> =
+            merged.filter(|(_, change)| change.adds_anything()).map(|(merged, _)| &merged.wanted).collect();
         plan.place.prove(&plan.written(), &new, context).await?;
         let tallies = context.interruptible(Box::pin(plan.survey(counts, context))).await?;
         plan.check_survey(&tallies).await?;
@@ -65,13 +72,22 @@ impl Undo {
         let place = InPlace::open(request, &from, &options.selection).await?;
         let now = place.save_oplog(context).await?;
         let deployment = Some(place.deployment.clone());
-        let to = Wanted::new(None, Some(if to == Moment::Latest { Moment::At(now) } else { to })).of(deployment.clone());
-        let between = Between::open(&place.repository, from.of(deployment), to, &options.selection, context).await?;
+        let to = Wanted::new(None, Some(if to == Moment::Latest { Moment::At(now) } else { to }))
+            .of(deployment.clone());
+        let between =
+            Between::open(&place.repository, from.of(deployment), to, &options.selection, context).await?;
         let before = between.before();
         let Some((from, to)) = before.point().zip(between.after().point()) else {
-            return Err(Error::refused("a backup at one of the two moments has no point, so what changed is unknown")
-                .with_hint("choose moments in a range that `tidemark list` shows"));
+            return Err(Error::refused(
+                "a backup at one of the two moments has no point, so what changed is unknown",
+            )
+            .with_hint("choose moments in a range that `tidemark list` shows"));
         };
+        place.repository.timeline().await?.check_not_half_written(
+            &place.group.deployment,
+            Some(from),
+            &options.selection,
+        )?;
         let mut catalog = Catalog::new(&between, &place, options).await?;
         let changes = spool(&between, &catalog.merged, &place, options, context).await?;
 
@@ -81,7 +97,12 @@ impl Undo {
             if let Some(end) = &between.collections()[merged.index].before {
                 merged.expiries.observe_state(before, end.index, context).await?;
             }
-            notes.hold(merged.expiries.added.iter(), &mut merged.wanted, clock, place.target.connection().version())?;
+            notes.hold(
+                merged.expiries.added.iter(),
+                &mut merged.wanted,
+                clock,
+                place.target.connection().version(),
+            )?;
         }
         let alterations: Vec<_> = catalog.merged.iter().map(Merged::alteration).collect::<Result<_>>()?;
         let outline = UndoReport {
@@ -115,8 +136,10 @@ impl Undo {
         let is_changed = |position: &usize| {
             self.changes.counts(*position).total() > 0 || !self.alterations[*position].is_empty()
         };
-        let merged = (0..merged.len()).filter(is_changed).map(|position| merged[position].spec.namespace.logical());
-        let others = created_views.iter().map(|view| &view.namespace).chain(renames.iter().map(|(from, _)| from));
+        let merged =
+            (0..merged.len()).filter(is_changed).map(|position| merged[position].spec.namespace.logical());
+        let others =
+            created_views.iter().map(|view| &view.namespace).chain(renames.iter().map(|(from, _)| from));
         others.chain(reloaded).chain(dropped_views).cloned().chain(merged).collect()
     }
 
@@ -124,7 +147,10 @@ impl Undo {
         let (place, catalog) = (&self.place, &self.catalog);
         place.check_within(&self.written())?;
         catalog.dropped_views.iter().try_for_each(|name| place.require(&["dropCollection"], name))?;
-        catalog.created_views.iter().try_for_each(|view| place.require(&["createCollection"], &view.namespace))?;
+        catalog
+            .created_views
+            .iter()
+            .try_for_each(|view| place.require(&["createCollection"], &view.namespace))?;
         for name in catalog.renames.iter().flat_map(|(from, to)| [from, to]) {
             place.require(&["renameCollectionSameDB"], name)?;
         }
@@ -138,7 +164,12 @@ impl Undo {
         Ok(())
     }
 
-    pub(super) fn merger(&self, position: usize, writer: &Writer, file: Option<&Arc<ConflictsFile>>) -> Arc<Merger> {
+    pub(super) fn merger(
+        &self,
+        position: usize,
+        writer: &Writer,
+        file: Option<&Arc<ConflictsFile>>,
+    ) -> Arc<Merger> {
         let Merged { spec, destination, expiries, .. } = &self.catalog.merged[position];
         Arc::new(Merger {
             writer: writer.clone(),
@@ -153,7 +184,11 @@ impl Undo {
     }
 
     pub(super) fn create_file(&self) -> Result<Option<Arc<ConflictsFile>>> {
-        self.options.conflicts_file.as_deref().map(|path| ConflictsFile::create(path).map(Arc::new)).transpose()
+        self.options
+            .conflicts_file
+            .as_deref()
+            .map(|path| ConflictsFile::create(path).map(Arc::new))
+            .transpose()
     }
 
     /// Merges without writing: every collection if `is_whole`, and else those that may have to be refused.
@@ -164,7 +199,9 @@ impl Undo {
         for (position, merged) in self.catalog.merged.iter().enumerate() {
             if is_whole || merged.spec.is_capped() || !merged.expiries.kept.is_empty() {
                 let merger = self.merger(position, &writer, file.as_ref());
-                surveys.push(async move { Ok((position, documents::survey(&merger, &self.changes, position).await?)) });
+                surveys.push(async move {
+                    Ok((position, documents::survey(&merger, &self.changes, position).await?))
+                });
             }
         }
         context.phase("comparing with the live documents", if is_whole { self.changes.bytes() } else { 0 });
@@ -176,10 +213,21 @@ impl Undo {
         for (position, tally) in tallies {
             let Merged { spec, expiries, .. } = &self.catalog.merged[*position];
             if spec.is_capped() && tally.reverted.inserted > 0 {
-                return Err(refusal(&spec.namespace, "it is capped, so old documents would push out new ones"));
+                return Err(refusal(
+                    &spec.namespace,
+                    "it is capped, so old documents would push out new ones",
+                ));
             }
-            due.extend(expiries.kept.iter().filter(|expiry| expiry.is_due(now)).map(|expiry| expiry.describe(&spec.namespace)));
-            self.outline.warnings.extend(expiries.kept.iter().filter_map(|expiry| expiry.warning(&spec.namespace)));
+            due.extend(
+                expiries
+                    .kept
+                    .iter()
+                    .filter(|expiry| expiry.is_due(now))
+                    .map(|expiry| expiry.describe(&spec.namespace)),
+            );
+            self.outline
+                .warnings
+                .extend(expiries.kept.iter().filter_map(|expiry| expiry.warning(&spec.namespace)));
         }
         if due.is_empty() || self.options.expire {
             return Ok(());
@@ -189,14 +237,25 @@ impl Undo {
     }
 
     /// The outline, with what became of the documents of `catalog.merged` and of the dropped collections.
-    pub(super) fn report_of(&self, mut tallies: Vec<(usize, Tally)>, loaded: Option<&RestoreReport>) -> UndoReport {
+    pub(super) fn report_of(
+        &self,
+        mut tallies: Vec<(usize, Tally)>,
+        loaded: Option<&RestoreReport>,
+    ) -> UndoReport {
         let mut report = self.outline.clone();
         tallies.sort_by_key(|(position, _)| *position);
         for (position, tally) in tallies {
             let Counts { inserted, updated, deleted } = tally.reverted;
-            let (namespace, conflicts) = (self.catalog.merged[position].spec.namespace.logical(), tally.conflicts);
+            let (namespace, conflicts) =
+                (self.catalog.merged[position].spec.namespace.logical(), tally.conflicts);
             if tally.reverted.total() + conflicts > 0 {
-                report.collections.push(UndoneCollection { namespace, inserted, updated, deleted, conflicts });
+                report.collections.push(UndoneCollection {
+                    namespace,
+                    inserted,
+                    updated,
+                    deleted,
+                    conflicts,
+                });
             }
             report.reverted += tally.reverted.total();
             report.overwritten += tally.overwritten;
@@ -209,7 +268,13 @@ impl Undo {
         for collection in &loaded.collections {
             let (namespace, inserted) = (collection.namespace.clone(), collection.documents);
             report.reloaded.push(namespace.clone());
-            report.collections.push(UndoneCollection { namespace, inserted, updated: 0, deleted: 0, conflicts: 0 });
+            report.collections.push(UndoneCollection {
+                namespace,
+                inserted,
+                updated: 0,
+                deleted: 0,
+                conflicts: 0,
+            });
         }
         report.reverted += loaded.documents;
         report.expiry_commands.extend(loaded.expiry_commands.iter().cloned());
@@ -225,15 +290,28 @@ fn scope_of(merged: &Merged, options: &UndoOptions) -> Scope {
 }
 
 /// Reads the chosen changes of `merged`.
-async fn spool(between: &Between, merged: &[Merged], place: &InPlace, options: &UndoOptions, context: &Context) -> Result<Spooled> {
+async fn spool(
+    between: &Between,
+    merged: &[Merged],
+    place: &InPlace,
+    options: &UndoOptions,
+    context: &Context,
+) -> Result<Spooled> {
     let query = options.query.as_deref().map(Query::parse).transpose()?;
-    let is_narrowed = !options.fields.is_empty() || ![ChangeKind::Insert, ChangeKind::Update, ChangeKind::Delete].iter().all(|kind| options.wants(*kind));
-    let takes_documents = [ChangeKind::Insert, ChangeKind::Update, ChangeKind::Delete].iter().any(|kind| options.wants(*kind));
+    let is_narrowed = !options.fields.is_empty()
+        || ![ChangeKind::Insert, ChangeKind::Update, ChangeKind::Delete]
+            .iter()
+            .all(|kind| options.wants(*kind));
+    let takes_documents =
+        [ChangeKind::Insert, ChangeKind::Update, ChangeKind::Delete].iter().any(|kind| options.wants(*kind));
     for Merged { spec, .. } in merged.iter().filter(|merged| between.collections()[merged.index].may_differ) {
         query.as_ref().map_or(Ok(()), |query| query.check_applies(spec))?;
         // An insert or a delete of a measurement is mostly an update of its bucket.
         if spec.is_time_series() && is_narrowed && takes_documents {
-            return Err(refusal(&spec.namespace.logical(), "--field and --op cannot look into a time series"));
+            return Err(refusal(
+                &spec.namespace.logical(),
+                "--field and --op cannot look into a time series",
+            ));
         }
     }
     let is_chosen = |merged: &Merged, DocumentChange { before, after, .. }: DocumentChange<'_>| {
@@ -248,7 +326,8 @@ async fn spool(between: &Between, merged: &[Merged], place: &InPlace, options: &
             (Some(before), Some(after)) => !scope_of(merged, options).paths(before, after)?.is_empty(),
         };
         let Some(query) = query.as_ref().filter(|_| is_of_kind) else { return Ok(is_of_kind) };
-        let matches = |document: Option<&[u8]>| document.map_or(Ok(false), |document| query.matches(document));
+        let matches =
+            |document: Option<&[u8]>| document.map_or(Ok(false), |document| query.matches(document));
         Ok::<_, Error>(matches(before)? || matches(after)?)
     };
     let mut spool = Spool::new(&place.repository, context.budget().part(1, 4), context)?;

@@ -13,7 +13,17 @@ use crate::in_place::{after_a_write, tolerate};
 
 impl Undo {
     /// A report that is not complete is no error: all else was taken back.
-    pub async fn run(mut self, context: &Context) -> Result<UndoReport> {
+    pub async fn run(self, context: &Context) -> Result<UndoReport> {
+        let repository = self.place.repository.clone();
+        let UndoReport { deployment, from, to, .. } = &self.outline;
+        let what = format!("{} of {deployment}, from {from} to {to}", self.options.selection);
+        let outcome = |report: &UndoReport| {
+            format!("reverted {} documents, and left {} conflicts", report.reverted, report.conflicts)
+        };
+        repository.audited("undo", what, Box::pin(self.check_and_write(context)), outcome).await
+    }
+
+    async fn check_and_write(mut self, context: &Context) -> Result<UndoReport> {
         context.interruptible(self.check_still_holds()).await?;
         let file = self.create_file()?;
         Box::pin(self.write(file, context)).await.map_err(|error| {
@@ -36,7 +46,8 @@ impl Undo {
             Some(reload) => Some(Box::pin(reload.run(context)).await?),
             None => None,
         };
-        let (tallies, problems) = context.interruptible(Box::pin(self.change_in_place(file, context))).await?;
+        let (tallies, problems) =
+            context.interruptible(Box::pin(self.change_in_place(file, context))).await?;
         let mut report = self.report_of(tallies, loaded.as_ref());
         report.problems.extend(problems);
         Ok(UndoReport { dry_run: false, ..report })
@@ -50,8 +61,11 @@ impl Undo {
         let (target, catalog) = (&self.place.target, &self.catalog);
         context.phase("taking back", self.changes.bytes());
         let writer = Writer::new(&self.place.repository, target, self.options.writers, context);
-        let merges: Vec<_> = (0..catalog.merged.len()).map(|position| self.merge_one(position, &writer, file.as_ref())).collect();
-        let merged: Vec<_> = stream::iter(merges).buffer_unordered(Writer::COLLECTIONS_AT_ONCE).try_collect().await?;
+        let merges: Vec<_> = (0..catalog.merged.len())
+            .map(|position| self.merge_one(position, &writer, file.as_ref()))
+            .collect();
+        let merged: Vec<_> =
+            stream::iter(merges).buffer_unordered(Writer::COLLECTIONS_AT_ONCE).try_collect().await?;
         let (tallies, problems): (Vec<_>, Vec<_>) = merged.into_iter().unzip();
         let mut problems = problems.concat();
         for (from, to) in &catalog.renames {
@@ -75,7 +89,9 @@ impl Undo {
         let (merger, alteration) = (self.merger(position, writer, file), &self.alterations[position]);
         writer.target.begin_alteration(alteration).await?;
         let tally = documents::take_back(&merger, &self.changes, position).await;
-        let tally = tally.map_err(|error| error.context(format!("cannot undo in {}", merger.destination.namespace.logical())))?;
+        let tally = tally.map_err(|error| {
+            error.context(format!("cannot undo in {}", merger.destination.namespace.logical()))
+        })?;
         let mut problems = Vec::new();
         tolerate(writer.target.finish_alteration(alteration).await, &mut problems)?;
         Ok(((position, tally), problems))

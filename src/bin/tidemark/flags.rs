@@ -11,7 +11,7 @@ const MEMORY_BYTES_MIN: u64 = 1 << 20;
 #[derive(clap::Args)]
 #[command(next_help_heading = "Shared options")]
 pub struct Globals {
-    /// A MongoDB connection string [default, except for restore: mongodb://localhost:27017]
+    /// A MongoDB connection string [default, except for commands that write to it: mongodb://localhost:27017]
     #[arg(long, global = true, env = "TIDEMARK_URI", hide_env_values = true)]
     pub uri: Option<String>,
     /// Read the connection string from a file, which keeps it out of the process list

@@ -10,6 +10,7 @@ mod notify;
 mod outcome;
 mod output;
 mod masking;
+mod plans;
 mod process_list;
 mod progress;
 mod session;

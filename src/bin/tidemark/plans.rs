@@ -35,7 +35,8 @@ pub fn lines(label: &str, items: impl IntoIterator<Item = impl Display>) -> Stri
 /// `counts` are the inserts, updates and deletes.
 pub fn writes(collection: &Namespace, counts: [u64; 3]) -> String {
     let kinds = counts.into_iter().zip([("insert", "inserts"), ("update", "updates"), ("delete", "deletes")]);
-    let made = kinds.filter(|(count, _)| *count > 0).map(|(count, (one, many))| format::counted(count, one, many));
+    let made =
+        kinds.filter(|(count, _)| *count > 0).map(|(count, (one, many))| format::counted(count, one, many));
     format!("{collection}: {}", Vec::from_iter(made).join(", "))
 }
 

@@ -133,7 +133,7 @@ impl Session {
 
     pub async fn target(&self) -> Result<Deployment> {
         let uri = self.given_target_uri()?.ok_or_else(|| {
-            Error::usage("no target is given, and a restore never assumes one")
+            Error::usage("no target is given, and a command that writes to a deployment never assumes one")
                 .with_hint("pass --uri or --uri-file, or set TIDEMARK_TARGET_URI")
         })?;
         self.connect(&uri).await

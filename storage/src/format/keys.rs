@@ -81,6 +81,11 @@ pub enum Key {
         span: OplogSpan,
         written: u64,
     },
+    /// A restore or a rewind began to write to a deployment, or has ended.
+    Writes {
+        name: String,
+        has_ended: bool,
+    },
     Check(String),
     Index(String),
     Segment {
@@ -154,6 +159,9 @@ impl Display for Key {
                     time(settled)
                 )
             }
+            Self::Writes { name, has_ended } => {
+                write!(f, "{CATALOG}writes/{name}-{}", if *has_ended { "end" } else { "begin" })
+            }
             Self::Check(name) => write!(f, "{CATALOG}checks/{name}"),
             Self::Index(name) => write!(f, "{CATALOG}index/{name}"),
             Self::Segment { group, set, span: OplogSpan { after, last, settled } } => {
@@ -207,6 +215,9 @@ impl Key {
                 span: OplogSpan { after: time(after)?, last: time(last)?, settled: time(settled)? },
                 written: number(written)?,
             },
+            (["catalog", "writes"], [name, side]) => {
+                Self::Writes { name: token(name)?, has_ended: *side == "end" }
+            }
             (["catalog", "checks"], [name]) => Self::Check(token(name)?),
             (["catalog", "index"], [name]) => Self::Index(token(name)?),
             (["oplog", group, set], [after, last, settled]) => Self::Segment {

@@ -12,6 +12,7 @@ mod protection;
 mod ranges;
 mod refusals;
 mod standing;
+mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

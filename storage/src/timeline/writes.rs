@@ -9,7 +9,8 @@ impl Timeline {
     /// Oldest first. One that was stopped has its end once all of its collections have one.
     pub fn write_stretches(&self) -> Vec<WriteStretch> {
         let with_end = |stretch: &WriteStretch| {
-            let ends: Option<Vec<Point>> = stretch.collections.iter().map(|name| self.end_for(stretch, name)).collect();
+            let ends: Option<Vec<Point>> =
+                stretch.collections.iter().map(|name| self.end_for(stretch, name)).collect();
             WriteStretch { after: ends.and_then(|ends| ends.into_iter().max()), ..stretch.clone() }
         };
         let mut stretches: Vec<_> = self.catalog.writes.values().map(with_end).collect();
@@ -21,30 +22,51 @@ impl Timeline {
     /// that is so.
     pub fn writes_around(&self, deployment: &str, point: Point, needed: &Selection) -> Vec<WriteStretch> {
         let narrow = |stretch: &WriteStretch| {
-            let is_unfinished =
-                |name: &&Namespace| needed.contains(name) && self.end_for(stretch, name).is_none_or(|end| point < end);
+            let is_unfinished = |name: &&Namespace| {
+                needed.contains(name) && self.end_for(stretch, name).is_none_or(|end| point < end)
+            };
             let collections: Vec<_> = stretch.collections.iter().filter(is_unfinished).cloned().collect();
             (!collections.is_empty()).then(|| WriteStretch { collections, ..stretch.clone() })
         };
-        let begun = self.catalog.writes.values().filter(|stretch| stretch.deployment == deployment && stretch.before < point);
+        let begun = self
+            .catalog
+            .writes
+            .values()
+            .filter(|stretch| stretch.deployment == deployment && stretch.before < point);
         let mut stretches: Vec<_> = begun.filter_map(narrow).collect();
         stretches.sort_by_key(|stretch| stretch.before);
         stretches
     }
 
     /// Refuses a point at which a collection of `needed` was half restored or half rewound. `deployment` is an id.
-    pub fn check_not_half_written(&self, deployment: &str, point: Option<Point>, needed: &Selection) -> Result<()> {
+    pub fn check_not_half_written(
+        &self,
+        deployment: &str,
+        point: Option<Point>,
+        needed: &Selection,
+    ) -> Result<()> {
         let Some(point) = point else { return Ok(()) };
-        let Some(stretch) = self.writes_around(deployment, point, needed).into_iter().next() else { return Ok(()) };
+        let Some(stretch) = self.writes_around(deployment, point, needed).into_iter().next() else {
+            return Ok(());
+        };
         let WriteStretch { command, collections, before, .. } = &stretch;
-        let more = if collections.len() > 1 { format!(" and {} more", collections.len() - 1) } else { String::new() };
+        let more = if collections.len() > 1 {
+            format!(" and {} more", collections.len() - 1)
+        } else {
+            String::new()
+        };
         let (state, way_out) = match self.end_for(&stretch, &collections[0]) {
             Some(after) => ("was writing", format!("{after} is the first point after it")),
-            None => ("has not finished writing", "if it was stopped, run it again, or take a backup to accept what it left".into()),
+            None => (
+                "has not finished writing",
+                "if it was stopped, run it again, or take a backup to accept what it left".into(),
+            ),
         };
-        Err(Error::refused(format!("at {point}, a {command} {state} {}{more}", collections[0])).with_hint(format!(
-            "{before} is the last point before it, and {way_out}; --exclude leaves those collections out"
-        )))
+        Err(Error::refused(format!("at {point}, a {command} {state} {}{more}", collections[0])).with_hint(
+            format!(
+                "{before} is the last point before it, and {way_out}; --exclude leaves those collections out"
+            ),
+        ))
     }
 
     /// What a stopped command left of a collection lasts until another has written it to the end, or until
@@ -52,10 +74,13 @@ impl Timeline {
     fn end_for(&self, stretch: &WriteStretch, name: &Namespace) -> Option<Point> {
         stretch.after.or_else(|| {
             let others = self.catalog.writes.values();
-            let others = others.filter(|other| other.deployment == stretch.deployment && other.collections.contains(name));
+            let others = others
+                .filter(|other| other.deployment == stretch.deployment && other.collections.contains(name));
             let backups = self.backups_of(&stretch.deployment);
-            let backups = backups.filter(|backup| backup.origin == Origin::Server && backup.group.selection.contains(name));
-            let ends = others.filter_map(|other| other.after).chain(backups.filter_map(|backup| backup.point));
+            let backups = backups
+                .filter(|backup| backup.origin == Origin::Server && backup.group.selection.contains(name));
+            let ends =
+                others.filter_map(|other| other.after).chain(backups.filter_map(|backup| backup.point));
             ends.filter(|&end| end > stretch.before).min()
         })
     }

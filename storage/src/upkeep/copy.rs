@@ -162,6 +162,9 @@ impl Copier<'_> {
             Key::Deployment { token, serial } => {
                 mirror.timeline.catalog.deployments.get(token).is_none_or(|(newest, _)| newest < serial)
             }
+            Key::Writes { name, has_ended } => {
+                *has_ended || !source.timeline.is_writes_record_spent(name, false)
+            }
             key => {
                 matches!(key, Key::Break { .. } | Key::Group(_) | Key::Audit { .. } | Key::Schedules { .. })
             }

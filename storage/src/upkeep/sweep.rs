@@ -193,6 +193,9 @@ impl Judge<'_> {
             Key::Check(_) => goes_if(
                 survey.is_older(info.modified, HISTORY) && !self.last_checks.contains(info.key.as_str()),
             ),
+            Key::Writes { name, has_ended } => {
+                goes_if(survey.timeline.is_writes_record_spent(name, *has_ended))
+            }
             Key::Restore { .. } => goes_if(survey.is_older(info.modified, HISTORY)),
             Key::Password(name) => goes_if(survey.find(&Key::RemovedPassword(name.clone())).is_some()),
             Key::Running { .. } => {

@@ -68,20 +68,29 @@ async fn recover(cli: &Cli, source: &Deployment) {
 }
 
 async fn undo(cli: &Cli, source: &Deployment) {
-    println!("\n4. Cancel the paid orders of many customers by accident, then see what changed and take it back");
-    let count = async |filter| source.run("shop", doc! { "count": "orders", "query": filter }).await.get_i32("n").unwrap();
+    println!(
+        "\n4. Cancel the paid orders of many customers by accident, then see what changed and take it back"
+    );
+    let count = async |filter| {
+        source.run("shop", doc! { "count": "orders", "query": filter }).await.get_i32("n").unwrap()
+    };
     let update = async |filter, change| {
         let update = doc! { "q": filter, "u": change, "multi": true };
         source.run("shop", doc! { "update": "orders", "updates": [update] }).await;
     };
     let paid = count(doc! { "status": "paid" }).await;
-    update(doc! { "status": "paid", "customer": { "$lt": 20_000 } }, doc! { "$set": { "status": "cancelled" } }).await;
+    update(
+        doc! { "status": "paid", "customer": { "$lt": 20_000 } },
+        doc! { "$set": { "status": "cancelled" } },
+    )
+    .await;
     println!("   The application goes on, and writes to the same orders");
     update(doc! { "status": "cancelled" }, doc! { "$set": { "reminded": true } }).await;
     let cancelled = count(doc! { "status": "cancelled" }).await;
 
     show(cli, &["follow", "--once", "--uri", source.uri()]).await;
-    let (log, _) = show(cli, &["log", "--include", "shop.orders", "--op", "update", "--field", "status"]).await;
+    let (log, _) =
+        show(cli, &["log", "--include", "shop.orders", "--op", "update", "--field", "status"]).await;
     let log = log.as_array().unwrap();
     let (before, after) = (log[0]["before"].as_str().unwrap(), log[log.len() - 1]["point"].as_str().unwrap());
     println!("   {} writes changed that field, after {before} and up to {after}", log.len());

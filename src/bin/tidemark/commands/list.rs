@@ -1,4 +1,4 @@
-use tidemark::{CheckInfo, ListedBackup, Listing, RestorableRange, Result};
+use tidemark::{CheckInfo, ListedBackup, Listing, RestorableRange, Result, WriteStretch};
 
 use crate::flags::DeploymentFlag;
 use crate::format;
@@ -42,6 +42,10 @@ fn text(listing: &Listing) -> String {
         });
         text = format!("{text}\n\n{}", format::table(["RESTORABLE FROM", "TO", "OF", "THEN"], ranges));
     }
+    if !listing.writes.is_empty() {
+        let header = ["HALF WRITTEN AFTER", "UNTIL", "BY", "OF"];
+        text = format!("{text}\n\n{}", format::table(header, listing.writes.iter().map(half_written)));
+    }
     text
 }
 
@@ -68,6 +72,19 @@ fn row(backup: &ListedBackup) -> [String; 9] {
         check(&backup.verified),
         check(&backup.drilled),
         backup.label.clone().unwrap_or_default(),
+    ]
+}
+
+fn half_written(stretch: &WriteStretch) -> [String; 4] {
+    let collections = match &stretch.collections[..] {
+        [only] => only.to_string(),
+        all => format::counted(all.len() as u64, "collection", "collections"),
+    };
+    [
+        format::point(stretch.before),
+        stretch.after.map_or("not finished".into(), format::point),
+        stretch.command.clone(),
+        of(&stretch.deployment, &collections),
     ]
 }
 

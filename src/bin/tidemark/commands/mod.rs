@@ -21,11 +21,13 @@ mod password;
 mod prune;
 mod repair;
 mod restore;
+mod rewind;
 mod schedule;
 mod shell;
 mod show;
 mod status;
 mod submit;
+mod undo;
 mod verify;
 mod work;
 
@@ -45,6 +47,8 @@ pub enum Command {
     Log(log::Args),
     Diff(diff::Args),
     History(history::Args),
+    Undo(undo::Args),
+    Rewind(rewind::Args),
     Compact(compact::Args),
     Verify(verify::Args),
     Prune(prune::Args),
@@ -90,6 +94,8 @@ impl Command {
             Self::Log(args) => args.run(session).boxed_local(),
             Self::Diff(args) => args.run(session).boxed_local(),
             Self::History(args) => args.run(session).boxed_local(),
+            Self::Undo(args) => args.run(session).boxed_local(),
+            Self::Rewind(args) => args.run(session).boxed_local(),
             Self::Compact(args) => args.run(session).boxed_local(),
             Self::Verify(args) => args.run(session).boxed_local(),
             Self::Prune(args) => args.run(session).boxed_local(),

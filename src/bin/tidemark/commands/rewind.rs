@@ -11,7 +11,9 @@ use crate::session::{Outcome, Session};
 /// TIDEMARK_TARGET_URI, and must be the deployment that the repository is of.
 #[derive(clap::Args)]
 #[group(skip)]
-#[command(after_help = "Example:\n  tidemark rewind --uri mongodb://prod.example.com --to '15m ago' --include shop")]
+#[command(
+    after_help = "Example:\n  tidemark rewind --uri mongodb://prod.example.com --to '15m ago' --include shop"
+)]
 pub struct Args {
     /// The point: SECONDS,INCREMENT, a time with its zone, or "15m ago"
     #[arg(long, value_name = "POINT", value_parser = flags::moment)]
@@ -74,7 +76,8 @@ pub fn text(report: &RewindReport) -> String {
     text += &lines("Point", [format::point(report.point)]);
     let contents = format::contents(report.documents, report.collections.len() as u64);
     text += &lines(label("Would write", "Wrote"), [contents]);
-    let describe = |one: &RewoundCollection| plans::writes(&one.namespace, [one.inserted, one.updated, one.deleted]);
+    let describe =
+        |one: &RewoundCollection| plans::writes(&one.namespace, [one.inserted, one.updated, one.deleted]);
     text += &lines("", report.collections.iter().map(describe));
     text += &lines(label("Would reload", "Reloaded"), &report.reloaded);
     text += &lines(label("Would drop", "Dropped"), &report.dropped);

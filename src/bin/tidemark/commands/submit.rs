@@ -1,11 +1,11 @@
 use serde_json::{Map, Value};
-use tidemark::{Agent, Deployment, Error, ErrorKind, JobInfo, JobState, Result, Work};
+use tidemark::{Agent, Deployment, Error, ErrorKind, JobInfo, JobState, Moment, Repository, Result, Work};
 
-use super::work;
+use super::{rewind, undo, work};
 use crate::agents::{is_same_place, repository_of, warn_if_no_agent};
 use crate::commands::restore::confirm_drop;
-use crate::format;
 use crate::session::{Outcome, Session, status_of};
+use crate::{format, plans};
 
 /// Queue a command for the agents
 #[derive(clap::Args)]
@@ -28,6 +28,8 @@ impl Args {
                 prepare_restore(&mut work, args.yes, &target, session).await?;
                 target
             }
+            work::Command::Undo(args) => prepare_in_place(&mut work, args.yes, session).await?,
+            work::Command::Rewind(args) => prepare_in_place(&mut work, args.yes, session).await?,
             _ => session.source().await?,
         };
         let queue = deployment.queue();
@@ -63,13 +65,8 @@ async fn prepare_restore(
         return Ok(());
     }
     let context = session.context();
-    let repository = context.interruptible(repository_of(target, session)).await.map_err(|error| {
-        error.context("without --backup or --to, with a database in the URI, and for --drop without --yes, this reads the repository")
-    })?;
-    let registered = context.interruptible(target.queue().repository_location()).await?;
-    if let Some(registered) = registered.filter(|theirs| !is_same_place(theirs, repository.location())) {
-        return Err(Agent::refusal(&registered, repository.location()));
-    }
+    let why = "without --backup or --to, with a database in the URI, and for --drop without --yes, this reads the repository";
+    let repository = agents_repository(target, why, session).await?;
     let (true, Work::Restore(options)) = (must_plan, &mut *work) else {
         return work.fix_point(&repository, context).await;
     };
@@ -80,6 +77,50 @@ async fn prepare_restore(
         options.drop = confirm_drop(session, plan.report()).await?;
     }
     Ok(())
+}
+
+/// Connects to the target of an undo or a rewind. Plans the work here too where that fixes `latest`, holds
+/// it to the database of the URI, or gets it confirmed.
+async fn prepare_in_place(work: &mut Work, is_confirmed: bool, session: &Session) -> Result<Deployment> {
+    let (target, context) = (session.target().await?, session.context());
+    let (is_dry_run, ends_at_latest) = match &*work {
+        Work::Undo(options) => (options.dry_run, matches!(options.between, Some((_, Moment::Latest)))),
+        Work::Rewind(options) => (options.dry_run, false),
+        _ => return Ok(target),
+    };
+    let must_ask = !is_confirmed && !is_dry_run;
+    if !must_ask && !ends_at_latest && target.database().is_none() {
+        return Ok(target);
+    }
+    let why = "without --yes, with a database in the URI, and for latest, this reads the repository";
+    let repository = agents_repository(&target, why, session).await?;
+    let plan = match &mut *work {
+        Work::Undo(options) => {
+            let plan = repository.plan_undo(&target, options, context).await?;
+            options.between = Some((Moment::At(plan.report().from), Moment::At(plan.report().to)));
+            undo::text(plan.report())
+        }
+        Work::Rewind(options) => {
+            rewind::text(repository.plan_rewind(&target, options, context).await?.report())
+        }
+        _ => return Ok(target),
+    };
+    if must_ask {
+        plans::confirm(session, work.kind(), &plan).await?;
+    }
+    Ok(target)
+}
+
+/// `why` says in an error what the repository is needed for.
+async fn agents_repository(target: &Deployment, why: &str, session: &Session) -> Result<Repository> {
+    let context = session.context();
+    let repository =
+        context.interruptible(repository_of(target, session)).await.map_err(|error| error.context(why))?;
+    let registered = context.interruptible(target.queue().repository_location()).await?;
+    match registered.filter(|theirs| !is_same_place(theirs, repository.location())) {
+        Some(registered) => Err(Agent::refusal(&registered, repository.location())),
+        None => Ok(repository),
+    }
 }
 
 fn conclude(job: JobInfo, session: &Session) -> Result<Outcome> {

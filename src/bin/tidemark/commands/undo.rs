@@ -35,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "skip|overwrite", default_value = "skip", value_parser = flags::parsed::<OnConflict>)]
     on_conflict: OnConflict,
     /// Write each conflict to this new file, with the document before, after and live
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = flags::path())]
     conflicts: Option<PathBuf>,
     /// Go on even where expiry (TTL) deletes documents that come back
     #[arg(long)]
@@ -95,7 +95,8 @@ pub fn text(report: &UndoReport) -> String {
     text += &lines("to", [format::point(report.to)]);
     text += &lines(label("Would revert", "Reverted"), [format::documents(report.reverted)]);
     let written = report.collections.iter().filter(|one| one.inserted + one.updated + one.deleted > 0);
-    let describe = |one: &UndoneCollection| plans::writes(&one.namespace, [one.inserted, one.updated, one.deleted]);
+    let describe =
+        |one: &UndoneCollection| plans::writes(&one.namespace, [one.inserted, one.updated, one.deleted]);
     text += &lines("", written.map(describe));
     text += &lines(label("Would load", "Loaded"), &report.reloaded);
     text += &lines("Definitions", &report.definitions);

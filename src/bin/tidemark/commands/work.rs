@@ -2,13 +2,15 @@
 
 use tidemark::{Error, Result, Work};
 
-use super::{backup, compact, copy, drill, prune, restore, verify};
+use super::{backup, compact, copy, drill, prune, restore, rewind, undo, verify};
 use crate::session::Session;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     Backup(backup::Args),
     Restore(Box<restore::Args>),
+    Undo(Box<undo::Args>),
+    Rewind(Box<rewind::Args>),
     Prune(prune::Args),
     Verify(verify::Args),
     Compact(compact::Args),
@@ -21,6 +23,8 @@ impl Command {
         Ok(match self {
             Self::Backup(args) => Work::Backup(args.options()?),
             Self::Restore(args) => Work::Restore(args.options()?),
+            Self::Undo(args) => Work::Undo(args.options()?),
+            Self::Rewind(args) => Work::Rewind(args.options()?),
             Self::Prune(args) => Work::Prune(args.options()?),
             Self::Verify(args) if args.compares() => {
                 return Err(Error::usage("a job holds no connection string, so it cannot have --against")

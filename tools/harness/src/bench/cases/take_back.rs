@@ -28,7 +28,8 @@ pub async fn run(bench: &Bench) {
     Dataset::Orders.load(&server, bench.scale()).await;
     server.insert("shop.settings", (0..SMALL_DOCUMENTS).map(order)).await;
     let id = |n| Bson::from(order(n).get_object_id("_id").unwrap());
-    let scattered: Vec<Bson> = (0..scaled(2_000_000, bench.scale()) / 100).map(|n| id(n * 100 + n * 37 % 100)).collect();
+    let scattered: Vec<Bson> =
+        (0..scaled(2_000_000, bench.scale()) / 100).map(|n| id(n * 100 + n * 37 % 100)).collect();
     let few: Vec<Bson> = (0..SMALL_DOCUMENTS).map(id).collect();
 
     let mut large = Finding::new("take-back: a scattered 1% of orders");
@@ -47,7 +48,10 @@ pub async fn run(bench: &Bench) {
     }
     let seconds: Vec<f64> = large.rows.iter().map(|row| row.seconds()).collect();
     for (name, own) in ["rewind", "undo"].into_iter().zip(&seconds) {
-        large.figure(&format!("`{name}` against `restore --drop`"), format!("{:.1} times as fast", seconds[2] / own));
+        large.figure(
+            &format!("`{name}` against `restore --drop`"),
+            format!("{:.1} times as fast", seconds[2] / own),
+        );
     }
     bench.record(large);
     bench.record(small);
@@ -57,7 +61,8 @@ impl Run<'_> {
     /// Spoils an indexed field of the documents with `ids`, and measures `command` as it repairs them.
     async fn measure(&self, command: &str, collection: &str, ids: &[Bson], finding: &mut Finding) {
         let (server, before) = (self.server, format_point(self.server.now().await));
-        let update = doc! { "q": { "_id": { "$in": ids } }, "u": { "$set": { "status": SPOILT } }, "multi": true };
+        let update =
+            doc! { "q": { "_id": { "$in": ids } }, "u": { "$set": { "status": SPOILT } }, "multi": true };
         let reply = server.run("shop", doc! { "update": collection, "updates": [update] }).await;
         assert_eq!(reply.get_i32("nModified").unwrap() as usize, ids.len());
         let after = format_point(server.now().await);
