@@ -71,7 +71,7 @@ async fn rights_target_and_lock_are_checked_before_any_write() {
     assert_eq!((job["state"].as_str(), case.contents().await), (Some("succeeded"), first.clone()));
     spoil().await;
     case.report(2, &["submit", "undo", "--between", &start, &end, "--conflicts", "file"]).await;
-    let mut job = case.start_held("items", &["submit", "--wait", "rewind", "--to", &start]).await;
+    let mut job = case.start_held("update", "items", &["submit", "--wait", "rewind", "--to", &start]).await;
     let refusal = run(4, undo, server.uri()).await;
     assert!(refusal.contains("rewind"), "{refusal}");
     case.release().await;

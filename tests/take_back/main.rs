@@ -83,28 +83,27 @@ impl<'a> Case<'a> {
         serde_json::from_str(&self.cli.exits(status, &self.arguments(command)).await.stdout).unwrap()
     }
 
-    /// Starts a command, and returns once the server holds its first update of `name` back.
-    async fn start_held(&self, name: &str, command: &[&str]) -> Process {
-        let only = doc! { "nss": format!("{}.{name}", self.database) };
-        let entered = self.server.fail_point(HOLD_UPDATES, "alwaysOn", only).await;
+    /// Starts a command, and returns once the server holds back its reply to the first `verb` on `name`.
+    async fn start_held(&self, verb: &str, name: &str, command: &[&str]) -> Process {
+        let only = doc! { "ns": format!("{}.{name}", self.database), "commands": [verb] };
+        let entered = self.server.fail_point(HOLD_REPLIES, "alwaysOn", only).await;
         let process = self.cli.spawn(&self.arguments(command));
         let wait =
-            doc! { "waitForFailPoint": HOLD_UPDATES, "timesEntered": entered + 1, "maxTimeMS": 120_000 };
+            doc! { "waitForFailPoint": HOLD_REPLIES, "timesEntered": entered + 1, "maxTimeMS": 120_000 };
         self.server.admin(wait).await;
         process
     }
 
     async fn release(&self) {
-        self.server.fail_point(HOLD_UPDATES, "off", doc! {}).await;
+        self.server.fail_point(HOLD_REPLIES, "off", doc! {}).await;
     }
 
-    /// An update that [`start_held`](Self::start_held) does not hold back.
     async fn modify(&self, name: &str, id: i32, change: Document) {
         self.run(doc! { "findAndModify": name, "query": { "_id": id }, "update": change }).await;
     }
 }
 
-const HOLD_UPDATES: &str = "hangDuringBatchUpdate";
+const HOLD_REPLIES: &str = "waitAfterCommandFinishesExecution";
 
 fn sorted(mut documents: Vec<RawDocumentBuf>) -> Vec<RawDocumentBuf> {
     documents.sort_by(|a, b| a.as_bytes().cmp(b.as_bytes()));

@@ -2,7 +2,7 @@
 
 use bson::{DateTime, Timestamp, doc, rawdoc};
 use serde_json::json;
-use tidemark_testbed::{Deployment, assert_same, traffic, wait_until, zoo};
+use tidemark_testbed::{Deployment, assert_same, traffic, zoo};
 
 use crate::*;
 
@@ -135,7 +135,8 @@ async fn other_writers_are_noticed(case: &Case<'_>) {
 
     // The rewind then overwrites this write, so the documents alone would not show it.
     case.update("items", doc! {}, doc! { "$inc": { "a": 1 } }).await;
-    let mut running = case.start_held("items", &rewind).await;
+    case.insert("items", [rawdoc! {}]).await;
+    let mut running = case.start_held("delete", "items", &rewind).await;
     case.modify("items", 3, doc! { "$set": { "lost": true } }).await;
     case.insert("new", numbered(1)).await;
     case.release().await;
@@ -157,10 +158,9 @@ async fn a_killed_rewind_is_run_again(case: &Case<'_>) {
     let second = case.contents().await;
 
     let rewind = ["rewind", "--to", &start];
-    case.start_held("items", &rewind).await.kill();
+    case.start_held("update", "items", &rewind).await.kill();
     case.release().await;
-    let is_written = || async { case.held("items").await == sorted(numbered(10).skip(1).collect()) };
-    wait_until("the server to finish the last batch", is_written).await;
+    assert_eq!(case.held("items").await, sorted(numbered(10).skip(1).collect()));
     let inside = case.now().await;
     case.cli.json(&["follow", "--once", "--uri", case.server.uri(), "--include", "killed"]).await;
     assert_eq!(case.cli.json(&["list"]).await["writes"][0]["after"], Value::Null);

@@ -82,7 +82,7 @@ async fn a_write_between_the_read_and_the_update_stays(case: &Case<'_>) {
     let start = case.back_up().await;
     case.update("items", doc! { "_id": { "$lt": 6 } }, doc! { "$set": { "in.n": 2, "word": "bad" } }).await;
     case.modify("items", 6, doc! { "$unset": { "first": 1 } }).await;
-    let mut running = case.start_held("items", &["undo", "--between", &start, "latest"]).await;
+    let mut running = case.start_held("find", "items", &["undo", "--between", &start, "latest"]).await;
     let later = [
         doc! { "sold": 1 },
         doc! { "in.n": 3 },
