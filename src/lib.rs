@@ -63,17 +63,17 @@ pub use tidemark_dump::{
     Destination as ExportTarget, ExportOptions, ExportReport, Format as ExportFormat, ImportOptions,
     Source as ImportSource,
 };
-pub use tidemark_model::priority::set_bulk_nice;
 pub use tidemark_history::masking::{AlteredCollection, Counts as MaskingCounts, Masking};
 pub use tidemark_history::state::Part;
+pub use tidemark_model::priority::set_bulk_nice;
 pub use tidemark_model::{
     Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,
 };
 pub use tidemark_pipeline::backup::BackupOptions;
 pub use tidemark_pipeline::follow::{FollowOptions, FollowReport};
 pub use tidemark_pipeline::restore::{
-    DroppedCollection, PartReport, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection, Transform,
-    Transformed,
+    DroppedCollection, PartReport, RestoreOptions, RestoreReport, RestoredAccounts, RestoredCollection,
+    Transform, Transformed,
 };
 pub use tidemark_pipeline::rewind::{RewindOptions, RewindReport, RewoundCollection};
 pub use tidemark_pipeline::undo::{OnConflict, UndoOptions, UndoReport, UndoneCollection};

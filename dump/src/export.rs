@@ -63,8 +63,7 @@ pub async fn export(
     if options.users {
         context.interruptible(accounts::selected(state, &options.selection, &mut omissions, context)).await?;
     }
-    let (entries, contents): (Vec<_>, Vec<_>) =
-        plan(state, options, &mut omissions)?.into_iter().unzip();
+    let (entries, contents): (Vec<_>, Vec<_>) = plan(state, options, &mut omissions)?.into_iter().unzip();
     context.interruptible(state.check_present()).await?;
     context.interruptible(check_rules(state, &rules, context)).await?;
     let version = declared_version(&state.manifest().server_version, &entries).to_owned();

@@ -122,7 +122,9 @@ impl Join {
         match self.rules.part {
             // Another part may have the copy.
             Some(_) if needs_copy => return Ok(rank),
-            Some((index, count)) if xxh3_64(&self.key) % u64::from(count) != u64::from(index) => return Ok(None),
+            Some((index, count)) if xxh3_64(&self.key) % u64::from(count) != u64::from(index) => {
+                return Ok(None);
+            }
             _ => {}
         }
         // Before feature version 5.0, a capped collection's evictions are not logged.

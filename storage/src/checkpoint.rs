@@ -61,7 +61,12 @@ impl Repository {
     }
 
     /// Saves `value` as version `serial` of a record, unless that exists. Of several callers, one gets true.
-    pub async fn claim_restore_record(&self, name: &str, serial: u64, value: &impl Serialize) -> Result<bool> {
+    pub async fn claim_restore_record(
+        &self,
+        name: &str,
+        serial: u64,
+        value: &impl Serialize,
+    ) -> Result<bool> {
         self.create(&self.slot(None, name).key(serial), &Checkpoint { name: name.into(), value }).await
     }
 
@@ -77,7 +82,12 @@ impl Repository {
         struct Restoring {
             backup: Option<BackupId>,
         }
-        Ok(self.restore_records::<Restoring>().await?.into_iter().filter_map(|record| record.backup).collect())
+        Ok(self
+            .restore_records::<Restoring>()
+            .await?
+            .into_iter()
+            .filter_map(|record| record.backup)
+            .collect())
     }
 
     /// The newest version of each record, without the damaged ones.

@@ -37,7 +37,9 @@ async fn copies_are_masked_and_filtered() {
 
     mistakes_are_refused_before_any_write(&cli, &target).await;
     let report = restore(&cli, 0, target.uri(), &RULES).await;
-    let counts = |at: usize| ["documents", "masked", "filtered_out"].map(|name| report["collections"][at][name].clone());
+    let counts = |at: usize| {
+        ["documents", "masked", "filtered_out"].map(|name| report["collections"][at][name].clone())
+    };
     assert_eq!(json!([counts(0), counts(1)]), json!([[499, 499, 1], [500, 500, 0]]));
     assert_masked(&target).await;
     a_key_file_keeps_pseudonyms(&cli, &target).await;
@@ -46,7 +48,8 @@ async fn copies_are_masked_and_filtered() {
 }
 
 async fn assert_masked(target: &Deployment) {
-    let all = [documents(target, "shop.users", None).await, documents(target, "shop.orders", None).await].concat();
+    let all =
+        [documents(target, "shop.users", None).await, documents(target, "shop.orders", None).await].concat();
     assert!(all.iter().all(|document| !String::from_utf8_lossy(document.as_bytes()).contains("secret")));
     let hidden = doc! { "cards": [{ "kind": "debit" }], "note": "none", "email": { "$regex": "@" }, "_id": { "$type": "int" } };
     assert_eq!(count_where(target, "shop.users", hidden).await, 500);

@@ -13,14 +13,17 @@ use crate::*;
 async fn parts_share_one_restore() {
     let ((source, target), cli) = (tokio::join!(Deployment::replica_set(1), Deployment::standalone()), cli());
     traffic::prepare(&source).await;
-    source.insert("app.large", (0..12_000).map(|n| rawdoc! { "_id": n, "text": prose(n as usize % 7, 2000) })).await;
+    source
+        .insert("app.large", (0..12_000).map(|n| rawdoc! { "_id": n, "text": prose(n as usize % 7, 2000) }))
+        .await;
     let expiry = doc! { "name": "old", "key": { "at": 1 }, "expireAfterSeconds": 3600 };
     source.run("app", doc! { "createIndexes": "large", "indexes": [expiry] }).await;
     source.run("app", doc! { "create": "view", "viewOn": "large", "pipeline": [] }).await;
     cli.json(&["backup", "--uri", source.uri(), "--memory", "32MiB"]).await;
     // The parts must also share what the oplog did: updates, deletes, inserts and both to one _id.
     let writes = traffic::start(&source, &BUSY);
-    let update = doc! { "q": { "_id": { "$mod": [10, 0] } }, "u": { "$set": { "seen": true } }, "multi": true };
+    let update =
+        doc! { "q": { "_id": { "$mod": [10, 0] } }, "u": { "$set": { "seen": true } }, "multi": true };
     source.run("app", doc! { "update": "large", "updates": [update] }).await;
     delete(&source, "app.large", doc! { "_id": { "$mod": [25, 0] } }).await;
     source.insert("app.large", (0..260).map(|n| rawdoc! { "_id": n * 50 })).await;
@@ -77,9 +80,17 @@ async fn side_by_side_with_a_drop(cli: &Cli, source: &Deployment, target: &Deplo
 async fn after_a_crash_at_each_step(cli: &Cli, source: &Deployment, target: &Deployment) {
     target.wipe().await;
     for number in ["1/2", "2/2"] {
-        let arguments = ["restore", "--uri", target.uri(), "--part", number, "--run", "crashes", "--include", "bank"];
+        let arguments =
+            ["restore", "--uri", target.uri(), "--part", number, "--run", "crashes", "--include", "bank"];
         let mut crashes = 0;
-        while cli.clone().env("TIDEMARK_FAILPOINT", format!("before:{}", crashes + 2)).run(&arguments).await.status.is_none() {
+        while cli
+            .clone()
+            .env("TIDEMARK_FAILPOINT", format!("before:{}", crashes + 2))
+            .run(&arguments)
+            .await
+            .status
+            .is_none()
+        {
             crashes += 1;
         }
         assert!(crashes > 1);

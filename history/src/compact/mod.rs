@@ -18,7 +18,15 @@ use crate::state::sets::Sets;
 pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context) -> Result<Manifest> {
     let (started, everything) = (jiff::Timestamp::now(), Selection::default());
     let open = async {
-        Sets::open(repository, &repository.timeline().await?, wanted, None, &everything, context).await
+        let timeline = repository.timeline().await?;
+        let (sets, plan, reading) =
+            Sets::open(repository, &timeline, wanted, None, &everything, context).await?;
+        timeline.check_not_half_written(
+            &plan.base.group.deployment,
+            plan.point,
+            &plan.base.group.selection,
+        )?;
+        Ok((sets, plan, reading))
     };
     let (sets, plan, _reading) = context.interruptible(open).await?;
     let Some(point) = plan.point.filter(|_| plan.base.is_base()) else {

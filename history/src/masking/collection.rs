@@ -65,15 +65,19 @@ impl CollectionRules {
     ) -> Result<Self> {
         for filter in &filters {
             filter.query.check_applies(spec).map_err(|error| match &filter.text {
-                Some(pattern) => error.context(format!("the --where for {pattern} has the limits of --query")),
+                Some(pattern) => {
+                    error.context(format!("the --where for {pattern} has the limits of --query"))
+                }
                 None => error,
             })?;
         }
         let (name, mut root) = (spec.namespace.logical(), Node::Fields(Vec::new()));
         for (position, mask) in masks.iter().enumerate() {
             if let Some(other) = masks[..position].iter().find(|other| other.overlaps(&mask.path)) {
-                return Err(Error::refused(format!("both {other} and {mask} would change one value of {name}"))
-                    .with_hint("keep one of them, or narrow their patterns"));
+                return Err(Error::refused(format!(
+                    "both {other} and {mask} would change one value of {name}"
+                ))
+                .with_hint("keep one of them, or narrow their patterns"));
             }
             let is_unique = indexes::check(mask, spec)?;
             root.add(&mask.path, Node::Masked { mask: Arc::clone(mask), is_unique });
@@ -160,8 +164,11 @@ impl CollectionRules {
         let is_in_key = |mask: &&Arc<Mask>| indexes::paths_of(&sharding.key).any(|path| mask.overlaps(&path));
         let masks: Vec<_> = self.masks.iter().filter(is_in_key).collect();
         if let Some(mask) = masks.iter().find(|mask| mask.rule != Rule::Pseudonym) {
-            return Err(Error::refused(format!("{mask} would give the documents of {} one shard key", self.name))
-                .with_hint("use the rule pseudonym"));
+            return Err(Error::refused(format!(
+                "{mask} would give the documents of {} one shard key",
+                self.name
+            ))
+            .with_hint("use the rule pseudonym"));
         }
         if masks.is_empty() {
             return Ok(None);
@@ -243,7 +250,10 @@ mod tests {
             Bson::Decimal128(number) => number.to_string().parse::<f64>().unwrap(),
             number => number.to_string().parse().unwrap(),
         };
-        assert_eq!([number(1), number(2), number(3), number(5)], [number(0), number(0), number(0), number(4)]);
+        assert_eq!(
+            [number(1), number(2), number(3), number(5)],
+            [number(0), number(0), number(0), number(4)]
+        );
         assert!(after[7].as_str().unwrap().ends_with("@example.com"));
         assert_eq!(after[17].as_document().unwrap().get("inner"), Some(&after[6]));
     }

@@ -34,7 +34,10 @@ pub(super) fn check(mask: &Mask, spec: &CollectionSpec) -> Result<bool> {
         let masked_keys: Vec<_> = fields(option("key")).filter(|key| mask.overlaps(&path_of(key))).collect();
         let is_geographic = |key: &Element<'_>| matches!(key.as_str(), Some("2d" | "2dsphere"));
         if is_pseudonym && masked_keys.iter().any(is_geographic) {
-            return refuse(format!("its index {index_name} needs real coordinates"), "use the rule remove, or ");
+            return refuse(
+                format!("its index {index_name} needs real coordinates"),
+                "use the rule remove, or ",
+            );
         }
         if !(is_set("unique") || is_set("prepareUnique")) || leaves_index(mask, index) {
             continue;

@@ -37,7 +37,10 @@ pub(super) struct Mask {
 pub(super) enum Rule {
     Remove,
     /// `null` too.
-    Set { kind: u8, value: Vec<u8> },
+    Set {
+        kind: u8,
+        value: Vec<u8>,
+    },
     Pseudonym,
 }
 
@@ -45,7 +48,10 @@ impl Filter {
     pub fn of_all(json: &str) -> Result<Self> {
         let query = Query::parse(json)?;
         let mut paths = Vec::new();
-        add_paths(&serde_json::from_str(json.trim_start_matches('\u{feff}')).map_err(Error::usage)?, &mut paths);
+        add_paths(
+            &serde_json::from_str(json.trim_start_matches('\u{feff}')).map_err(Error::usage)?,
+            &mut paths,
+        );
         Ok(Self { text: None, collections: Selection::default(), query, paths })
     }
 

@@ -45,13 +45,17 @@ impl Pseudonyms {
         let start = out.len();
         push_key(value, out)?;
         let whole = match out[start..].split_first() {
-            Some((&kind::INT64, bytes)) => bytes.first_chunk().map(|bytes| i64::from_be_bytes(*bytes) ^ i64::MIN),
+            Some((&kind::INT64, bytes)) => {
+                bytes.first_chunk().map(|bytes| i64::from_be_bytes(*bytes) ^ i64::MIN)
+            }
             _ => None,
         };
         let hash = if whole.is_some() { 0 } else { self.hash(&out[start..]) };
         out.truncate(start);
         match value.kind {
-            kind::INT32 | kind::INT64 | kind::DOUBLE | kind::DECIMAL => self.push_number(value.kind, whole, hash, out)?,
+            kind::INT32 | kind::INT64 | kind::DOUBLE | kind::DECIMAL => {
+                self.push_number(value.kind, whole, hash, out)?
+            }
             kind::DATE => {
                 let millis = i64::from_le_bytes(value.value.first_chunk().copied().unwrap_or_default());
                 out.extend_from_slice(&self.date(millis, hash).to_le_bytes());
@@ -94,9 +98,12 @@ impl Pseudonyms {
         match (of_kind, whole) {
             (kind::INT32, Some(whole)) => out.extend_from_slice(&(whole as i32).to_le_bytes()),
             (kind::INT64, Some(whole)) => out.extend_from_slice(&whole.to_le_bytes()),
-            (kind::DOUBLE, _) => out.extend_from_slice(&whole.map_or(fraction, |whole| whole as f64).to_le_bytes()),
+            (kind::DOUBLE, _) => {
+                out.extend_from_slice(&whole.map_or(fraction, |whole| whole as f64).to_le_bytes())
+            }
             _ => {
-                let text = whole.map_or_else(|| format!("{fraction:.FRACTION_BITS$}"), |whole| whole.to_string());
+                let text =
+                    whole.map_or_else(|| format!("{fraction:.FRACTION_BITS$}"), |whole| whole.to_string());
                 out.extend_from_slice(&text.parse::<bson::Decimal128>().map_err(Error::failed)?.bytes());
             }
         }

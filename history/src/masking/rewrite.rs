@@ -13,7 +13,10 @@ use super::pseudonym::Pseudonyms;
 pub(super) enum Node {
     /// A document with masked values somewhere in these fields, or an array of such.
     Fields(Vec<(String, Node)>),
-    Masked { mask: Arc<Mask>, is_unique: bool },
+    Masked {
+        mask: Arc<Mask>,
+        is_unique: bool,
+    },
 }
 
 impl Node {

@@ -105,7 +105,10 @@ impl Rules {
     }
 
     /// Refuses a rule for none of `specs`, since the data that it was meant for would pass.
-    pub fn require_collections<'a>(&self, specs: impl Iterator<Item = &'a CollectionSpec> + Clone) -> Result<()> {
+    pub fn require_collections<'a>(
+        &self,
+        specs: impl Iterator<Item = &'a CollectionSpec> + Clone,
+    ) -> Result<()> {
         let filters = self.filters.iter().filter_map(|filter| {
             Some((format!("the --where for {}", filter.text.as_ref()?), &filter.collections))
         });
@@ -123,7 +126,9 @@ impl Rules {
     pub fn require_values(&self) -> Result<()> {
         match self.masks.iter().find(|mask| !mask.has_matched.load(Ordering::Relaxed)) {
             Some(mask) => Err(Error::refused(format!("{mask} matches no value in the chosen documents"))
-                .with_hint("names are case-sensitive, and a path goes through arrays without their positions")),
+                .with_hint(
+                    "names are case-sensitive, and a path goes through arrays without their positions",
+                )),
             None => Ok(()),
         }
     }
@@ -140,13 +145,17 @@ fn reaches(collections: &Selection, spec: &CollectionSpec) -> bool {
 /// Without the line end that editors add.
 fn read_key(file: &Path) -> Result<Vec<u8>> {
     let mut key = Vec::new();
-    let read = std::fs::File::open(file).and_then(|open| open.take(KEY_BYTES_MAX as u64 + 1).read_to_end(&mut key));
+    let read =
+        std::fs::File::open(file).and_then(|open| open.take(KEY_BYTES_MAX as u64 + 1).read_to_end(&mut key));
     read.map_err(|error| Error::usage(format!("cannot read the mask key {}: {error}", file.display())))?;
     let is_too_long = key.len() > KEY_BYTES_MAX;
     while key.pop_if(|last| matches!(*last, b'\n' | b'\r')).is_some() {}
     if is_too_long || key.len() < KEY_BYTES_MIN {
-        return Err(Error::usage(format!("the mask key {} must have from 16 bytes to 64 KiB", file.display()))
-            .with_hint("make one with `openssl rand -base64 32`"));
+        return Err(Error::usage(format!(
+            "the mask key {} must have from 16 bytes to 64 KiB",
+            file.display()
+        ))
+        .with_hint("make one with `openssl rand -base64 32`"));
     }
     Ok(key)
 }

@@ -104,6 +104,11 @@ impl State {
                 let timeline = repository.timeline().await?;
                 let state =
                     Self::open_marked(repository, &timeline, &wanted, None, selection, context).await?;
+                timeline.check_not_half_written(
+                    &state.manifest().group.deployment,
+                    state.point(),
+                    selection,
+                )?;
                 require_matches(selection, &state.0.collections, state.point())?;
                 Ok(state)
             })
@@ -224,7 +229,12 @@ impl State {
         }
     }
 
-    fn read_shares(&self, index: usize, part: Option<Part>, budget: Budget) -> BoxStream<'static, Result<Batch>> {
+    fn read_shares(
+        &self,
+        index: usize,
+        part: Option<Part>,
+        budget: Budget,
+    ) -> BoxStream<'static, Result<Batch>> {
         let state = self.clone();
         let read_share = move |share: Share| {
             let (sets, turn) = (&state.0.sets, (index + share.place.set) as u64);

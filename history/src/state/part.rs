@@ -94,9 +94,11 @@ impl FromStr for Part {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let numbers = text.split_once('/').and_then(|(number, count)| number.parse().ok().zip(count.parse().ok()));
-        let (number, count) =
-            numbers.ok_or_else(|| Error::usage(format!("{text:?} is no part")).with_hint("write K/N, such as 2/3"))?;
+        let numbers =
+            text.split_once('/').and_then(|(number, count)| number.parse().ok().zip(count.parse().ok()));
+        let (number, count) = numbers.ok_or_else(|| {
+            Error::usage(format!("{text:?} is no part")).with_hint("write K/N, such as 2/3")
+        })?;
         Self::new(number, count)
     }
 }

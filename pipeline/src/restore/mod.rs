@@ -19,6 +19,7 @@ mod resume;
 mod role;
 mod run;
 mod step;
+mod stretch;
 mod survey;
 mod tuning;
 mod undelete;

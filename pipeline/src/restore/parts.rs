@@ -55,7 +55,11 @@ struct Flags {
 enum Preparation {
     Ready(Prepared),
     /// No part has loaded anything.
-    Failed { message: String, hint: Option<String>, is_refusal: bool },
+    Failed {
+        message: String,
+        hint: Option<String>,
+        is_refusal: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -112,7 +116,8 @@ impl Parts<'_> {
                 return Ok(known);
             }
             self.state = None;
-            let state = choose::open_state(self.repository, self.source, self.options, None, self.context).await?;
+            let state =
+                choose::open_state(self.repository, self.source, self.options, None, self.context).await?;
             let proposal = Agreement {
                 serial,
                 id: new_salt()?,
@@ -125,7 +130,9 @@ impl Parts<'_> {
             };
             self.state = Some(state);
             let claim = self.repository.claim_restore_record(&name, serial, &proposal).await;
-            if claim.map_err(|error| error.context("the parts agree through the repository, and need to write to it"))? {
+            if claim.map_err(|error| {
+                error.context("the parts agree through the repository, and need to write to it")
+            })? {
                 return Ok(proposal);
             }
         }
@@ -139,7 +146,8 @@ impl Parts<'_> {
     /// Whether this command belongs to the restore of `known`, and does not begin the next one.
     async fn is_meant(&mut self, known: &Agreement) -> Result<bool> {
         let is_named = self.options.run.is_some();
-        let differs = choose::names_another(self.options, &known.base, known.point) || known.flags != self.flags();
+        let differs =
+            choose::names_another(self.options, &known.base, known.point) || known.flags != self.flags();
         match self.read(known, "prepared").await? {
             Some(Preparation::Failed { .. }) => return Ok(false),
             Some(Preparation::Ready(prepared)) => {
@@ -156,7 +164,8 @@ impl Parts<'_> {
             None => {}
         }
         let is_latest = Wanted::new(self.options.backup.clone(), self.options.to).is_latest();
-        let is_stale = !is_named && is_latest && Timestamp::now().duration_since(known.began) > LATEST_AGE_MAX;
+        let is_stale =
+            !is_named && is_latest && Timestamp::now().duration_since(known.began) > LATEST_AGE_MAX;
         if !differs && !is_stale {
             return Ok(true);
         }
@@ -178,9 +187,12 @@ impl Parts<'_> {
     /// The prepared collections that the target no longer has.
     async fn lost(&self, prepared: &Prepared) -> Result<Vec<Namespace>> {
         let (target, mut ids) = (Target::new(self.source.connection()).await?, BTreeSet::new());
-        let databases: BTreeSet<_> = prepared.collections.iter().map(|entry| entry.namespace.database()).collect();
+        let databases: BTreeSet<_> =
+            prepared.collections.iter().map(|entry| entry.namespace.database()).collect();
         for database in databases {
-            ids.extend(target.collections(database, rawdoc! {}).await?.into_iter().filter_map(|spec| spec.id));
+            ids.extend(
+                target.collections(database, rawdoc! {}).await?.into_iter().filter_map(|spec| spec.id),
+            );
         }
         let lost = prepared.collections.iter().filter(|entry| !ids.contains(&entry.id));
         Ok(lost.map(|entry| entry.namespace.clone()).collect())
@@ -198,7 +210,9 @@ impl Parts<'_> {
         let mut restore = self.plan(known, role).await?;
         restore.documents.part = None;
         for step in &restore.steps {
-            if resume::is_untouched(&restore.target, &restore.documents, step, Position::END).await? != Some(true) {
+            if resume::is_untouched(&restore.target, &restore.documents, step, Position::END).await?
+                != Some(true)
+            {
                 return Ok(false);
             }
         }
@@ -220,7 +234,8 @@ impl Parts<'_> {
             Preparation::Ready(prepared) => prepared,
             Preparation::Failed { message, hint, is_refusal } => {
                 let kind = if is_refusal { ErrorKind::Refused } else { ErrorKind::Failed };
-                let error = Error::new(kind, format!("part {} could not prepare the target:", agreement.preparer));
+                let error =
+                    Error::new(kind, format!("part {} could not prepare the target:", agreement.preparer));
                 let error = error.with_lines(message.lines());
                 return Err(hint.into_iter().fold(error, |error, hint| error.with_hint(hint)));
             }
@@ -243,7 +258,9 @@ impl Parts<'_> {
     async fn prepare(&mut self, agreement: &Agreement) -> Result<(Prepared, RestoreReport)> {
         let (repository, name) = (self.repository, name_of(agreement, "beat"));
         let beat = async || {
-            repository.save_restore_record(&name, &Beat { backup: agreement.base.clone(), at: Timestamp::now() }).await
+            repository
+                .save_restore_record(&name, &Beat { backup: agreement.base.clone(), at: Timestamp::now() })
+                .await
         };
         beat().await?;
         let beats = async {
@@ -260,7 +277,9 @@ impl Parts<'_> {
         };
         let error = match outcome {
             Ok(done) => return Ok(done),
-            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Unavailable) => return Err(error),
+            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::Unavailable) => {
+                return Err(error);
+            }
             Err(error) => error,
         };
         let failed = Preparation::Failed {
@@ -275,7 +294,8 @@ impl Parts<'_> {
     }
 
     async fn create_collections(&mut self, agreement: &Agreement) -> Result<(Prepared, RestoreReport)> {
-        let twice = || Error::failed(format!("part {} runs twice", agreement.preparer)).with_hint("start it again");
+        let twice =
+            || Error::failed(format!("part {} runs twice", agreement.preparer)).with_hint("start it again");
         let restore = self.plan(agreement, Role { task: Task::Prepare, ..Role::default() }).await?;
         if self.read::<IgnoredAny>(agreement, "prepared").await?.is_some() {
             return Err(twice());
@@ -284,7 +304,8 @@ impl Parts<'_> {
         if !report.problems.is_empty() {
             return Err(Error::damaged("the target cannot be prepared:").with_lines(&report.problems));
         }
-        let counts = report.collections.iter().map(|collection| (collection.namespace.clone(), collection.counts));
+        let counts =
+            report.collections.iter().map(|collection| (collection.namespace.clone(), collection.counts));
         let prepared = || Prepared {
             collections: record.collections.clone(),
             counts: counts.clone().collect(),
@@ -311,8 +332,10 @@ impl Parts<'_> {
             if beat != last_beat {
                 (last_beat, heard) = (beat, Instant::now());
             } else if heard.elapsed() > SILENCE_MAX {
-                return Err(Error::failed(format!("part {preparer} stopped before it had prepared the target"))
-                    .with_hint(format!("start part {preparer} again, and then this one")));
+                return Err(Error::failed(format!(
+                    "part {preparer} stopped before it had prepared the target"
+                ))
+                .with_hint(format!("start part {preparer} again, and then this one")));
             }
         }
     }
@@ -337,7 +360,8 @@ impl Parts<'_> {
             return Ok((earlier.into_report(restore.report), was_loaded));
         }
         let (report, _) = restore.run_task(self.context).await?;
-        let collections = report.collections.iter().map(|own| (own.namespace.clone(), own.documents, own.bytes));
+        let collections =
+            report.collections.iter().map(|own| (own.namespace.clone(), own.documents, own.bytes));
         let loaded = Loaded { collections: collections.collect(), problems: report.problems.clone() };
         self.repository.save_restore_record(&name_of(agreement, &own), &loaded).await?;
         self.remove(agreement, &progress).await;
@@ -354,7 +378,9 @@ impl Parts<'_> {
         let (mut waiting_for, mut problems) = (Vec::new(), Vec::new());
         for number in (1..=self.part.count()).filter(|&number| number != self.part.number()) {
             match self.read::<Loaded>(agreement, &format!("loaded {number}")).await? {
-                Some(other) => problems.extend(other.problems.iter().map(|problem| format!("part {number}: {problem}"))),
+                Some(other) => {
+                    problems.extend(other.problems.iter().map(|problem| format!("part {number}: {problem}")))
+                }
                 None => waiting_for.push(number),
             }
         }
@@ -362,7 +388,8 @@ impl Parts<'_> {
         // Two parts can end at once. One that is started again takes over, since the finisher may be gone.
         let is_finisher = !finished
             && waiting_for.is_empty()
-            && (was_loaded || self.repository.claim_restore_record(&name_of(agreement, "finisher"), 0, &true).await?);
+            && (was_loaded
+                || self.repository.claim_restore_record(&name_of(agreement, "finisher"), 0, &true).await?);
         if is_finisher {
             let indexing = |entry: &Entry| Entry { stage: Stage::Indexing, ..entry.clone() };
             let prepared = prepared.collections.iter().map(indexing).collect();
@@ -414,7 +441,8 @@ impl Loaded {
         let loaded: HashMap<_, _> =
             self.collections.into_iter().map(|(name, documents, bytes)| (name, (documents, bytes))).collect();
         for collection in &mut report.collections {
-            (collection.documents, collection.bytes) = loaded.get(&collection.namespace).copied().unwrap_or_default();
+            (collection.documents, collection.bytes) =
+                loaded.get(&collection.namespace).copied().unwrap_or_default();
         }
         report.documents = loaded.values().map(|(documents, _)| documents).sum();
         report.bytes = loaded.values().map(|(_, bytes)| bytes).sum();

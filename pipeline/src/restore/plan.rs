@@ -44,6 +44,8 @@ pub struct Restore {
     /// Names its record in the repository; `None` if it keeps none.
     pub(super) key: Option<String>,
     pub(super) record: Record,
+    /// The target, if the time of the writes is to be recorded. A merge leaves no collection half loaded.
+    pub(super) marked: Option<Source>,
     pub(super) task: Task,
     pub(super) steps: Vec<Step>,
     /// The users and roles to add or update.
@@ -89,10 +91,10 @@ impl Restore {
         Ok(plan)
     }
 
-    /// For a caller that is itself run again, in place of `--resume`.
+    /// For a caller that is itself run again, in place of `--resume`, and keeps its own records.
     #[must_use]
     pub fn without_resume(self) -> Self {
-        Self { key: None, ..self }
+        Self { key: None, marked: None, ..self }
     }
 
     /// What [`run`](Self::run) would do.
@@ -166,10 +168,13 @@ impl Restore {
             report.target_only = survey.target_only(&steps, options);
         }
         let record = Record { backup: report.backup.clone(), point: report.point, salt, collections };
-        let is_resumable =
-            role.task == Task::Whole && role.only.is_none() && !options.merges() && options.transform.is_none();
+        let is_resumable = role.task == Task::Whole
+            && role.only.is_none()
+            && !options.merges()
+            && options.transform.is_none();
         let (repository, options) = (repository.clone(), options.clone());
         let mut plan = Self {
+            marked: (!options.merges()).then(|| source.clone()),
             repository,
             target,
             options,
@@ -323,7 +328,9 @@ impl Restore {
 
     /// Decides what depends on the documents themselves.
     async fn complete(&mut self, context: &Context) -> Result<()> {
-        let Self { target, options, documents, steps, report, rights, refusals, unproved_rules, task, .. } = self;
+        let Self {
+            target, options, documents, steps, report, rights, refusals, unproved_rules, task, ..
+        } = self;
         let searches: Vec<_> =
             steps.iter_mut().map(|step| eviction::find_expiry(target, step, options)).collect();
         let unseen: Vec<Option<String>> =

@@ -60,6 +60,7 @@ impl Role {
 }
 
 pub(super) fn replaced(name: &Namespace) -> Error {
-    Error::failed(format!("{} was dropped or replaced after the parts began", name.logical()))
-        .with_hint("keep other clients away from the target, and start all parts again with a new --run NAME and --drop")
+    Error::failed(format!("{} was dropped or replaced after the parts began", name.logical())).with_hint(
+        "keep other clients away from the target, and start all parts again with a new --run NAME and --drop",
+    )
 }

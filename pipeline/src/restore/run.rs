@@ -24,6 +24,7 @@ use super::journal::{Journal, Record};
 use super::load::{Loaded, Loading, load};
 use super::role::Task;
 use super::step::{Start, Step};
+use super::stretch::Stretch;
 use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, NAMES_PER_LISTING, creations_per_record};
 use super::{Restore, RestoreReport};
 use crate::spread::Spreader;
@@ -66,8 +67,21 @@ impl Restore {
     }
 
     async fn perform(self, context: &Context) -> Result<(RestoreReport, Arc<Work>)> {
-        let Self { repository, target, options, documents, spreader, record, key, task, steps, accounts, report, .. } =
-            self;
+        let Self {
+            repository,
+            marked,
+            target,
+            options,
+            documents,
+            spreader,
+            record,
+            key,
+            task,
+            steps,
+            accounts,
+            report,
+            ..
+        } = self;
         let mut steps: Vec<Arc<Step>> = steps.into_iter().map(Arc::new).collect();
         // The largest first, so that their index builds overlap the rest.
         steps.sort_by_key(|step| Reverse(step.bytes));
@@ -76,6 +90,11 @@ impl Restore {
                 steps.iter().filter(|step| !step.was_read).map(|step| step.index).collect();
             context.interruptible(documents.state.check_frames(&unread)).await?;
         }
+        let begin = async {
+            let Some(target) = &marked else { return Ok(None) };
+            Ok(Box::pin(Stretch::begin(&repository, target, task, &report, context)).await)
+        };
+        let stretch = context.interruptible(begin).await?;
         let journal = Journal::new(&repository, key, record, context);
         let work = Arc::new(Work {
             loading: Arc::new(Loading { documents, target, journal, context: context.clone() }),
@@ -97,6 +116,9 @@ impl Restore {
             Ok(loaded) => work.sum_up(loaded),
             Err(error) => return Err(work.stop(error).await),
         };
+        if let Some(stretch) = stretch {
+            stretch.end().await;
+        }
         report
             .warnings
             .iter()
@@ -127,7 +149,11 @@ impl Work {
         Ok(None)
     }
 
-    async fn do_task(self: &Arc<Self>, steps: &[Arc<Step>], accounts: &[Account]) -> Result<HashMap<Namespace, Loaded>> {
+    async fn do_task(
+        self: &Arc<Self>,
+        steps: &[Arc<Step>],
+        accounts: &[Account],
+    ) -> Result<HashMap<Namespace, Loaded>> {
         let loaded = match self.task {
             Task::Whole | Task::Finish => self.write(steps, accounts).await?,
             Task::Prepare => {
@@ -168,7 +194,8 @@ impl Work {
         let (created, to_load) = unbounded();
         let (mut builds, turns) = (JoinSet::new(), Arc::new(Semaphore::new(BUILDS_AT_ONCE)));
         let ((), loaded) =
-            try_join(self.create_all(steps, created), self.load_all(to_load, Some((&mut builds, &turns)))).await?;
+            try_join(self.create_all(steps, created), self.load_all(to_load, Some((&mut builds, &turns))))
+                .await?;
 
         if steps.iter().any(|step| !step.later_indexes().is_empty() || !step.expiry.is_empty()) {
             self.loading.context.phase("building indexes", 0);

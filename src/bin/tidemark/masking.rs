@@ -34,6 +34,10 @@ impl MaskingFlags {
 /// `None` for a collection that is as it was.
 pub fn describe((name, counts): (&Namespace, MaskingCounts)) -> Option<String> {
     (counts != MaskingCounts::default()).then(|| {
-        format!("{name}: {} masked, {} filtered out", format::documents(counts.masked), format::count(counts.filtered_out))
+        format!(
+            "{name}: {} masked, {} filtered out",
+            format::documents(counts.masked),
+            format::count(counts.filtered_out)
+        )
     })
 }

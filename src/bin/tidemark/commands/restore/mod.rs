@@ -7,6 +7,7 @@ use tidemark::{Error, Moment, Part, Renames, RestoreOptions, RestoreReport, Resu
 
 use crate::flags::{self, SelectionFlags, StateFlags};
 use crate::masking::MaskingFlags;
+use crate::plans;
 use crate::session::{Outcome, Session};
 
 /// Restore a backup, or any moment that the saved oplog covers
@@ -122,12 +123,5 @@ pub async fn confirm_drop(session: &Session, plan: &RestoreReport) -> Result<boo
     if plan.dropped.is_empty() && plan.accounts.replaced.is_empty() {
         return Ok(false);
     }
-    let plan = text(plan);
-    match session.confirm(&format!("{plan}\nGo on?")).await? {
-        Some(true) => Ok(true),
-        Some(false) => Err(Error::refused("the drop was declined, and nothing was changed")),
-        None => Err(Error::refused("there is no terminal to confirm this on:")
-            .with_lines(plan.lines())
-            .with_hint("add --yes to go on")),
-    }
+    plans::confirm(session, "drop", &text(plan)).await.map(|()| true)
 }

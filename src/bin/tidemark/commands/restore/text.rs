@@ -2,10 +2,8 @@
 
 use tidemark::{DroppedCollection, RestoreReport};
 
+use crate::plans::{self, lines};
 use crate::{format, masking};
-
-/// A longer list is cut, since `--json` has all of it.
-const LINES_MAX: usize = 20;
 
 pub fn text(report: &RestoreReport) -> String {
     let point = report.point.map_or("none: the copy is not of one moment".into(), format::point);
@@ -66,11 +64,7 @@ pub fn text(report: &RestoreReport) -> String {
     text += &lines("Left alone", others.map(|user| format!("{user}, which only the target has")));
     text += &format::labelled("Not restored ", &report.omissions);
     text += &format::labelled("Problem      ", &report.problems);
-    if !report.expiry_commands.is_empty() {
-        text += "\nTo turn expiry on, run in mongosh:\n";
-        text += &format::labelled("", &report.expiry_commands);
-    }
-    text
+    text + &plans::expiry_commands(&report.expiry_commands)
 }
 
 fn dropped(collection: &DroppedCollection) -> String {
@@ -78,13 +72,4 @@ fn dropped(collection: &DroppedCollection) -> String {
         Some(documents) => format!("{} ({})", collection.namespace, format::documents(documents)),
         None => collection.namespace.to_string(),
     }
-}
-
-fn lines(label: &str, mut items: impl Iterator<Item = String>) -> String {
-    let mut text = format::labelled(&format!("{label:13}"), items.by_ref().take(LINES_MAX));
-    match items.count() {
-        0 => {}
-        more => text += &format!("{label:13}and {more} more\n"),
-    }
-    text
 }
