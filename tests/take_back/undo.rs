@@ -129,6 +129,11 @@ async fn only_the_chosen_changes_go_back(case: &Case<'_>) {
     assert_eq!((undo(&[]).await, undo(&[]).await), (4, 0));
     assert_eq!(case.held("items").await, sorted(numbered(4).collect()));
     case.report(2, &["undo", "--between", &end, &start]).await;
+    // An idle server has no write as late as this.
+    let later = format!("{},0", case.server.now().await.time + 1);
+    let has_passed = || async { format!("{},0", bson::DateTime::now().timestamp_millis() / 1000) >= later };
+    tidemark_testbed::wait_until("the next second", has_passed).await;
+    case.report(0, &["undo", "--between", &start, &later]).await;
     case.report(2, &["undo", "--between", &start, &end, "--field", "a", "--op", "delete"]).await;
 }
 

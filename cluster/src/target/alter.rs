@@ -135,9 +135,18 @@ impl Alteration {
                     .all(|name| [b"hidden", EXPIRY.as_bytes()].contains(name))
         };
         let Some(new) = new.filter(is_modifiable) else {
+            match (new, is_for_shard_key) {
+                // It would have to go before it could be built again, and the shard key needs it.
+                (Some(new), true) => {
+                    let field = differing_fields(live, new).pop().unwrap_or_default();
+                    self.fixed_option =
+                        Some(format!("{} of the index {}", String::from_utf8_lossy(field), live.name));
+                    return;
+                }
+                (None, true) => self.dropped_last.push(live.name.clone()),
+                (_, false) => self.dropped.push(live.name.clone()),
+            }
             self.steps.push(format!("drop {what}"));
-            let is_last = is_for_shard_key && new.is_none();
-            if is_last { &mut self.dropped_last } else { &mut self.dropped }.push(live.name.clone());
             return;
         };
         let is_hidden = |index: &Index| index.spec.get_bool("hidden").unwrap_or(false);

@@ -1,8 +1,10 @@
 //! Reads the changes of several collections side by side.
 
 use futures::{StreamExt, TryStreamExt, stream};
+use tidemark_history::accounts;
 use tidemark_history::between::{Between, ChangeBatch};
-use tidemark_model::{Context, Error, ErrorKind, Result};
+use tidemark_history::state::State;
+use tidemark_model::{Context, Error, ErrorKind, Namespace, Result, Selection};
 
 /// Most changed collections are small, and wait for the store.
 const COLLECTIONS_AT_ONCE: usize = 4;
@@ -32,4 +34,25 @@ pub(crate) async fn read_changes(
         context.progress(batch.len() as u64, batch.bytes() as u64);
     }
     Ok(())
+}
+
+/// The omission of users and roles, if they are selected and differ.
+pub(crate) async fn changed_accounts(
+    between: &Between,
+    selection: &Selection,
+    context: &Context,
+) -> Result<Option<String>> {
+    if !selection.contains(&Namespace::new("admin", "system.users")) {
+        return Ok(None);
+    }
+    let differ = sorted_accounts(between.before(), context).await?
+        != sorted_accounts(between.after(), context).await?;
+    Ok(differ.then(|| "the changes of users and roles: `tidemark restore --users` brings those back".into()))
+}
+
+async fn sorted_accounts(state: &State, context: &Context) -> Result<Vec<Vec<u8>>> {
+    let accounts = accounts::read(state, context).await?;
+    let mut documents: Vec<_> = accounts.into_iter().map(|account| account.document.into_bytes()).collect();
+    documents.sort();
+    Ok(documents)
 }

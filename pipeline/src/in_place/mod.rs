@@ -6,14 +6,14 @@ mod expiry;
 use bson::rawdoc;
 use futures::future::try_join_all;
 use tidemark_cluster::target::{Target, Trials};
-use tidemark_cluster::{Rights, SetKind, Source, SourceSet};
+use tidemark_cluster::{Rights, Source, SourceSet};
 use tidemark_history::state::State;
 use tidemark_model::{
     Context, Definition, Error, ErrorKind, Moment, Namespace, Point, Result, Selection, text,
 };
 use tidemark_storage::{Group, Recognition, Repository, Timeline, Wanted};
 
-pub(crate) use changes::read_changes;
+pub(crate) use changes::{changed_accounts, read_changes};
 pub(crate) use expiry::{Expiries, ExpiryNotes};
 
 use crate::follow::{FollowOptions, follow_all};
@@ -101,13 +101,26 @@ impl InPlace {
         self.source.connection().backoff().retry(|| members.now()).await
     }
 
+    /// The present of an idle deployment is its last write, which can lie before a time that has passed.
+    pub async fn move_past(&self, moment: Option<Moment>) -> Result<()> {
+        match moment.and_then(Moment::point) {
+            Some(point) if point > self.now().await? => self.push_past(point).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn push_past(&self, point: Point) -> Result<()> {
+        let backoff = self.source.connection().backoff();
+        let pushes: Vec<_> =
+            self.sets.iter().map(|set| backoff.retry(move || self.source.push_past(set, point))).collect();
+        try_join_all(pushes).await.map(drop)
+    }
+
     /// Saves the oplog up to the present, and returns that point.
     pub async fn save_oplog(&self, context: &Context) -> Result<Point> {
         let now = self.now().await?;
         // A follower would first wait for an idle shard to log something by itself.
-        let shards = self.sets.iter().filter(|set| set.kind != SetKind::Whole);
-        let backoff = self.source.connection().backoff();
-        try_join_all(shards.map(|set| backoff.retry(move || self.source.push_past(set, now)))).await?;
+        self.push_past(now).await?;
         context.phase("saving the oplog", 0);
         let options = FollowOptions { selection: self.group.selection.clone(), ..FollowOptions::default() };
         Box::pin(follow_all(&self.repository, &self.source, self.sets.clone(), &options, Some(now), context))

@@ -11,7 +11,7 @@ use tidemark_storage::Wanted;
 use super::catalog::{Catalog, Kept, WRITES};
 use super::{RewindOptions, RewindReport, RewoundCollection, others};
 use crate::apply::{Counts, Spool, Spooled};
-use crate::in_place::{Expiries, ExpiryNotes, InPlace, Request, read_changes, wanted_as};
+use crate::in_place::{Expiries, ExpiryNotes, InPlace, Request, changed_accounts, read_changes, wanted_as};
 use crate::restore::{Restore, RestoreOptions, some_of};
 
 pub(super) const COMMAND: &str = "rewind";
@@ -104,6 +104,7 @@ impl Rewind {
         context: &Context,
     ) -> Result<(Self, Wanted)> {
         let place = InPlace::open(request, &options.wanted(), &options.selection).await?;
+        place.move_past(options.to).await?;
         let now = place.save_oplog(context).await?;
         let wanted = options.wanted().of(Some(place.deployment.clone()));
         let between =
@@ -132,7 +133,15 @@ impl Rewind {
             let all = expiries.kept.iter().chain(&expiries.added);
             notes.hold(all, &mut kept.wanted, clock, place.target.connection().version())?;
         }
-        let alterations = catalog.kept.iter().map(Kept::alteration).collect::<Result<_>>()?;
+        let alterations: Vec<_> = catalog.kept.iter().map(Kept::alteration).collect::<Result<_>>()?;
+        if let Some(stuck) = alterations.iter().position(|alteration| alteration.fixed_option.is_some()) {
+            let name = catalog.kept[stuck].wanted.namespace.logical();
+            return Err(Error::refused(format!(
+                "the expiry (TTL) of {name} would delete documents that come back, and cannot be taken off the index of its shard key"
+            ))
+            .with_hint("accept the deletes with --expire, or use `tidemark restore --drop`"));
+        }
+        notes.omissions.extend(changed_accounts(&between, &options.selection, context).await?);
         let report = RewindReport {
             deployment: place.deployment.clone(),
             target: place.target.connection().label().into(),

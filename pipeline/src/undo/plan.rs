@@ -16,7 +16,7 @@ use super::conflicts::ConflictsFile;
 use super::merge::Scope;
 use super::{UndoOptions, UndoReport, UndoneCollection, documents};
 use crate::apply::{Counts, Spool, Spooled, Writer};
-use crate::in_place::{ExpiryNotes, InPlace, Request, read_changes, wanted_as};
+use crate::in_place::{ExpiryNotes, InPlace, Request, changed_accounts, read_changes, wanted_as};
 use crate::restore::{Restore, RestoreOptions, RestoreReport, some_of};
 
 /// An undo that has passed its checks and has changed nothing yet.
@@ -70,6 +70,7 @@ impl Undo {
         let (from, to) = options.moments()?;
         let from = Wanted::new(None, Some(from)).of(options.deployment.clone());
         let place = InPlace::open(request, &from, &options.selection).await?;
+        place.move_past(Some(to)).await?;
         let now = place.save_oplog(context).await?;
         let deployment = Some(place.deployment.clone());
         let to = Wanted::new(None, Some(if to == Moment::Latest { Moment::At(now) } else { to }))
@@ -105,6 +106,7 @@ impl Undo {
             )?;
         }
         let alterations: Vec<_> = catalog.merged.iter().map(Merged::alteration).collect::<Result<_>>()?;
+        notes.omissions.extend(changed_accounts(&between, &options.selection, context).await?);
         let outline = UndoReport {
             deployment: place.deployment.clone(),
             target: place.target.connection().label().into(),
