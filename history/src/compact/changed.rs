@@ -13,6 +13,9 @@ use crate::state::sets::{Place, Sets};
 
 /// A batch ends with the document that takes it past this size.
 const BATCH_BYTES: usize = 4 << 20;
+/// With more keys, the frames' filters rule out almost none.
+const FILTERED_KEYS_MAX: u64 = 8192;
+const FILTERED_KEY_BYTES_MAX: u64 = 1 << 20;
 
 /// The groups of both sorts. Among the old versions, both are by key.
 const DOCUMENTS: u32 = 0;
@@ -63,13 +66,23 @@ impl Changed {
         let keys = Arc::new(blocking(written).await?);
 
         let frames = sets.frames(place).to_vec();
-        let mut batches = sets.repository.read_frames(frames.clone(), budget.part(1, 2));
-        let (mut old, mut frame) = (Sorter::new(&scratch, memory_bytes), 0);
-        while let Some(batch) = batches.try_next().await? {
+        let listing = Arc::clone(&keys);
+        let holding = match blocking(move || listing.list(FILTERED_KEYS_MAX, FILTERED_KEY_BYTES_MAX)).await? {
+            Some(few) => sets.repository.frames_holding(frames.clone(), few).await?,
+            None => frames.clone(),
+        };
+        let mut rest = holding.iter().peekable();
+        let numbers: Vec<u32> = (0..)
+            .zip(&frames)
+            .filter_map(|(number, frame)| rest.next_if_eq(&frame).map(|_| number))
+            .collect();
+        let mut batches = sets.repository.read_frames(holding, budget.part(1, 2));
+        let mut old = Sorter::new(&scratch, memory_bytes);
+        for frame in numbers {
+            let batch = batches.try_next().await?.ok_or_else(|| Error::failed("a frame was not read"))?;
             context.progress(0, batch.document_bytes() as u64);
             let keys = Arc::clone(&keys);
             old = blocking(move || sift(&batch, frame, &keys, &mut old).map(|()| old)).await?;
-            frame += 1;
         }
 
         let (folded, new) = (Arc::clone(&sets.folded[place.set]), Sorter::new(&scratch, memory_bytes));
