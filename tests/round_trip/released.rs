@@ -1,8 +1,9 @@
 //! Repositories that released versions wrote. Every later version must read them, whole.
 //!
 //! Each folder of `tests/released` has a `plain` and an `encrypted` repository of two shards: a backup,
-//! and then saved oplog. From format 2 on, they also have enough documents for columns and filters. Never change one. For a new format version, run the slow test below, and copy
-//! what it leaves in `target/tmp/released` to a new folder there.
+//! and then saved oplog. From format 2 on, they also have a layer, and enough documents for columns and
+//! filters. Never change one. For a new format version, run the slow test below, and copy what it leaves in
+//! `target/tmp/released` to a new folder there.
 
 use std::path::{Path, PathBuf};
 
@@ -61,6 +62,11 @@ async fn format_1_restores() {
 }
 
 #[tokio::test]
+async fn format_2_restores() {
+    assert_restores(&released(2), 2).await;
+}
+
+#[tokio::test]
 async fn format_1_goes_on_in_the_newest_format() {
     let (target, cli) = (Deployment::standalone().await, cli());
     copy_in(&released(1).join("plain"), &cli);
@@ -114,7 +120,9 @@ async fn assert_restores(folder: &Path, format: u8) {
     for (folder, cli) in repositories(folder) {
         copy_in(&folder, &cli);
         assert_eq!(cli.json(&["verify"]).await["ok"], true);
-        let first = &cli.json(&["list"]).await["backups"][0];
+        let backups = &cli.json(&["list"]).await["backups"];
+        let first = &backups[0];
+        assert_eq!(backups[1]["parent"] == first["id"], format > 1);
         assert_eq!(first["deployment"], first["source"]);
 
         target.wipe().await;
@@ -185,6 +193,7 @@ async fn this_version_writes_what_a_release_needs() {
     session.commit_transaction().await.unwrap();
     items.delete_many(doc! { "_id": { "$lt": 10 } }).await.unwrap();
     cluster.run("shop", doc! { "create": "changed", "viewOn": "items", "pipeline": [{ "$match": { "state": "changed" } }] }).await;
+    run(&["backup", "--incremental"]).await;
     cluster.insert("shop.readings", (1000..1500).map(reading)).await;
     run(&["follow", "--once"]).await;
     assert_restores(&folder, 2).await;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bson::{RawBson, rawdoc};
+use tidemark_codec::{Filter, KeyNumber};
 use tidemark_model::{Batch, Context, ErrorKind, push_key, raw};
 use tidemark_storage::format::checksum;
 use tidemark_storage::format::frame::{self, Place};
@@ -106,4 +107,20 @@ async fn what_the_first_release_would_misread_has_version_2() {
             assert_eq!(store.read(key, None).await.unwrap()[4], version, "{key}");
         }
     }
+}
+
+/// Stored filters would miss their documents if keys or their numbers changed.
+#[test]
+fn a_filter_is_as_the_format_says() {
+    let keys = [
+        key(-5),
+        key(2.5),
+        key("0.10".parse::<bson::Decimal128>().unwrap()),
+        key("ab"),
+        key(rawdoc! { "a": "x" }),
+        key(bson::oid::ObjectId::from_bytes([1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12])),
+        key(true),
+    ];
+    let filter = Filter::of(keys.iter().map(|key| KeyNumber::of(key)).collect());
+    assert_eq!(filter.to_bytes(), [129, 224, 1, 205, 31, 248, 20, 202, 3, 156, 19, 236, 2, 193, 117, 163, 1]);
 }
