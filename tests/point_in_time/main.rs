@@ -2,8 +2,10 @@
 
 mod accident;
 mod catalog;
+mod changes;
 mod gaps;
 mod large;
+mod law;
 mod layers;
 mod support;
 mod traffic;

@@ -18,6 +18,9 @@ use crate::routing::Ownership;
 
 /// Sifting is several times as fast as decoding, so a few threads keep up with all the decoders.
 const SIFTS_AT_ONCE: usize = 4;
+/// With more keys, most frames' filters let one through by chance, and asking them saves little.
+const FILTERED_KEYS_MAX: u64 = 4096;
+const FILTERED_KEY_BYTES_MAX: u64 = 1 << 20;
 /// A batch ends with the `_id` that takes it past this size.
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -40,7 +43,11 @@ impl Source {
         keys: &Arc<Keys>,
         budget: Budget,
     ) -> Result<BoxStream<'static, Result<Batch>>> {
-        let frames = self.sets.frames(self.place).to_vec();
+        let mut frames = self.sets.frames(self.place).to_vec();
+        let all = Arc::clone(keys);
+        if let Some(few) = blocking(move || all.list(FILTERED_KEYS_MAX, FILTERED_KEY_BYTES_MAX)).await? {
+            frames = self.sets.repository.frames_holding(frames, few).await?;
+        }
         let keys = Arc::clone(keys);
         let sift = move |batch| {
             let keys = Arc::clone(&keys);
