@@ -2,6 +2,7 @@
 
 use tidemark_dump::{export, import};
 
+use crate::restore::audit_outcome;
 use crate::{
     BackupReport, Context, ExportOptions, ExportReport, ExportTarget, ImportOptions, ImportSource,
     Repository, Result,
@@ -17,7 +18,9 @@ impl Repository {
         options: &ExportOptions,
         context: &Context,
     ) -> Result<ExportReport> {
-        export(&self.storage, target, options, context).await
+        let export = Box::pin(export(&self.storage, target, options, context));
+        let outcome = |report: &ExportReport| audit_outcome(report.documents, &report.backup, report.point);
+        self.storage.audited("export", options.selection.to_string(), export, outcome).await
     }
 
     /// Makes a backup of a mongodump archive or directory, plain or compressed with gzip or zstd.

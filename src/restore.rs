@@ -6,7 +6,7 @@ use tidemark_cluster::target::{Target, blame_majority};
 use tidemark_pipeline::restore::{Request, Restore, restore_part};
 
 use crate::agent::exclusively;
-use crate::{Context, Deployment, Error, Repository, RestoreOptions, RestoreReport, Result};
+use crate::{BackupId, Context, Deployment, Error, Point, Repository, RestoreOptions, RestoreReport, Result};
 
 /// A restore that has passed every check and has changed nothing yet. Its state is fixed.
 ///
@@ -15,6 +15,34 @@ pub struct RestorePlan {
     restore: Restore,
     target: Deployment,
     is_shared: bool,
+    audit: Audit,
+}
+
+/// What the repository records of a restore that gets past its plan.
+struct Audit {
+    storage: tidemark_storage::Repository,
+    what: String,
+}
+
+impl Audit {
+    fn of(repository: &Repository, target: &Deployment, options: &RestoreOptions) -> Self {
+        let dropping = if options.drop { ", with --drop" } else { "" };
+        let what = format!("{} into {}{dropping}", options.selection, target.label());
+        Self { storage: repository.storage.clone(), what }
+    }
+
+    async fn record(self, restore: impl Future<Output = Result<RestoreReport>>) -> Result<RestoreReport> {
+        let outcome = |report: &RestoreReport| {
+            let problems = if report.is_complete() { "" } else { ", with problems" };
+            audit_outcome(report.documents, &report.backup, report.point) + problems
+        };
+        self.storage.audited("restore", self.what, restore, outcome).await
+    }
+}
+
+pub(crate) fn audit_outcome(documents: u64, backup: &BackupId, point: Option<Point>) -> String {
+    let at = point.map(|point| format!(" at {point}")).unwrap_or_default();
+    format!("{documents} documents from backup {backup}{at}")
 }
 
 impl Repository {
@@ -32,12 +60,14 @@ impl Repository {
         if options.dry_run {
             return Ok(self.plan_restore(target, options, context).await?.report().clone());
         }
+        let audit = Audit::of(self, target, options);
         if let Some(part) = options.part {
             // The parts run side by side, so none can hold the agents' lock.
-            return Box::pin(restore_part(self.request(target, options), part, context)).await;
+            return audit.record(Box::pin(restore_part(self.request(target, options), part, context))).await;
         }
         let work = |context: Context| async move {
-            Restore::plan(self.request(target, options), &context).await?.run(&context).await
+            let restore = Restore::plan(self.request(target, options), &context).await?;
+            audit.record(Box::pin(restore.run(&context))).await
         };
         target.restoring(context, work).await
     }
@@ -54,7 +84,12 @@ impl Repository {
         context: &Context,
     ) -> Result<RestorePlan> {
         let restore = Box::pin(Restore::plan(self.request(target, options), context)).await?;
-        Ok(RestorePlan { restore, target: target.clone(), is_shared: options.part.is_some() })
+        Ok(RestorePlan {
+            restore,
+            target: target.clone(),
+            is_shared: options.part.is_some(),
+            audit: Audit::of(self, target, options),
+        })
     }
 
     pub(crate) fn request<'a>(&'a self, target: &'a Deployment, options: &'a RestoreOptions) -> Request<'a> {
@@ -72,14 +107,14 @@ impl RestorePlan {
 
     /// Restores. It refuses if a collection that it writes to has come or been replaced since the plan.
     pub async fn run(self, context: &Context) -> Result<RestoreReport> {
-        let Self { restore, target, is_shared } = self;
+        let Self { restore, target, is_shared, audit } = self;
         if is_shared {
             return Err(Error::usage("the parts of a restore agree on their plan by themselves")
                 .with_hint("call Repository::restore"));
         }
         let work = |context: Context| async move {
             context.interruptible(restore.check_still_holds()).await?;
-            restore.run(&context).await
+            audit.record(Box::pin(restore.run(&context))).await
         };
         target.restoring(context, work).await
     }

@@ -9,9 +9,9 @@ use tidemark_cluster::target::Target;
 use tidemark_history::accounts;
 use tidemark_history::encrypted::is_encrypted;
 use tidemark_history::state::State;
-use tidemark_model::{Account, CollectionSpec, Definition, Namespace, Purpose, raw};
+use tidemark_model::{Account, CollectionSpec, Definition, Namespace, Purpose};
 use tidemark_pipeline::compare::{Comparer, listed};
-use tidemark_pipeline::restore::{Request, Restore};
+use tidemark_pipeline::restore::{Request, Restore, evicted};
 use tidemark_storage::{Check, CheckKind, Wanted};
 
 use super::scratch_server::ScratchServer;
@@ -203,19 +203,17 @@ impl Drill<'_> {
         self.report.accounts = restored.accounts.added.len() as u64;
         self.report.restore_seconds = Some(started.elapsed().as_secs_f64());
 
-        // A folded document can be of any size, so large folds are given memory for one at a time.
-        let is_large = |&index: &usize| state.fold_bytes(index) > Some(raw::DOCUMENT_BYTES_MAX as u64);
-        let context = &match (0..state.collections().len()).filter(is_large).count() {
-            0 | 1 => context.clone(),
-            _ => context.clone().with_memory(context.budget().bytes() / 4),
-        };
         let comparer =
             Comparer { state, connection: &target.connection, selection, ignore_expiry: no_expiry, context };
         if let Some(compared) = self.judge(context.interruptible(comparer.run()).await)? {
             (self.report.collections, self.report.documents) = (compared.collections, compared.documents);
-            let differences =
-                compared.differences.iter().filter(|difference| !was_translated(state, difference));
-            self.report.problems.extend(differences.map(ToString::to_string));
+            let was_evicted = |difference: &Difference| {
+                (difference.kind, difference.documents) == (DifferenceKind::MissingDocuments, 1)
+                    && self.report.omissions.contains(&evicted(&difference.namespace))
+            };
+            let mut differences = compared.differences;
+            differences.retain(|difference| !was_translated(state, difference) && !was_evicted(difference));
+            self.report.problems.extend(differences.iter().map(ToString::to_string));
         }
         Ok(())
     }

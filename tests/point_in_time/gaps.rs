@@ -95,7 +95,10 @@ async fn a_gap_is_never_bridged(source: &Deployment, cli: &Cli, followed: &Cli) 
     cli.json(&["backup", "--uri", source.uri()]).await;
     let after = write(source, 4).await;
     catch_up(cli, source).await;
-    assert!(cli.text(&["list"]).await.contains("gap"));
+    let listed = cli.text(&["list"]).await;
+    assert!(listed.contains("gap"));
+    let line = listed.lines().find(|line| line.starts_with('●') && !line.contains("backup")).unwrap();
+    assert!(line.matches('●').count() >= 2 && line.contains('·'), "{listed}");
     assert_refused(source, cli, stranded).await;
     assert_eq!(saved(cli, "shop.orders", after).await, held(source, "shop.orders").await);
     let log = cli.exits(0, &["log", "--include", "shop", "--op", "insert", "--json"]).await;

@@ -32,6 +32,7 @@ async fn restored_documents_stay() {
     the_expiry_of_the_target_is_a_refusal(&server).await;
     expiry_that_comes_during_the_load_is_a_problem(&server).await;
     a_collection_above_its_cap_comes_back_whole(&server).await;
+    an_eviction_that_has_begun_is_finished(&server).await;
 }
 
 async fn expiry_is_held_only_where_it_is_due(server: &Deployment) {
@@ -133,4 +134,21 @@ async fn a_collection_above_its_cap_comes_back_whole(server: &Deployment) {
         let size = &definition(server, "log.lines").await["option size"];
         assert_eq!(size.get_i32("size").map(i64::from).or(size.get_i64("size")).unwrap(), 8192);
     }
+}
+
+async fn an_eviction_that_has_begun_is_finished(server: &Deployment) {
+    let cli = cli();
+    dump(
+        &cli,
+        "ring.c",
+        json!({ "options": { "capped": true, "size": 4096, "max": 5 }, "indexes": [] }),
+        numbered(6),
+    );
+    cli.json(&["import", "dump"]).await;
+    assert_says(&restore(&cli, 0, server.uri(), &[]).await["omissions"], &["the oldest document of ring.c"]);
+    assert_eq!(documents(server, "ring.c", None).await, Vec::from_iter(numbered(6).skip(1)));
+    assert_eq!(cli.json(&["drill"]).await["ok"], true);
+
+    let audit = cli.json(&["audit"]).await;
+    assert_says(&audit["records"][0], &["restore", "everything into", "6 documents"]);
 }

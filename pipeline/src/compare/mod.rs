@@ -17,7 +17,7 @@ use tidemark_cluster::{Connection, Cursor, Source, Topology, catalog, code};
 use tidemark_history::state::State;
 use tidemark_model::{
     Batch, Budget, CollectionSpec, Context, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection,
-    Version, is_server_database,
+    Version, is_server_database, raw,
 };
 use tidemark_storage::BackupId;
 
@@ -27,6 +27,8 @@ use past::Redefined;
 
 /// A share of memory that has room for a server's reply beside the backup's frames.
 const COLLECTION_BYTES_MIN: usize = 48 << 20;
+/// A fold holds several copies of a document, and updates can make that any size.
+const FOLDED_COLLECTION_BYTES_MIN: usize = 128 << 20;
 const COLLECTIONS_AT_ONCE_MAX: usize = 4;
 
 /// One way in which a deployment differs from a backup.
@@ -327,7 +329,11 @@ impl Comparer<'_> {
         let bytes = pairs.iter().map(|&position| self.state.collections()[position].bytes).sum();
         self.context.phase("comparing", bytes);
         let budget = self.context.budget().part(3, 4);
-        let at_once = (budget.bytes() / COLLECTION_BYTES_MIN).clamp(1, COLLECTIONS_AT_ONCE_MAX);
+        let is_large =
+            |&position: &usize| self.state.fold_bytes(position) > Some(raw::DOCUMENT_BYTES_MAX as u64);
+        let each =
+            if pairs.iter().any(is_large) { FOLDED_COLLECTION_BYTES_MIN } else { COLLECTION_BYTES_MIN };
+        let at_once = (budget.bytes() / each).clamp(1, COLLECTIONS_AT_ONCE_MAX);
         let work =
             pairs.iter().map(|&position| self.collection(position, found, at, budget.part(1, at_once)));
         let mut results = stream::iter(work.collect::<Vec<_>>()).buffer_unordered(at_once);

@@ -3,7 +3,7 @@
 use bson::raw::cstr;
 use tidemark_cluster::Rights;
 use tidemark_cluster::target::Target;
-use tidemark_model::{Definition, Error, Expiry, Index, Result, Version};
+use tidemark_model::{Definition, Error, Expiry, Index, Namespace, Result, Version};
 
 use super::step::{Cap, Start, Step};
 use super::{RestoreOptions, RestoreReport, some_of};
@@ -109,9 +109,19 @@ pub(super) fn hold_expiry(
     Ok(())
 }
 
+/// The omission of a capped collection that has one document more than its `max`.
+pub fn evicted(name: &Namespace) -> String {
+    format!("the oldest document of {name}: it is one above the cap, so the newest one evicts it")
+}
+
 /// A capped collection can be above its cap, after updates or a `collMod`. Its cap is then raised for
 /// the load. Returns the refusal if it cannot be lowered again.
-pub(super) fn fit_cap(step: &mut Step, rights: &Rights, server: Version) -> Result<Option<String>> {
+pub(super) fn fit_cap(
+    step: &mut Step,
+    rights: &Rights,
+    server: Version,
+    omissions: &mut Vec<String>,
+) -> Result<Option<String>> {
     let number =
         |name| step.definition.option(name).and_then(|value| u64::try_from(value.as_integer()?).ok());
     let is_capped = step.definition.option("capped").is_some_and(|capped| capped.is_true());
@@ -122,9 +132,14 @@ pub(super) fn fit_cap(step: &mut Step, rights: &Rights, server: Version) -> Resu
         bytes = bytes.max(OLD_CAP_BYTES_MIN).next_multiple_of(OLD_CAP_BYTES_STEP);
     }
     let wanted = Cap { bytes, documents: number("max").filter(|&max| max > 0) };
+    // A server logs an insert before the eviction that it causes, and a point can fall between them.
+    let is_evicting = wanted.documents.is_some_and(|max| step.documents == max + 1);
+    if is_evicting {
+        omissions.push(evicted(step.namespace()));
+    }
     let needed = Cap {
         bytes: wanted.bytes.max(step.bytes),
-        documents: wanted.documents.map(|max| max.max(step.documents)),
+        documents: wanted.documents.map(|max| if is_evicting { max } else { max.max(step.documents) }),
     };
     step.cap = Some(needed);
     if needed == wanted {

@@ -24,6 +24,7 @@ mod survey;
 mod tuning;
 mod undelete;
 
+pub use eviction::evicted;
 pub use options::{RestoreOptions, Transform, Transformed};
 pub use parts::restore_part;
 pub use plan::{Request, Restore};

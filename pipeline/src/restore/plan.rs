@@ -364,7 +364,7 @@ impl Restore {
                     .push(format!("the target has no {name}, so it is made for the deleted documents alone"));
             }
             eviction::hold_expiry(&mut step, now, options, server, report)?;
-            refusals.extend(eviction::fit_cap(&mut step, rights, server)?);
+            refusals.extend(eviction::fit_cap(&mut step, rights, server, &mut report.omissions)?);
             steps.push(step);
         }
         Ok(())

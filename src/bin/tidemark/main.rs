@@ -1,6 +1,7 @@
 //! The command line: it reads flags, calls the library and prints the result.
 
 mod agents;
+mod chart;
 mod commands;
 mod config;
 mod flags;

@@ -1,8 +1,8 @@
 use tidemark::{CheckInfo, ListedBackup, Listing, RestorableRange, Result, WriteStretch};
 
 use crate::flags::DeploymentFlag;
-use crate::format;
 use crate::session::{Outcome, Session};
+use crate::{chart, format};
 
 /// List the backups, and the ranges of time that can be restored
 #[derive(clap::Args)]
@@ -46,7 +46,7 @@ fn text(listing: &Listing) -> String {
         let header = ["HALF WRITTEN AFTER", "UNTIL", "BY", "OF"];
         text = format!("{text}\n\n{}", format::table(header, listing.writes.iter().map(half_written)));
     }
-    text
+    format!("{text}\n\n{}", chart::draw(listing))
 }
 
 fn row(backup: &ListedBackup) -> [String; 9] {
