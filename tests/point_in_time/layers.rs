@@ -108,6 +108,18 @@ async fn a_full_backup_takes_over_where_the_chain_must_end(
     restore(cli, target, &[]).await;
     assert_same(source, target).await;
 
+    // Damage in documents that no write touches.
+    for file in std::fs::read_dir(cli.repo().join("backups").join(id(&run.json()))).unwrap().flatten() {
+        if file.file_name().to_string_lossy().starts_with("pack-") {
+            let mut content = std::fs::read(file.path()).unwrap();
+            let middle = content.len() / 2;
+            content[middle] ^= 1;
+            std::fs::write(file.path(), content).unwrap();
+        }
+    }
+    let run = cli.exits(0, &["backup", "--incremental", "--uri", source.uri(), "--json"]).await;
+    assert!(run.json()["parent"].is_null() && run.stderr.contains("is damaged"), "{}", run.stderr);
+
     collection(source, "shop.orders").delete_many(doc! { "_id": { "$gt": 100 } }).await.unwrap();
     assert_eq!(incremental(cli, source).await["shrunk_from"], run.json()["id"]);
 }

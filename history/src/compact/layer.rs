@@ -7,6 +7,7 @@ use tidemark_model::{Context, Error, Moment, Point, Purpose, Result, Selection};
 use tidemark_storage::{BackupId, Manifest, Repository, SetCopy, Wanted};
 
 use super::write::{Extent, write_sets};
+use crate::state::entries::check_frames;
 use crate::state::sets::Sets;
 
 /// Stores the documents of `begun`, and gives the manifest to publish: a layer on `parent`, or a full
@@ -19,6 +20,7 @@ pub async fn complete_layer(
     begun: Manifest,
     parent: &BackupId,
     saved_through: Point,
+    trust_parent: bool,
     context: &Context,
 ) -> Result<Manifest> {
     let point = begun.point.ok_or_else(|| Error::failed("an incremental backup needs a point"))?;
@@ -39,7 +41,13 @@ pub async fn complete_layer(
     for (copy, listed) in copies.iter_mut().zip(&begun.sets) {
         add_listed(copy, listed)?;
     }
-    Ok(Manifest { sets: copies, layer, finished: jiff::Timestamp::now(), ..begun })
+    drop(sets);
+    let manifest = Manifest { sets: copies, layer, ..begun };
+    if manifest.layer.is_some() && !trust_parent {
+        // Otherwise one damaged pack would spoil every later backup, and each would report success.
+        check_frames(repository, manifest.frames().cloned().collect(), context).await?;
+    }
+    Ok(Manifest { finished: jiff::Timestamp::now(), ..manifest })
 }
 
 /// Takes from the server's catalog what the oplog does not show.

@@ -6,7 +6,7 @@ use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use tidemark_model::priority::spawn_bulk;
 use tidemark_model::sort::{Cipher, Scratch};
 use tidemark_model::{Batch, Budget, Context, EntryDigest, Error, Result};
-use tidemark_storage::{Repository, SegmentRef, SetCopy, SpillKey};
+use tidemark_storage::{FrameRef, Repository, SegmentRef, SetCopy, SpillKey};
 
 /// There is one for each second with an entry.
 const DIGESTS_KEPT: usize = 4096;
@@ -112,4 +112,21 @@ mod tests {
             digests.check(&stretch(&[(5, 51), (6, 60)])).unwrap_err().to_string().contains("two histories")
         );
     }
+}
+
+/// Reads and decodes `frames`, and keeps nothing.
+pub(crate) async fn check_frames(
+    repository: &Repository,
+    frames: Vec<FrameRef>,
+    context: &Context,
+) -> Result<()> {
+    context.phase("checking", frames.iter().map(|frame| frame.bytes).sum());
+    let mut batches = repository.read_frames(frames, context.budget().part(1, 2));
+    let read = async {
+        while let Some(batch) = batches.try_next().await? {
+            context.progress(batch.len() as u64, batch.document_bytes() as u64);
+        }
+        Ok(())
+    };
+    context.interruptible(read).await
 }

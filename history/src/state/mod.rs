@@ -301,17 +301,7 @@ impl State {
     /// Reads and checks every frame that these collections need.
     pub async fn check_frames(&self, indexes: &[usize]) -> Result<()> {
         let frames: Vec<FrameRef> = indexes.iter().flat_map(|&index| self.frames(index)).cloned().collect();
-        let context = &self.0.context;
-        context.phase("checking", frames.iter().map(|frame| frame.bytes).sum());
-        let mut batches = self.0.sets.repository.read_frames(frames, context.budget().part(1, 2));
-        context
-            .interruptible(async {
-                while let Some(batch) = batches.try_next().await? {
-                    context.progress(batch.len() as u64, batch.document_bytes() as u64);
-                }
-                Ok(())
-            })
-            .await
+        entries::check_frames(&self.0.sets.repository, frames, &self.0.context).await
     }
 
     /// All that a fold of the collection reads, and so a bound on any of its documents. `None` if it needs no fold.

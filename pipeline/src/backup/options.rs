@@ -29,6 +29,9 @@ pub struct BackupOptions {
     /// Where that is not possible, a full backup is taken.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub incremental: bool,
+    /// Do not read back what an incremental backup uses of earlier ones. Their damage then goes unseen.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub trust_parent: bool,
 }
 
 impl BackupOptions {

@@ -12,6 +12,8 @@ pub struct Parent {
     pub saved_through: Point,
     /// For each set, the entry after which the server's oplog is read.
     pub starts: Vec<OpTime>,
+    /// Whether its packs are used without being read back.
+    pub is_trusted: bool,
 }
 
 impl Parent {
@@ -20,6 +22,7 @@ impl Parent {
         timeline: &Timeline,
         group: &Group,
         sets: &[SourceSet],
+        is_trusted: bool,
         context: &Context,
     ) -> Result<Option<Self>> {
         let none = |reason: String| {
@@ -38,7 +41,7 @@ impl Parent {
                 _ => return none(format!("the oplog of {} no longer reaches back to backup {id}", set.name)),
             }
         }
-        Ok(plan.point.map(|saved_through| Self { id, saved_through, starts }))
+        Ok(plan.point.map(|saved_through| Self { id, saved_through, starts, is_trusted }))
     }
 }
 

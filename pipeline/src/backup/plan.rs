@@ -64,7 +64,8 @@ impl BackupPlan {
         if options.incremental && !options.resume {
             match consistency {
                 Consistency::Oplog => {
-                    parent = Parent::find(&enrolled.timeline, &group, &sets, context).await?
+                    parent =
+                        Parent::find(&enrolled.timeline, &group, &sets, options.trust_parent, context).await?
                 }
                 _ => context.notice("taking a full backup, since an incremental one needs the oplog"),
             }

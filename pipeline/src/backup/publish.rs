@@ -61,9 +61,10 @@ pub async fn publish(
     manifest.omissions.sort();
     manifest.omissions.dedup();
     let mut _activity = None;
-    if let Some(Parent { id, saved_through, .. }) = &plan.parent {
+    if let Some(Parent { id, saved_through, is_trusted, .. }) = &plan.parent {
         _activity = Some(repository.begin_activity("backup", plan.backups_in_use()).await);
-        let complete = Box::pin(complete_layer(repository, manifest, id, *saved_through, context));
+        let complete =
+            Box::pin(complete_layer(repository, manifest, id, *saved_through, *is_trusted, context));
         manifest = context.interruptible(complete).await?;
     }
     // Not interruptible, since an interrupted command must not leave a backup that it did not report.

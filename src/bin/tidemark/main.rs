@@ -80,8 +80,9 @@ fn run(arguments: &[OsString]) -> Result<Outcome> {
         outcome
     });
     session.clear_progress();
-    // What still runs is only a read that nobody waits for, such as of the terminal.
-    runtime.shutdown_background();
+    // What still runs is only a read that nobody waits for, such as of the terminal. A shutdown would
+    // drop the driver's tasks one by one, and one of them panics if it outlives another.
+    std::mem::forget(runtime);
     outcome
 }
 

@@ -16,6 +16,9 @@ pub struct Args {
     /// Store only what changed since the last backup, from the oplog; takes a full one if that is not possible
     #[arg(long)]
     incremental: bool,
+    /// Do not read back what an incremental backup uses of earlier ones; schedule `verify` to find their damage
+    #[arg(long)]
+    trust_parent: bool,
     /// Fail unless this is possible [default: the strongest that the deployment and the user's rights allow]
     #[arg(long, value_name = "KIND")]
     consistency: Option<Kind>,
@@ -53,6 +56,7 @@ impl Args {
         });
         options.limit_rate = self.limit_rate;
         options.incremental = self.incremental;
+        options.trust_parent = self.trust_parent;
         options.resume = self.resume;
         options.deployment = self.name.deployment.clone();
         options.label = self.label.clone();
