@@ -13,7 +13,7 @@ pub(crate) mod walk;
 use std::sync::Arc;
 
 use bson::RawDocumentBuf;
-use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use futures::stream::{BoxStream, StreamExt};
 use tidemark_model::{
     Batch, Budget, CollectionSpec, Context, Error, Point, Result, Selection, Sharding, raw,
 };
