@@ -154,6 +154,7 @@ async fn documents_and_paths(source: &Deployment) {
     assert_eq!(each(&cli.json(&["history", "pad.notes", "--id", "new"]).await, "/op"), json!(["insert"]));
     assert_eq!(cli.json(&["history", "pad.notes", "--id", "99"]).await, json!([]));
     assert!(cli.fails(4, &["history", "pad.ntoes", "--id", "1"]).await.contains("matches no"));
+    assert!(cli.fails(4, &["history", "other.notes", "--id", "1"]).await.contains("no backup of"));
     assert!(cli.fails(2, &["history", "pad", "--id", "1"]).await.contains("DATABASE.COLLECTION"));
 
     // A replacement writes every path.

@@ -10,12 +10,10 @@ use tidemark_storage::FrameRef;
 
 use crate::state::entries::{self, blocking};
 use crate::state::sets::{Place, Sets};
+use crate::state::walk;
 
 /// A batch ends with the document that takes it past this size.
 const BATCH_BYTES: usize = 4 << 20;
-/// With more keys, the frames' filters rule out almost none.
-const FILTERED_KEYS_MAX: u64 = 8192;
-const FILTERED_KEY_BYTES_MAX: u64 = 1 << 20;
 
 /// The groups of both sorts. Among the old versions, both are by key.
 const DOCUMENTS: u32 = 0;
@@ -66,11 +64,7 @@ impl Changed {
         let keys = Arc::new(blocking(written).await?);
 
         let frames = sets.frames(place).to_vec();
-        let listing = Arc::clone(&keys);
-        let holding = match blocking(move || listing.list(FILTERED_KEYS_MAX, FILTERED_KEY_BYTES_MAX)).await? {
-            Some(few) => sets.repository.frames_holding(frames.clone(), few).await?,
-            None => frames.clone(),
-        };
+        let holding = walk::frames_holding(sets, place, &keys).await?;
         let mut rest = holding.iter().peekable();
         let numbers: Vec<u32> = (0..)
             .zip(&frames)

@@ -186,7 +186,12 @@ pub(crate) fn stretches(
         return Err(Error::usage(format!("--since {since} is after --until {until}")));
     }
     let wanted = Wanted::new(filter.backup.clone(), filter.until).of(filter.deployment.clone());
-    let (stretches, end) = timeline.stretches(&wanted, &filter.selection, since)?;
+    let (stretches, end) = timeline.stretches(&wanted, &filter.selection, since).map_err(|error| {
+        // Where no backup has the collections at all, that is the better reason.
+        let is_held =
+            timeline.backups().iter().any(|backup| backup.group.selection.overlaps(&[&filter.selection]));
+        if is_held { error } else { timeline.plan(&wanted, &filter.selection).err().unwrap_or(error) }
+    })?;
     if let Some((_, plan)) = stretches.first() {
         context.notice(format!("Searching the oplog of {}", plan.deployment));
     }

@@ -10,6 +10,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tidemark_model::sort::{Cursor, Scratch, Sorter};
 use tidemark_model::{Batch, Budget, Context, Error, Reservation, Result, raw};
 use tidemark_oplog::{Keys, Lookup, push_key};
+use tidemark_storage::FrameRef;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::entries::{self, blocking};
@@ -19,7 +20,7 @@ use crate::routing::Ownership;
 /// Sifting is several times as fast as decoding, so a few threads keep up with all the decoders.
 const SIFTS_AT_ONCE: usize = 4;
 /// With more keys, most frames' filters let one through by chance, and asking them saves little.
-const FILTERED_KEYS_MAX: u64 = 4096;
+const FILTERED_KEYS_MAX: u64 = 8192;
 const FILTERED_KEY_BYTES_MAX: u64 = 1 << 20;
 /// A batch ends with the `_id` that takes it past this size.
 const BATCH_BYTES: usize = 1 << 20;
@@ -43,11 +44,7 @@ impl Source {
         keys: &Arc<Keys>,
         budget: Budget,
     ) -> Result<BoxStream<'static, Result<Batch>>> {
-        let mut frames = self.sets.frames(self.place).to_vec();
-        let all = Arc::clone(keys);
-        if let Some(few) = blocking(move || all.list(FILTERED_KEYS_MAX, FILTERED_KEY_BYTES_MAX)).await? {
-            frames = self.sets.repository.frames_holding(frames, few).await?;
-        }
+        let frames = frames_holding(&self.sets, self.place, keys).await?;
         let keys = Arc::clone(keys);
         let sift = move |batch| {
             let keys = Arc::clone(&keys);
@@ -56,6 +53,16 @@ impl Source {
         let sifted =
             self.sets.repository.read_frames(frames, budget).map_ok(sift).try_buffered(SIFTS_AT_ONCE);
         Ok(super::stream::filled(sifted))
+    }
+}
+
+/// The frames of a copy that may hold one of `keys`, in their order.
+pub async fn frames_holding(sets: &Sets, place: Place, keys: &Arc<Keys>) -> Result<Vec<FrameRef>> {
+    let frames = sets.frames(place).to_vec();
+    let keys = Arc::clone(keys);
+    match blocking(move || keys.list(FILTERED_KEYS_MAX, FILTERED_KEY_BYTES_MAX)).await? {
+        Some(few) => sets.repository.frames_holding(frames, few).await,
+        None => Ok(frames),
     }
 }
 

@@ -5,7 +5,6 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_history::masking::Counts;
 use tidemark_history::state::{Part, State};
 use tidemark_model::{Batch, Budget, Context, Error, ErrorKind, Reservation, Result, raw};
-use tidemark_oplog::retain;
 
 use super::Transform;
 use super::step::Step;
@@ -54,12 +53,10 @@ impl Documents {
     fn stored(&self, step: &Step, part: Option<Part>) -> BoxStream<'static, Result<Batch>> {
         // The caller has reserved these bytes. A part of the budget would not wait for them.
         let budget = Budget::new(self.reader_bytes(step));
-        let batches = match part {
+        match part {
             Some(part) => self.state.read_part(step.index, part, budget),
             None => self.state.read(step.index, budget),
-        };
-        let Some(writes) = step.last_writes.clone() else { return batches };
-        batches.map(move |batch| retain(batch?, |document| writes.was_deleted_last(document))).boxed()
+        }
     }
 
     /// As they are inserted.

@@ -140,7 +140,7 @@ impl Restore {
         }
         let mut steps = steps_of(&state, options, &rules, &role, &mut report.omissions)?;
         if let Some(from) = state.deleted_after() {
-            undelete::examine(repository, &state, from, &options.selection, &mut steps, context).await?;
+            undelete::examine(repository, &state, from, &options.selection, context).await?;
         }
         let rights = Rights::of(connection).await?;
         let accounts = match options.users {
@@ -421,7 +421,6 @@ fn steps_of(
             merges: options.merges(),
             is_undelete,
             looks_first: false,
-            last_writes: None,
             expiry: Vec::new(),
             target_expiry: Vec::new(),
             cap: None,

@@ -10,7 +10,6 @@ use tidemark_model::{Batch, CollectionSpec, Definition, Expiry, Index, Namespace
 
 use super::journal::Entry;
 use super::tuning::{BUILDS_AT_ONCE, INDEXES_FIRST_DOCUMENTS_MAX, SEPARATE_BUILDS_DOCUMENTS_MIN};
-use super::undelete::LastWrites;
 
 /// What the target has under the name, and so where the work begins.
 #[derive(Clone, Debug)]
@@ -68,7 +67,6 @@ pub(super) struct Step {
     pub is_undelete: bool,
     /// Whether each `_id` is looked for first, since it could be on another shard.
     pub looks_first: bool,
-    pub last_writes: Option<Arc<LastWrites>>,
     /// Turned on once all else is done, unless it is due by then.
     pub expiry: Vec<Expiry>,
     pub target_expiry: Vec<Expiry>,

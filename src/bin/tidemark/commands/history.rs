@@ -40,7 +40,7 @@ impl Args {
                 out.item(out.list_lead(""), &version, || text(&version, Option::as_deref(&previous)))?;
                 previous = version.document;
             }
-            out.end_list("No document has this _id at any point that can be restored.")
+            out.end_list("No document has this _id at any point that can be restored. Text must match exactly, whatever the collation.")
         };
         let printed = print.await;
         out.finish(printed)
