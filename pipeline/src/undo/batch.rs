@@ -11,12 +11,15 @@ use tidemark_model::raw::{self, Element};
 use tidemark_model::{Batch, Error, Result};
 use tidemark_oplog::push_key;
 
+use super::buckets;
 use super::conflicts::ConflictsFile;
 use super::merge::{Merged, Scope, Versions, Write, merge};
 use crate::apply::{Counts, Kind, Writer, describe_id, pairs};
 use crate::in_place::Expiries;
 
 pub(super) const EXAMPLES_MAX: usize = 10;
+/// A pipeline cannot give a document that has one name twice, though an insert can.
+const REPEATED_FIELD: i32 = 7_693_400;
 const ATTEMPTS_MAX: usize = 16;
 /// A transaction ends at the first document that is refused, and is then tried without it.
 const TRANSACTIONS_MAX: usize = 16;
@@ -202,9 +205,14 @@ impl Merger {
         let mut outcomes = vec![Outcome::Unknown; planned.len()];
         let (mut deletes, mut updates, mut inserts) = (Queue::default(), Queue::default(), Queue::default());
         let mut exchanges = Vec::new();
+        let is_series = destination.namespace.is_buckets();
         for (position, Planned { versions, write, .. }) in planned.iter().enumerate() {
             let live = versions.live.unwrap_or_default();
             match write {
+                Write::Delete if is_series => deletes.push(position, buckets::delete_if_unchanged(live)?),
+                Write::Update(new, _) if is_series => {
+                    updates.push(position, buckets::replace_if_unchanged(live, new)?)
+                }
                 Write::Delete => deletes.push(position, destination.delete_if_unchanged(live)?),
                 Write::Insert(new) => inserts.push(position, &new[..]),
                 Write::Update(new, edits) => {
@@ -222,7 +230,16 @@ impl Merger {
             }
         }
         deletes.settle(target.delete(destination, &deletes.items).await?, &mut outcomes);
-        updates.settle(target.update(destination, &updates.items).await?, &mut outcomes);
+        let written = target.update(destination, &updates.items).await?;
+        let repeats = written.refused.iter().filter(|(_, error)| error.server_code() == Some(REPEATED_FIELD));
+        for &position in repeats.filter_map(|(at, _)| updates.positions.get(*at)) {
+            if let (Planned { versions, write: Write::Update(new, _), .. }, true) =
+                (&planned[position], self.has_transactions)
+            {
+                exchanges.push((position, (versions.live.unwrap_or_default(), &new[..])));
+            }
+        }
+        updates.settle(written, &mut outcomes);
         let at_once = if pass == Pass::Together { exchanges.len().max(1) } else { 1 };
         for group in exchanges.chunks(at_once) {
             self.exchange(group.to_vec(), &mut outcomes).await?;

@@ -4,6 +4,7 @@
 //! write is conditional on the live values that the merge saw, so no later write is lost.
 
 mod batch;
+mod buckets;
 mod catalog;
 mod conflicts;
 mod documents;
