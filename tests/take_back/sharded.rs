@@ -51,4 +51,19 @@ async fn documents_go_back_to_their_shards() {
     assert!(case.held("orders").await.contains(&paid));
     case.update("orders", doc! { "_id": 1 }, doc! { "$unset": { "paid": true } }).await;
     assert_eq!(case.contents().await, first);
+
+    // The document's old shard key leads to a shard that still has it as an orphan.
+    cluster.admin(doc! { "split": "shop.orders", "middle": { "at.region": 4 } }).await;
+    let start = case.now().await;
+    orders.update_one(doc! { "_id": 3, "at.region": 3 }, doc! { "$set": { "at.region": 4 } }).await.unwrap();
+    move_chunk(4).await;
+    let (end, held) = (case.now().await, case.held("orders").await);
+    let stuck = case.report(3, &["rewind", "--to", &start]).await;
+    assert_says(&stuck["problems"], &["_id 3", "orphaned"]);
+    assert_eq!((&stuck["documents"], stuck["problems"].as_array().unwrap().len()), (&json!(0), 1));
+    assert_says(
+        &case.report(3, &["undo", "--between", &start, &end]).await["conflict_examples"],
+        &["orphaned"],
+    );
+    assert_eq!(case.held("orders").await, held);
 }

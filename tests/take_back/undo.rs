@@ -16,6 +16,8 @@ async fn changes_are_taken_back_beside_later_writes() {
     only_the_chosen_changes_go_back(&Case::new(&server, "chosen")).await;
     unique_values_are_swapped_back(&Case::new(&server, "unique")).await;
     definitions_go_back(&Case::new(&server, "ddl")).await;
+    renamed_collections_are_followed(&Case::new(&server, "renamed")).await;
+    an_expiry_spares_later_documents(&Case::new(&server, "ttl")).await;
     capped_collections_and_time_series(&Case::new(&server, "kinds")).await;
 }
 
@@ -129,6 +131,10 @@ async fn only_the_chosen_changes_go_back(case: &Case<'_>) {
     assert_eq!((undo(&[]).await, undo(&[]).await), (4, 0));
     assert_eq!(case.held("items").await, sorted(numbered(4).collect()));
     case.report(2, &["undo", "--between", &end, &start]).await;
+    assert_says(
+        &case.report(4, &["undo", "--between", &start, &end, "--field", "typo"]).await,
+        &["--field typo"],
+    );
     // An idle server has no write as late as this.
     let later = format!("{},0", case.server.now().await.time + 1);
     let has_passed = || async { format!("{},0", bson::DateTime::now().timestamp_millis() / 1000) >= later };
@@ -151,8 +157,21 @@ async fn unique_values_are_swapped_back(case: &Case<'_>) {
     .await;
     let end = case.now().await;
     case.insert("ranks", [rawdoc! { "_id": 50, "a": 49 }]).await;
-    let done = case.report(3, &["undo", "--between", &start, &end]).await;
-    assert_eq!(counts(&done), [49, 1]);
+    let undo = ["undo", "--between", &start, &end];
+    // One document that keeps changing holds up only the one that it swaps with.
+    let writing = async {
+        loop {
+            case.modify("ranks", 0, doc! { "$inc": { "busy": 1 } }).await;
+        }
+    };
+    let first = tokio::select! {
+        () = writing => unreachable!(),
+        report = case.report(3, &undo) => counts(&report)[0],
+    };
+    assert!(first >= 47, "{first}");
+    let done = case.report(3, &undo).await;
+    assert_eq!(counts(&done), [49 - first, 1]);
+    case.modify("ranks", 0, doc! { "$unset": { "busy": 1 } }).await;
     assert_says(&done["conflict_examples"], &["_id 49", "E11000"]);
     let left = [rawdoc! { "_id": 49, "a": 149 }, rawdoc! { "_id": 50, "a": 49 }];
     assert_eq!(case.held("ranks").await, sorted(numbered(49).chain(left).collect()));
@@ -190,6 +209,51 @@ async fn definitions_go_back(case: &Case<'_>) {
     assert_eq!(case.contents().await, expected);
     let again = case.report(0, &[&undo[..], &["--exclude", "ddl.lost"]].concat()).await;
     assert_eq!((counts(&again), &again["definitions"]), ([0, 0], &json!([])));
+}
+
+async fn renamed_collections_are_followed(case: &Case<'_>) {
+    for name in ["a", "c", "over"] {
+        case.insert(name, numbered(3)).await;
+    }
+    case.insert("under", numbered(5)).await;
+    let start = case.back_up().await;
+    case.rename("a", "b").await;
+    case.server
+        .admin(doc! { "renameCollection": "renamed.over", "to": "renamed.under", "dropTarget": true })
+        .await;
+    case.update("c", doc! {}, doc! { "$set": { "a": -1 } }).await;
+    let end = case.now().await;
+    case.rename("c", "old").await;
+    let other = rawdoc! { "_id": 0, "a": -1 };
+    case.insert("c", [other.clone()]).await;
+
+    let undo = ["undo", "--between", &start, &end];
+    for command in [&undo[..], &["rewind", "--to", &start]] {
+        for name in ["renamed.a", "renamed.b"] {
+            let refusal = case.report(4, &[command, &["--include", name]].concat()).await;
+            assert_says(&refusal, &["renamed.a was renamed to renamed.b"]);
+        }
+    }
+    case.report(0, &[&undo[..], &["--include", "renamed.c"]].concat()).await;
+    assert_eq!((case.held("old").await, case.held("c").await), (sorted(numbered(3).collect()), vec![other]));
+    assert_eq!(case.report(0, &undo).await["reloaded"], json!(["renamed.under"]));
+    for (name, count) in [("a", 3), ("b", 0), ("over", 3), ("under", 5)] {
+        assert_eq!(case.held(name).await, sorted(numbered(count).collect()), "{name}");
+    }
+}
+
+async fn an_expiry_spares_later_documents(case: &Case<'_>) {
+    case.insert("events", [rawdoc! { "at": bson::DateTime::now() }]).await;
+    case.index("events", doc! { "name": "ttl", "key": { "at": 1 }, "expireAfterSeconds": 86_400 }).await;
+    let start = case.back_up().await;
+    case.run(doc! { "dropIndexes": "events", "index": "ttl" }).await;
+    let end = case.now().await;
+    case.insert("events", [rawdoc! { "at": bson::DateTime::from_millis(0) }]).await;
+    let done = case.report(0, &["undo", "--between", &start, &end]).await;
+    assert_says(&done["omissions"], &["the index ttl of ttl.events", "held off"]);
+    let definition = tidemark_testbed::definition(case.server, "ttl.events").await;
+    let parts = format!("{:?}", definition.keys());
+    assert!(parts.contains("ttl") && !parts.contains("expireAfterSeconds"), "{parts}");
 }
 
 async fn capped_collections_and_time_series(case: &Case<'_>) {

@@ -9,4 +9,4 @@ mod writer;
 
 pub(crate) use overwrite::Applied;
 pub(crate) use spool::{Counts, Kind, Spool, Spooled, pairs};
-pub(crate) use writer::{Writer, describe_id};
+pub(crate) use writer::{Writer, describe_id, id_is_taken, is_taken_id, refusal_words};

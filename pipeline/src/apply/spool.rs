@@ -93,6 +93,23 @@ impl Spool {
         new.map_or(Ok(()), |new| self.push_pair(collection, Kind::Insert, None, Some(new)))
     }
 
+    /// As [`push`](Self::push), but a document whose shard key changes is moved in a transaction. So it
+    /// stays if its new shard refuses it.
+    pub fn push_or_move(
+        &mut self,
+        collection: usize,
+        destination: &Destination,
+        old: Option<&[u8]>,
+        new: Option<&[u8]>,
+    ) -> Result<()> {
+        match old.zip(new) {
+            Some((from, to)) if !destination.has_same_shard_key(from, to)? => {
+                self.push_pair(collection, Kind::Update, old, new)
+            }
+            _ => self.push(collection, destination, old, new),
+        }
+    }
+
     /// Adds both documents as they are.
     pub fn push_pair(
         &mut self,

@@ -2,6 +2,7 @@
 
 use futures::future::BoxFuture;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use tidemark_cluster::code;
 use tidemark_cluster::target::{Destination, Inserted, Target};
 use tidemark_model::{Batch, Budget, Context, Error, Result, json, raw};
 use tidemark_storage::Repository;
@@ -101,4 +102,23 @@ impl Writer {
 /// The `_id` of a document, for a message.
 pub(crate) fn describe_id(document: &[u8]) -> String {
     raw::field(document, "_id").ok().flatten().map(json::describe).unwrap_or_default()
+}
+
+/// Why a server can refuse an `_id` as taken that no client finds there.
+pub(crate) fn id_is_taken(destination: &Destination) -> &'static str {
+    match destination.shard_key {
+        Some(_) => {
+            "its shard holds that _id already. After a chunk migration that can be an orphaned copy, which the shard deletes after 15 minutes or more; run the command again then"
+        }
+        None => "the collection holds that _id already, or one that its collation takes for the same",
+    }
+}
+
+/// The server's words on a refused write, or ours where they name a taken `_id`.
+pub(crate) fn refusal_words(destination: &Destination, error: &Error) -> String {
+    if is_taken_id(error) { id_is_taken(destination).into() } else { error.to_string() }
+}
+
+pub(crate) fn is_taken_id(error: &Error) -> bool {
+    error.server_code() == Some(code::DUPLICATE_KEY) && error.to_string().contains(" index: _id_ ")
 }

@@ -1,8 +1,9 @@
 //! Keeps expiry (TTL) from deleting the documents that come back.
 
 use futures::TryStreamExt;
+use tidemark_cluster::target::Target;
 use tidemark_history::state::State;
-use tidemark_model::{Batch, Context, Definition, Expiry, Result, Version};
+use tidemark_model::{Batch, Context, Definition, Expiry, Namespace, Result, Version};
 
 /// The expiries that a collection is to have.
 pub(crate) struct Expiries {
@@ -48,6 +49,21 @@ impl Expiries {
         }
         Ok(())
     }
+
+    /// Shows an added expiry the documents that the collection holds now, which later writes have brought too.
+    pub async fn observe_live(&self, target: &Target, namespace: &Namespace) -> Result<()> {
+        if self.added.is_empty() {
+            return Ok(());
+        }
+        let scan = || async {
+            let mut cursor = target.scan(namespace).await?;
+            while let Some(batch) = cursor.next().await? {
+                self.added.iter().try_for_each(|expiry| expiry.observe(&batch))?;
+            }
+            Ok(())
+        };
+        target.connection().backoff().retry(scan).await
+    }
 }
 
 impl ExpiryNotes {
@@ -66,8 +82,7 @@ impl ExpiryNotes {
                 continue;
             }
             let what = expiry.describe(&name);
-            self.omissions
-                .push(format!("{what}: it would delete restored documents at once, and is held off"));
+            self.omissions.push(format!("{what}: it would delete documents at once, and is held off"));
             self.commands.extend(expiry.commands(&name, server)?);
             match &expiry.index {
                 None => wanted.expiry = None,

@@ -2,11 +2,14 @@
 
 mod changes;
 mod expiry;
+mod renames;
 
 use bson::rawdoc;
 use futures::future::try_join_all;
+use futures::stream::BoxStream;
 use tidemark_cluster::target::{Target, Trials};
 use tidemark_cluster::{Rights, Source, SourceSet};
+use tidemark_history::log::{self, Change, ChangeKind, LogOptions};
 use tidemark_history::state::State;
 use tidemark_model::{
     Context, Definition, Error, ErrorKind, Moment, Namespace, Point, Result, Selection, text,
@@ -15,6 +18,7 @@ use tidemark_storage::{Group, Recognition, Repository, Timeline, Wanted};
 
 pub(crate) use changes::{changed_accounts, read_changes};
 pub(crate) use expiry::{Expiries, ExpiryNotes};
+pub(crate) use renames::check_renames;
 
 use crate::follow::{FollowOptions, follow_all};
 use crate::identity::{Asked, recognise_by};
@@ -127,6 +131,25 @@ impl InPlace {
             .await?;
         self.repository.timeline().await?.check_reaches(&self.group, now)?;
         Ok(now)
+    }
+
+    /// The saved changes of `kinds` after one point and through another, in all collections that are saved.
+    pub async fn search(
+        &self,
+        after: Point,
+        through: Point,
+        kinds: Vec<ChangeKind>,
+        context: &Context,
+    ) -> Result<BoxStream<'static, Result<Change>>> {
+        let mut options = LogOptions::default();
+        options.selection = self.group.selection.clone();
+        options.deployment = Some(self.deployment.clone());
+        options.kinds = kinds;
+        options.since = Some(Moment::At(after.next()));
+        options.until = Some(Moment::At(through));
+        // Its notices are for people who search the log.
+        let silent = context.clone().with_listener(|_| ());
+        Box::pin(log::changes(&self.repository, &options, &silent)).await
     }
 
     /// Refuses unless the user has each of `actions` on the collection.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, Moment, Namespace, Point, Result, Selection};
 use tidemark_storage::{BackupId, Wanted};
 
-use crate::apply::Writer;
+use crate::apply::{Counts, Writer};
 
 /// Where a rewind goes. It needs `to`, `backup` or both.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -83,6 +83,20 @@ impl RewindReport {
     /// Whether the selection is as it was at the point, apart from the `omissions`.
     pub fn is_complete(&self) -> bool {
         self.problems.is_empty()
+    }
+
+    /// Takes the changes that the server refused out of the counts.
+    pub(super) fn leave_out(&mut self, name: &Namespace, refused: Counts) {
+        if refused.total() == 0 {
+            return;
+        }
+        self.documents = self.documents.saturating_sub(refused.total());
+        for collection in self.collections.iter_mut().filter(|collection| collection.namespace == *name) {
+            collection.inserted = collection.inserted.saturating_sub(refused.inserted);
+            collection.updated = collection.updated.saturating_sub(refused.updated);
+            collection.deleted = collection.deleted.saturating_sub(refused.deleted);
+        }
+        self.collections.retain(|left| left.inserted + left.updated + left.deleted > 0);
     }
 }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
-use tidemark_history::log::{self, ChangeKind, LogOptions};
-use tidemark_model::{Context, Moment, Namespace, Point, Purpose, Result, Selection};
+use tidemark_history::log::ChangeKind;
+use tidemark_model::{Context, Namespace, Point, Purpose, Result, Selection};
 
 use crate::apply::{Counts, Kind};
 use crate::in_place::InPlace;
@@ -28,15 +28,7 @@ pub(super) async fn writes_since(
         return Ok(writes);
     }
     let now = place.save_oplog(context).await?;
-    let mut options = LogOptions::default();
-    // A search refuses an include that names nothing in the part of the oplog that it reads.
-    options.selection = place.group.selection.clone();
-    options.deployment = Some(place.deployment.clone());
-    options.since = Some(Moment::At(after.next()));
-    options.until = Some(Moment::At(now));
-    // Its notices are for people who search the log.
-    let silent = context.clone().with_listener(|_| ());
-    let mut changes = Box::pin(log::changes(&place.repository, &options, &silent)).await?;
+    let mut changes = place.search(after, now, Vec::new(), context).await?;
     while let Some(change) = changes.try_next().await? {
         let names = [Some(change.namespace), change.renamed_to].into_iter().flatten().map(Namespace::from);
         // The drop of a database follows those of its collections, and a trial ends with one.

@@ -11,7 +11,9 @@ use tidemark_storage::Wanted;
 use super::catalog::{Catalog, Kept, WRITES};
 use super::{RewindOptions, RewindReport, RewoundCollection, others};
 use crate::apply::{Counts, Spool, Spooled};
-use crate::in_place::{Expiries, ExpiryNotes, InPlace, Request, changed_accounts, read_changes, wanted_as};
+use crate::in_place::{
+    Expiries, ExpiryNotes, InPlace, Request, changed_accounts, check_renames, read_changes, wanted_as,
+};
 use crate::restore::{Restore, RestoreOptions, some_of};
 
 pub(super) const COMMAND: &str = "rewind";
@@ -123,6 +125,7 @@ impl Rewind {
             unfinished.iter().find(|stretch| stretch.command == COMMAND && stretch.goal == Some(point));
         let before = first_run.map_or(now, |stretch| stretch.before);
         let unfinished = unfinished.into_iter().flat_map(|stretch| stretch.collections).collect();
+        check_renames(&between, &place, &options.selection, context).await?;
         let mut catalog = Catalog::new(&between, &place)?;
         let (changes, expiries) = spool(&between, &catalog.kept, &place, context).await?;
 
@@ -221,7 +224,9 @@ async fn spool(
     read_changes(between, indexes, context, |position, batch| {
         expiries[position].observe_written(batch.changes().filter_map(|change| change.after))?;
         let destination = &kept[position].destination;
-        batch.changes().try_for_each(|change| spool.push(position, destination, change.before, change.after))
+        batch
+            .changes()
+            .try_for_each(|change| spool.push_or_move(position, destination, change.before, change.after))
     })
     .await?;
     Ok((spool.finish().await?, expiries))

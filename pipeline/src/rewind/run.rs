@@ -68,6 +68,7 @@ impl Rewind {
             let writes = own.entry(kept.wanted.namespace.logical()).or_default();
             writes.documents = applied.counts;
             writes.changes_definition |= !alteration.is_empty();
+            self.report.leave_out(&kept.wanted.namespace.logical(), applied.refused);
             self.report.problems.extend(applied.problems);
         }
         if let Some(reload) = self.reload.take() {

@@ -10,11 +10,12 @@ use tidemark_cluster::target::{Destination, Exchanged, Inserted, Target, Written
 use tidemark_model::raw::{self, Element};
 use tidemark_model::{Batch, Error, Result};
 use tidemark_oplog::push_key;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::buckets;
 use super::conflicts::ConflictsFile;
 use super::merge::{Merged, Scope, Versions, Write, merge};
-use crate::apply::{Counts, Kind, Writer, describe_id, pairs};
+use crate::apply::{Counts, Kind, Writer, describe_id, id_is_taken, is_taken_id, pairs, refusal_words};
 use crate::in_place::Expiries;
 
 pub(super) const EXAMPLES_MAX: usize = 10;
@@ -67,6 +68,8 @@ struct Change<'a> {
     after: Option<&'a [u8]>,
     /// The last write that was sent for it, and whether that loses a later write.
     sent: Option<(Kind, bool)>,
+    /// The hash of the live document that the write was made for.
+    seen: Option<u64>,
 }
 
 struct Planned<'a, 'live> {
@@ -88,7 +91,7 @@ enum Outcome {
 impl Merger {
     pub async fn take_back(self: Arc<Self>, batch: Batch, pass: Pass) -> Result<(Tally, Vec<Clash>)> {
         let mut pending: Vec<Change<'_>> =
-            pairs(&batch).map(|(after, before)| Change { before, after, sent: None }).collect();
+            pairs(&batch).map(|(after, before)| Change { before, after, sent: None, seen: None }).collect();
         let (count, mut tally, mut clashes) = (pending.len() as u64, Tally::default(), Vec::new());
         for attempt in 0..=ATTEMPTS_MAX {
             if pending.is_empty() {
@@ -109,8 +112,15 @@ impl Merger {
             {
                 match outcome {
                     Outcome::Done => tally.note_reverted(kind_of(&write), loses_a_write),
+                    // Twice the _id was taken, and no reading has shown by what.
+                    Outcome::Unknown
+                        if versions.live.is_none() && matches!(change.sent, Some((Kind::Insert, _))) =>
+                    {
+                        self.note_conflict(versions, id_is_taken(&self.destination), &mut tally)?;
+                    }
                     Outcome::Unknown => {
-                        pending.push(Change { sent: Some((kind_of(&write), loses_a_write)), ..change })
+                        let sent = Some((kind_of(&write), loses_a_write));
+                        pending.push(Change { sent, seen: versions.live.map(xxh3_64), ..change });
                     }
                     Outcome::Clash(_) if pass != Pass::Last => {
                         clashes.push((change.after.map(<[u8]>::to_vec), change.before.map(<[u8]>::to_vec)));
@@ -204,7 +214,7 @@ impl Merger {
         let (target, destination) = (&self.writer.target, &self.destination);
         let mut outcomes = vec![Outcome::Unknown; planned.len()];
         let (mut deletes, mut updates, mut inserts) = (Queue::default(), Queue::default(), Queue::default());
-        let mut exchanges = Vec::new();
+        let mut exchanges: Vec<(usize, Replacement<'_>)> = Vec::new();
         let is_series = destination.namespace.is_buckets();
         for (position, Planned { versions, write, .. }) in planned.iter().enumerate() {
             let live = versions.live.unwrap_or_default();
@@ -240,6 +250,16 @@ impl Merger {
             }
         }
         updates.settle(written, &mut outcomes);
+        // A document that keeps changing would fail the transaction for all. It waits for a smaller one.
+        let is_busy = |(position, (live, _)): &(usize, Replacement<'_>)| {
+            planned[*position].change.seen.is_some_and(|seen| seen != xxh3_64(live))
+        };
+        if pass == Pass::Together && exchanges.len() > 2 * exchanges.iter().filter(|one| is_busy(one)).count()
+        {
+            for (position, _) in exchanges.extract_if(.., |one| is_busy(one)) {
+                outcomes[position] = Outcome::Clash("it keeps changing".into());
+            }
+        }
         let at_once = if pass == Pass::Together { exchanges.len().max(1) } else { 1 };
         for group in exchanges.chunks(at_once) {
             self.exchange(group.to_vec(), &mut outcomes).await?;
@@ -271,7 +291,10 @@ impl Merger {
             match self.writer.target.exchange(&self.destination, &replacements).await? {
                 Exchanged::Refused(at, error) if at < group.len() => {
                     rest = Outcome::Clash(error.to_string());
-                    outcomes[group.remove(at).0] = outcome_of(&error);
+                    outcomes[group.remove(at).0] = match is_taken_id(&error) {
+                        true => Outcome::Refused(refusal_words(&self.destination, &error)),
+                        false => outcome_of(&error),
+                    };
                 }
                 ended => {
                     rest = if matches!(ended, Exchanged::Done) { Outcome::Done } else { Outcome::Unknown };

@@ -22,6 +22,8 @@ pub(super) struct Catalog {
     pub merged: Vec<Merged>,
     /// The dropped collections whose name is free.
     pub reloaded: Vec<Namespace>,
+    /// Those that another was renamed over. Their name is free once that has its own back.
+    pub displaced: Vec<Namespace>,
     pub dropped_views: Vec<Namespace>,
     pub created_views: Vec<Definition>,
     pub renames: Vec<(Namespace, Namespace)>,
@@ -46,14 +48,14 @@ impl Merged {
     }
 }
 
-/// The selected collections and views that the changed databases have now.
+/// The collections and views that the changed databases have now. A chosen one can have any name by now.
 struct Live {
     by_name: HashMap<Namespace, CollectionSpec>,
     names: HashMap<CollectionId, Namespace>,
 }
 
 impl Live {
-    async fn list(between: &Between, place: &InPlace, options: &UndoOptions) -> Result<Self> {
+    async fn list(between: &Between, place: &InPlace) -> Result<Self> {
         let ends = between
             .collections()
             .iter()
@@ -61,9 +63,8 @@ impl Live {
         let databases: BTreeSet<&str> = ends.flatten().map(|spec| spec.namespace.database()).collect();
         let listings: Vec<_> =
             databases.into_iter().map(|name| place.target.collections(name, rawdoc! {})).collect();
-        let mut specs: Vec<_> =
+        let specs: Vec<CollectionSpec> =
             stream::iter(listings).buffer_unordered(LISTINGS_AT_ONCE).try_concat().await?;
-        specs.retain(|spec| options.selection.contains(&spec.namespace));
         Ok(Self {
             names: specs.iter().filter_map(|spec| Some((spec.id?, spec.namespace.logical()))).collect(),
             by_name: specs.into_iter().map(|spec| (spec.namespace.logical(), spec)).collect(),
@@ -79,7 +80,7 @@ impl Live {
 
 impl Catalog {
     pub async fn new(between: &Between, place: &InPlace, options: &UndoOptions) -> Result<Self> {
-        let (live, mut catalog) = (Live::list(between, place, options).await?, Self::default());
+        let (live, mut catalog) = (Live::list(between, place).await?, Self::default());
         let mut found = Vec::new();
         for (index, changed) in between.collections().iter().enumerate() {
             let (before, after) = (spec_of(&changed.before), spec_of(&changed.after));
@@ -87,6 +88,12 @@ impl Catalog {
                 catalog.merge_view(changed, &live, options);
             } else if let Some(spec) = catalog.place(changed, between, &live, options)? {
                 found.push((index, changed, spec));
+            }
+        }
+        for name in std::mem::take(&mut catalog.displaced) {
+            match catalog.renames.iter().any(|(from, _)| *from == name) {
+                true => catalog.displaced.push(name),
+                false => catalog.problems.push(taken(&name)),
             }
         }
         let listings: Vec<_> = found.iter().map(|(_, _, spec)| describe(spec, place)).collect();
@@ -120,13 +127,13 @@ impl Catalog {
         let (before, after) = (spec_of(&changed.before), spec_of(&changed.after));
         let Some(last) = after.or(before) else { return Ok(None) };
         let name = last.namespace.logical();
-        let rescue =
-            format!("`tidemark restore --include {} --rename` puts it beside the others", name.as_argument());
         let found = if changed.is_dropped() { live.by_name.get(&name) } else { live.find(last) };
         let Some(found) = found else {
             match (before, after) {
                 (None, _) => {}
-                (_, Some(_)) => self.problems.push(format!("{name} was dropped or renamed later; {rescue}")),
+                (_, Some(_)) => {
+                    self.problems.push(format!("{name} was dropped or renamed later; {}", rescue(&name)))
+                }
                 _ if options.takes_definitions() => self.reloaded.push(name),
                 _ if options.kinds.is_empty() && options.fields.is_empty() => {
                     self.problems.push(format!("{name} was dropped, and comes back only without --query"));
@@ -146,11 +153,13 @@ impl Catalog {
                 .collections()
                 .iter()
                 .any(|other| other.spec.id == found.id && other.spec.id != last.id);
+        if is_taken {
+            self.displaced.push(name);
+            return Ok(None);
+        }
         let is_alike = |spec: &CollectionSpec| spec.is_time_series() == found.is_time_series();
-        if is_taken || found.is_view() || !before.is_none_or(is_alike) || !is_alike(last) {
-            self.problems.extend(
-                before.map(|_| format!("another collection or view has the name {name} now; {rescue}")),
-            );
+        if found.is_view() || !before.is_none_or(is_alike) || !is_alike(last) {
+            self.problems.extend(before.map(|_| taken(&name)));
             return Ok(None);
         }
         if encrypted::is_encrypted(found) || name.encrypted_owner().is_some() {
@@ -310,6 +319,14 @@ pub(super) fn refusal(name: &Namespace, why: &str) -> Error {
         "leave it out with --exclude {}; `tidemark rewind` puts it back whole, and `tidemark restore --rename` beside the others",
         name.as_argument()
     ))
+}
+
+fn taken(name: &Namespace) -> String {
+    format!("another collection or view has the name {name} now; {}", rescue(name))
+}
+
+fn rescue(name: &Namespace) -> String {
+    format!("`tidemark restore --include {} --rename` puts it beside the others", name.as_argument())
 }
 
 fn spec_of(end: &Option<End>) -> Option<&CollectionSpec> {

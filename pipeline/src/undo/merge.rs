@@ -51,13 +51,19 @@ impl Scope {
             }]);
         };
         let mut paths = changed_paths(before, after)?;
-        paths.retain(|change| fields.is_empty() || fields.iter().any(|field| change.touches(field)));
+        paths.retain(|change| fields.is_empty() || fields.iter().any(|field| is_at(change, field)));
         Ok(paths)
     }
 
     fn is_narrowed(&self) -> bool {
         matches!(self, Self::Paths(fields) if !fields.is_empty())
     }
+}
+
+/// Whether the change is of the dotted path `field`, inside it or around it. A name with a dot is on no such path.
+pub(super) fn is_at(change: &PathChange<'_>, field: &str) -> bool {
+    !change.path.is_empty()
+        && change.path.iter().zip(field.split('.')).all(|(own, name)| *own == name.as_bytes())
 }
 
 pub(super) fn merge<'a>(versions: Versions<'a>, scope: &Scope) -> Result<Merged<'a>> {
@@ -191,6 +197,16 @@ mod tests {
             other => panic!("{other:?}"),
         };
         (document, conflict.is_some())
+    }
+
+    #[test]
+    fn a_name_with_a_dot_is_no_path() {
+        let before = rawdoc! { "_id": 1, "m": { "x": 1 }, "m.x": 1 };
+        let after = rawdoc! { "_id": 1, "m": { "x": 2 }, "m.x": 2 };
+        assert_eq!(
+            outcome([&before, &after, &after], &["m.x"]).0,
+            rawdoc! { "_id": 1, "m": { "x": 1 }, "m.x": 2 }
+        );
     }
 
     #[test]

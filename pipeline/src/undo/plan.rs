@@ -13,10 +13,12 @@ use tidemark_storage::Wanted;
 use super::batch::{EXAMPLES_MAX, Merger, Tally};
 use super::catalog::{Catalog, Merged, refusal};
 use super::conflicts::ConflictsFile;
-use super::merge::Scope;
+use super::merge::{Scope, is_at};
 use super::{UndoOptions, UndoReport, UndoneCollection, documents};
 use crate::apply::{Counts, Spool, Spooled, Writer};
-use crate::in_place::{ExpiryNotes, InPlace, Request, changed_accounts, read_changes, wanted_as};
+use crate::in_place::{
+    ExpiryNotes, InPlace, Request, changed_accounts, check_renames, read_changes, wanted_as,
+};
 use crate::restore::{Restore, RestoreOptions, RestoreReport, some_of};
 
 /// An undo that has passed its checks and has changed nothing yet.
@@ -28,6 +30,8 @@ pub struct Undo {
     pub(super) alterations: Vec<Alteration>,
     pub(super) changes: Spooled,
     pub(super) reload: Option<Restore>,
+    /// The state that dropped collections are loaded from.
+    before: Wanted,
     /// Without the documents, which each pass counts anew.
     pub(super) outline: UndoReport,
     report: UndoReport,
@@ -45,10 +49,8 @@ impl Undo {
     ) -> Result<Self> {
         options.validate()?;
         options.conflicts_file.as_deref().map(ConflictsFile::check_absent).transpose()?;
-        let (mut plan, before) =
-            context.interruptible(Box::pin(Self::draft(request, options, context))).await?;
-        let load = RestoreOptions { expire: options.expire, writers: options.writers, ..Default::default() };
-        plan.reload = plan.place.plan_load(&plan.catalog.reloaded, before, load, context).await?;
+        let mut plan = context.interruptible(Box::pin(Self::draft(request, options, context))).await?;
+        plan.reload = plan.plan_load(&plan.catalog.reloaded, context).await?;
         let merged = plan.catalog.merged.iter().zip(&plan.alterations);
         let new: Vec<_> =
             merged.filter(|(_, change)| change.adds_anything()).map(|(merged, _)| &merged.wanted).collect();
@@ -56,7 +58,8 @@ impl Undo {
         let tallies = context.interruptible(Box::pin(plan.survey(counts, context))).await?;
         plan.check_survey(&tallies).await?;
         plan.outline.warnings.iter().for_each(|warning| context.warn(warning));
-        plan.report = plan.report_of(tallies, plan.reload.as_ref().map(Restore::report));
+        plan.report = plan.report_of(tallies, plan.reload.iter().map(Restore::report));
+        plan.report.reloaded.extend(plan.catalog.displaced.iter().cloned());
         Ok(plan)
     }
 
@@ -65,8 +68,14 @@ impl Undo {
         &self.report
     }
 
-    /// Plans all but the loads, by reading alone. Also returns the state that they are to load.
-    async fn draft(request: Request<'_>, options: &UndoOptions, context: &Context) -> Result<(Self, Wanted)> {
+    pub(super) async fn plan_load(&self, names: &[Namespace], context: &Context) -> Result<Option<Restore>> {
+        let UndoOptions { expire, writers, .. } = self.options;
+        let load = RestoreOptions { expire, writers, ..Default::default() };
+        self.place.plan_load(names, self.before.clone(), load, context).await
+    }
+
+    /// Plans all but the loads, by reading alone.
+    async fn draft(request: Request<'_>, options: &UndoOptions, context: &Context) -> Result<Self> {
         let (from, to) = options.moments()?;
         let from = Wanted::new(None, Some(from)).of(options.deployment.clone());
         let place = InPlace::open(request, &from, &options.selection).await?;
@@ -84,11 +93,11 @@ impl Undo {
             )
             .with_hint("choose moments in a range that `tidemark list` shows"));
         };
-        place.repository.timeline().await?.check_not_half_written(
-            &place.group.deployment,
-            Some(from),
-            &options.selection,
-        )?;
+        let timeline = place.repository.timeline().await?;
+        for point in [from, to] {
+            timeline.check_not_half_written(&place.group.deployment, Some(point), &options.selection)?;
+        }
+        check_renames(&between, &place, &options.selection, context).await?;
         let mut catalog = Catalog::new(&between, &place, options).await?;
         let changes = spool(&between, &catalog.merged, &place, options, context).await?;
 
@@ -97,6 +106,9 @@ impl Undo {
         for merged in &mut catalog.merged {
             if let Some(end) = &between.collections()[merged.index].before {
                 merged.expiries.observe_state(before, end.index, context).await?;
+            }
+            if !options.expire {
+                merged.expiries.observe_live(&place.target, &merged.spec.namespace).await?;
             }
             notes.hold(
                 merged.expiries.added.iter(),
@@ -127,9 +139,19 @@ impl Undo {
             problems: catalog.problems.iter().cloned().chain(fixed_options(&catalog, &alterations)).collect(),
         };
         let (options, report) = (options.clone(), outline.clone());
-        let plan = Self { place, options, catalog, alterations, changes, reload: None, outline, report };
+        let plan = Self {
+            place,
+            options,
+            catalog,
+            alterations,
+            changes,
+            reload: None,
+            before: wanted_as(before),
+            outline,
+            report,
+        };
         plan.check_rights()?;
-        Ok((plan, wanted_as(before)))
+        Ok(plan)
     }
 
     /// The names under which it may change anything.
@@ -148,6 +170,10 @@ impl Undo {
     fn check_rights(&self) -> Result<()> {
         let (place, catalog) = (&self.place, &self.catalog);
         place.check_within(&self.written())?;
+        catalog
+            .displaced
+            .iter()
+            .try_for_each(|name| place.require(&["createCollection", "createIndex", "insert"], name))?;
         catalog.dropped_views.iter().try_for_each(|name| place.require(&["dropCollection"], name))?;
         catalog
             .created_views
@@ -239,10 +265,10 @@ impl Undo {
     }
 
     /// The outline, with what became of the documents of `catalog.merged` and of the dropped collections.
-    pub(super) fn report_of(
+    pub(super) fn report_of<'a>(
         &self,
         mut tallies: Vec<(usize, Tally)>,
-        loaded: Option<&RestoreReport>,
+        loads: impl Iterator<Item = &'a RestoreReport>,
     ) -> UndoReport {
         let mut report = self.outline.clone();
         tallies.sort_by_key(|(position, _)| *position);
@@ -266,23 +292,24 @@ impl Undo {
             report.conflict_examples.extend(tally.examples);
         }
         report.conflict_examples.truncate(EXAMPLES_MAX);
-        let Some(loaded) = loaded else { return report };
-        for collection in &loaded.collections {
-            let (namespace, inserted) = (collection.namespace.clone(), collection.documents);
-            report.reloaded.push(namespace.clone());
-            report.collections.push(UndoneCollection {
-                namespace,
-                inserted,
-                updated: 0,
-                deleted: 0,
-                conflicts: 0,
-            });
+        for loaded in loads {
+            for collection in &loaded.collections {
+                let (namespace, inserted) = (collection.namespace.clone(), collection.documents);
+                report.reloaded.push(namespace.clone());
+                report.collections.push(UndoneCollection {
+                    namespace,
+                    inserted,
+                    updated: 0,
+                    deleted: 0,
+                    conflicts: 0,
+                });
+            }
+            report.reverted += loaded.documents;
+            report.expiry_commands.extend(loaded.expiry_commands.iter().cloned());
+            report.omissions.extend(loaded.omissions.iter().cloned());
+            report.warnings.extend(loaded.warnings.iter().cloned());
+            report.problems.extend(loaded.problems.iter().cloned());
         }
-        report.reverted += loaded.documents;
-        report.expiry_commands.extend(loaded.expiry_commands.iter().cloned());
-        report.omissions.extend(loaded.omissions.iter().cloned());
-        report.warnings.extend(loaded.warnings.iter().cloned());
-        report.problems.extend(loaded.problems.iter().cloned());
         report
     }
 }
@@ -316,7 +343,8 @@ async fn spool(
             ));
         }
     }
-    let is_chosen = |merged: &Merged, DocumentChange { before, after, .. }: DocumentChange<'_>| {
+    let mut unmet: Vec<&String> = options.fields.iter().collect();
+    let mut is_chosen = |merged: &Merged, DocumentChange { before, after, .. }: DocumentChange<'_>| {
         let changed = &between.collections()[merged.index];
         let is_of_kind = match (before, after) {
             (None, _) => options.wants(ChangeKind::Insert),
@@ -325,7 +353,11 @@ async fn spool(
             }
             (_, None) => options.wants(ChangeKind::Delete),
             _ if options.fields.is_empty() => options.wants(ChangeKind::Update),
-            (Some(before), Some(after)) => !scope_of(merged, options).paths(before, after)?.is_empty(),
+            (Some(before), Some(after)) => {
+                let paths = scope_of(merged, options).paths(before, after)?;
+                unmet.retain(|field| !paths.iter().any(|change| is_at(change, field)));
+                !paths.is_empty()
+            }
         };
         let Some(query) = query.as_ref().filter(|_| is_of_kind) else { return Ok(is_of_kind) };
         let matches =
@@ -342,6 +374,12 @@ async fn spool(
         Ok(())
     })
     .await?;
+    if let Some(field) = unmet.first() {
+        return Err(Error::refused(format!(
+            "--field {field} matches nothing that was updated between the two points"
+        ))
+        .with_hint("names are case-sensitive; `tidemark diff` lists the paths that changed"));
+    }
     spool.finish().await
 }
 

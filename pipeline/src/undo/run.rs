@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_model::{Context, Result};
+use tidemark_model::{Context, ErrorKind, Result};
 
 use super::batch::Tally;
 use super::conflicts::ConflictsFile;
@@ -42,13 +42,22 @@ impl Undo {
 
     async fn write(&mut self, file: Option<Arc<ConflictsFile>>, context: &Context) -> Result<UndoReport> {
         // First, since an application that writes to such a name makes a plain collection under it.
-        let loaded = match self.reload.take() {
-            Some(reload) => Some(Box::pin(reload.run(context)).await?),
-            None => None,
-        };
-        let (tallies, problems) =
+        let mut loads = Vec::new();
+        if let Some(reload) = self.reload.take() {
+            loads.push(Box::pin(reload.run(context)).await?);
+        }
+        let (tallies, mut problems) =
             context.interruptible(Box::pin(self.change_in_place(file, context))).await?;
-        let mut report = self.report_of(tallies, loaded.as_ref());
+        // A load can be planned only once its name is free.
+        match self.plan_load(&self.catalog.displaced, context).await {
+            Ok(None) => {}
+            Ok(Some(reload)) => loads.push(Box::pin(reload.run(context)).await?),
+            Err(error) if error.kind() == ErrorKind::Refused => {
+                problems.push(format!("{error}; run the undo again"))
+            }
+            Err(error) => return Err(error),
+        }
+        let mut report = self.report_of(tallies, loads.iter());
         report.problems.extend(problems);
         Ok(UndoReport { dry_run: false, ..report })
     }
