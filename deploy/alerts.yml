@@ -49,3 +49,8 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: No agent has read the repository for 10 minutes
+      - alert: TidemarkStandbyIsBehind
+        expr: time() - max by (job, target) (tidemark_standby_point_timestamp_seconds + tidemark_standby_delay_seconds) > 900
+        labels: { severity: warning }
+        annotations:
+          summary: "The standby on {{ $labels.target }} is more than 15 minutes late"

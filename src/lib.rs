@@ -34,6 +34,7 @@ mod listing;
 mod proof;
 mod repository;
 mod restore;
+mod standby;
 mod take_back;
 mod upkeep;
 
@@ -42,7 +43,7 @@ pub use bson;
 
 pub use agent::{
     Agent, AgentInfo, AgentOptions, Checkup, Coverage, Diagnosis, Grade, JobInfo, JobState, LockInfo, Queue,
-    ScheduleInfo, ScheduledWork, Schedules, Status, StatusOptions, Work,
+    ScheduleInfo, ScheduledWork, Schedules, StandbyInfo, Status, StatusOptions, Work,
 };
 pub use backup::BackupReport;
 pub use deployment::{ConnectOptions, Deployment};
@@ -76,6 +77,7 @@ pub use tidemark_pipeline::restore::{
     Transform, Transformed,
 };
 pub use tidemark_pipeline::rewind::{RewindOptions, RewindReport, RewoundCollection};
+pub use tidemark_pipeline::standby::{StandbyOptions, StandbyReport};
 pub use tidemark_pipeline::undo::{OnConflict, UndoOptions, UndoReport, UndoneCollection};
 pub use tidemark_storage::{
     AuditRecord, BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,

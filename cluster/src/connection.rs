@@ -181,6 +181,12 @@ impl Connection {
         Self { read_preference: ReadPreference::PrimaryPreferred { options: None }, ..self.clone() }
     }
 
+    /// The same connection, for reads that must not miss a write.
+    #[must_use]
+    pub fn on_primary(&self) -> Self {
+        Self { read_preference: ReadPreference::Primary, ..self.clone() }
+    }
+
     pub fn client(&self) -> Client {
         self.client.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }

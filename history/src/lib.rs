@@ -8,6 +8,7 @@ pub mod between;
 pub mod compact;
 pub mod diff;
 pub mod encrypted;
+pub mod feed;
 mod ids;
 pub mod log;
 pub mod masking;

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::text::{literal_pattern, shell_word};
 
 const BUCKETS_PREFIX: &str = "system.buckets.";
-/// What follows [`Namespace::CONTROL_PREFIX`] in the names that the agents use.
-const CONTROL_COLLECTIONS: [&str; 6] = ["agents", "locks", "follow", "jobs", "schedules", "settings"];
+/// What follows [`Namespace::CONTROL_PREFIX`] in the names that the agents and a standby use.
+const CONTROL_COLLECTIONS: [&str; 7] =
+    ["agents", "locks", "follow", "jobs", "schedules", "settings", "standby"];
 
 /// The full name of a collection or view.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

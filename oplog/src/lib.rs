@@ -8,6 +8,7 @@
 mod capture;
 mod catalog;
 mod command;
+mod committed;
 mod entry;
 mod filter;
 mod fold;
@@ -20,6 +21,7 @@ mod writes;
 
 pub use capture::{Capture, Rename, is_saved, no_op};
 pub use command::Command;
+pub use committed::{Committed, CommittedOperation, Evolved, evolve};
 pub use entry::{Action, Entry, Operation};
 pub use fold::{Fold, Rest, Yield, retain};
 pub use join::Lookup;

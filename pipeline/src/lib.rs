@@ -12,4 +12,5 @@ pub mod in_place;
 pub mod restore;
 pub mod rewind;
 pub mod spread;
+pub mod standby;
 pub mod undo;

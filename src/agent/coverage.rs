@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tidemark_storage::{DeploymentRecord, Protection, Timeline};
+use tidemark_storage::{DeploymentRecord, Protection, StandbyRecord, Timeline};
 
 use crate::{BackupId, Consistency, Point, Selection};
 
@@ -29,6 +29,28 @@ pub struct Coverage {
     pub restorable_until: Option<Timestamp>,
 }
 
+/// A standby, as it last reported itself to the repository.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StandbyInfo {
+    /// The replica set's name, or the first host, of the deployment that it keeps up.
+    pub target: String,
+    /// The name of the deployment that it follows.
+    pub deployment: String,
+    /// The state that it has, or is being loaded with.
+    pub point: Point,
+    /// False during its first load.
+    pub loaded: bool,
+    /// The time from its point to the present.
+    pub lag_seconds: u64,
+    /// How much of that it is meant to have.
+    pub delay_seconds: u64,
+    /// Its last sign of life.
+    pub seen: Timestamp,
+    /// Why it stopped, if that was a failure.
+    pub failure: Option<String>,
+}
+
 /// What a repository says of the deployments in question.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -36,11 +58,27 @@ pub(super) struct Health {
     pub coverage: Vec<Coverage>,
     pub alarms: Vec<String>,
     pub doubts: Vec<String>,
+    /// Of every deployment.
+    pub standbys: Vec<StandbyInfo>,
 }
 
 impl Health {
-    pub fn of<'a>(timeline: &Timeline, deployments: impl IntoIterator<Item = &'a DeploymentRecord>) -> Self {
-        let mut health = Self::default();
+    pub fn of<'a>(
+        timeline: &Timeline,
+        deployments: impl IntoIterator<Item = &'a DeploymentRecord>,
+        standbys: Vec<StandbyRecord>,
+    ) -> Self {
+        let standby = |record: StandbyRecord| StandbyInfo {
+            target: record.target,
+            deployment: timeline.name_of(&record.deployment).into(),
+            point: record.point,
+            loaded: record.is_loaded,
+            lag_seconds: 0,
+            delay_seconds: record.delay_seconds,
+            seen: record.seen,
+            failure: record.failure,
+        };
+        let mut health = Self { standbys: standbys.into_iter().map(standby).collect(), ..Self::default() };
         for deployment in deployments {
             let coverage = |Protection { selection, backup, until }| Coverage {
                 source: backup.label.clone(),
@@ -80,7 +118,12 @@ struct Entry {
 }
 
 impl BackupList {
-    pub fn of(timeline: &Timeline, deployment: Option<&DeploymentRecord>, as_of: bson::DateTime) -> Self {
+    pub fn of(
+        timeline: &Timeline,
+        deployment: Option<&DeploymentRecord>,
+        standbys: Vec<StandbyRecord>,
+        as_of: bson::DateTime,
+    ) -> Self {
         let id = deployment.map(|known| known.id.clone()).unwrap_or_default();
         let ours: Vec<_> = timeline.backups_of(&id).collect();
         let backups = ours[ours.len().saturating_sub(BACKUPS_COPIED_MAX)..].iter().map(|backup| Entry {
@@ -89,6 +132,11 @@ impl BackupList {
             consistency: backup.consistency,
             stored_bytes: backup.stored_bytes,
         });
-        Self { as_of, health: Health::of(timeline, deployment), backups: backups.collect(), deployment: id }
+        Self {
+            as_of,
+            health: Health::of(timeline, deployment, standbys),
+            backups: backups.collect(),
+            deployment: id,
+        }
     }
 }

@@ -12,7 +12,7 @@ mod waiting;
 mod work;
 mod worker;
 
-pub use coverage::Coverage;
+pub use coverage::{Coverage, StandbyInfo};
 pub use doctor::{Checkup, Diagnosis, Grade};
 pub(crate) use guest::exclusively;
 pub use queue::{JobInfo, Queue};

@@ -174,7 +174,8 @@ impl Agent {
             Recognition::Known(deployment) => Some(deployment),
             Recognition::Forked(_) | Recognition::New => None,
         };
-        hub.copy_backups(as_of, &BackupList::of(&timeline, deployment, as_of)).await?;
+        hub.copy_backups(as_of, &BackupList::of(&timeline, deployment, storage.standbys().await?, as_of))
+            .await?;
         // So that the schedules outlive the cluster.
         let Some(deployment) = deployment else { return Ok(()) };
         let schedules =

@@ -11,7 +11,9 @@ use tidemark_pipeline::identity::recognise;
 use tidemark_storage::Recognition;
 
 use super::coverage::{BackupList, Health};
-use crate::{Coverage, Deployment, ErrorKind, JobInfo, Repository, Result, ScheduleInfo, Selection};
+use crate::{
+    Coverage, Deployment, ErrorKind, JobInfo, Repository, Result, ScheduleInfo, Selection, StandbyInfo,
+};
 
 const ENDED_JOBS_SHOWN: i32 = 20;
 
@@ -27,6 +29,8 @@ pub struct StatusOptions {
     pub max_age: Option<Duration>,
     /// For the time since the last moment that can be restored.
     pub max_oplog_lag: Option<Duration>,
+    /// For the lag of each standby beyond its delay. With it, there must be a standby.
+    pub max_standby_lag: Option<Duration>,
 }
 
 /// A deployment's agents and their work, and the freshness of a repository.
@@ -55,6 +59,8 @@ pub struct Status {
     pub backup_age_seconds: Option<u64>,
     /// Likewise, the time since the last moment that can be restored.
     pub oplog_lag_seconds: Option<u64>,
+    /// Those that have not been promoted.
+    pub standbys: Vec<StandbyInfo>,
     /// What stands in the way of a restore, however fresh the backups are.
     pub alarms: Vec<String>,
     /// What may need action.
@@ -144,11 +150,12 @@ impl Status {
                 .warnings
                 .extend(timeline.damage().iter().map(|damage| format!("{damage}; run `tidemark verify`")));
             status.repository = Some(repository.location().into());
-            status.set_health(Health::of(&timeline, judged), status.time);
+            status.set_health(Health::of(&timeline, judged, storage.standbys().await?), status.time);
         } else if let Some(name) = &options.deployment {
             status.coverage.retain(|coverage| coverage.deployment == *name);
         }
         status.judge(options);
+        status.judge_standbys(options);
         Ok(status)
     }
 
@@ -194,9 +201,34 @@ impl Status {
         Ok(Some(list.deployment))
     }
 
-    fn set_health(&mut self, Health { coverage, alarms, doubts }: Health, as_of: Timestamp) {
+    fn set_health(&mut self, Health { coverage, alarms, doubts, standbys }: Health, as_of: Timestamp) {
+        self.standbys = standbys;
         (self.coverage, self.alarms, self.doubts, self.coverage_time) =
             (coverage, alarms, doubts, Some(as_of));
+    }
+
+    fn judge_standbys(&mut self, options: &StatusOptions) {
+        self.standbys
+            .retain(|standby| options.deployment.as_ref().is_none_or(|name| *name == standby.deployment));
+        let limit = options.max_standby_lag;
+        if limit.is_some() && self.standbys.is_empty() {
+            self.problems.push("there is no standby".into());
+        }
+        for standby in &mut self.standbys {
+            standby.lag_seconds =
+                (self.time.as_second() - i64::from(standby.point.seconds())).max(0).unsigned_abs();
+            let late = Duration::from_secs(standby.lag_seconds.saturating_sub(standby.delay_seconds));
+            let target = &standby.target;
+            let findings = if limit.is_some() { &mut self.problems } else { &mut self.warnings };
+            if let Some(failure) = &standby.failure {
+                findings.push(format!("the standby on {target} has stopped: {failure}"));
+            } else if !standby.loaded {
+                findings.push(format!("the standby on {target} is not loaded yet"));
+            } else if let Some(limit) = limit.filter(|&limit| late > limit) {
+                let (late, limit) = (format_duration(late), format_duration(limit));
+                findings.push(format!("the standby on {target} is {late} late, and the limit is {limit}"));
+            }
+        }
     }
 
     fn judge(&mut self, options: &StatusOptions) {

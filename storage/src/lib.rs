@@ -26,6 +26,7 @@ mod repository;
 mod schedules;
 mod seen;
 mod segments;
+mod standbys;
 mod store;
 mod summary;
 mod timeline;
@@ -50,13 +51,14 @@ pub use open::OpenOptions;
 pub use passwords::{Password, PasswordInfo};
 pub use repository::Repository;
 pub use segments::SegmentRef;
+pub use standbys::StandbyRecord;
 #[cfg(any(feature = "gcs", feature = "azure"))]
 pub use store::CloudStore;
 #[cfg(feature = "s3")]
 pub use store::S3Store;
 pub use store::{FolderStore, MemoryStore, ObjectInfo, Pieces, Store, check_location, open_store};
 pub use summary::{BackupSummary, SetSummary, point_at};
-pub use timeline::{Plan, Protection, Range, Timeline, Unsaved, Wanted};
+pub use timeline::{Plan, Protection, Range, Timeline, TimelineWatch, Unsaved, Wanted};
 pub use upkeep::{
     CopyReport, Inspection, Inspector, LockedObject, Period, Problem, PruneOptions, PruneReport,
     RepairReport, Verdict, Verified,

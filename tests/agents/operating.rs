@@ -102,9 +102,13 @@ async fn metrics_hold_all_that_the_alert_rules_read() {
     let fleet = Fleet::start(&source, 1, &["--listen", "127.0.0.1:0"]).await;
     fleet.cli.json(&["schedule", "add", "yearly", "--cron", "@yearly", "--", "backup"]).await;
     fleet.cli.json(&["submit", "backup", "--wait", "--include", "shop.a\"b\nc"]).await;
+    let spare = Deployment::standalone().await;
+    fleet.cli.json(&["standby", "--once", "--uri", spare.uri()]).await;
+    // The agents read the repository after each job.
+    fleet.cli.json(&["submit", "verify", "--wait"]).await;
     let metrics = || async { get(&fleet.agents[0], "/metrics").await.1 };
-    wait_until("the backup's time", || async {
-        metrics().await.contains("tidemark_last_backup_timestamp_seconds{")
+    wait_until("the standby's point", || async {
+        metrics().await.contains("tidemark_standby_point_timestamp_seconds{")
     })
     .await;
     assert_eq!(get(&fleet.agents[0], "/health").await.0, 200);

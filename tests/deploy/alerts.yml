@@ -113,3 +113,17 @@ tests:
           - exp_labels: { job: tidemark, severity: warning }
             exp_annotations:
               summary: No agent has read the repository for 10 minutes
+  - name: a delayed standby that has stopped
+    interval: 1m
+    input_series:
+      - { series: 'tidemark_standby_point_timestamp_seconds{job="tidemark",target="spare"}', values: 0+0x40 }
+      - { series: 'tidemark_standby_delay_seconds{job="tidemark",target="spare"}', values: 600+0x40 }
+    alert_rule_test:
+      - alertname: TidemarkStandbyIsBehind
+        eval_time: 24m
+      - alertname: TidemarkStandbyIsBehind
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: { job: tidemark, target: spare, severity: warning }
+            exp_annotations:
+              summary: The standby on spare is more than 15 minutes late

@@ -7,5 +7,6 @@ mod gaps;
 mod large;
 mod law;
 mod layers;
+mod standby;
 mod support;
 mod traffic;

@@ -199,6 +199,12 @@ impl Target {
         self.drop_indexes(&alteration.namespace, &alteration.dropped_last).await
     }
 
+    /// Gives an index an expiry without building it again. It takes MongoDB 5.1.
+    pub async fn add_index_expiry(&self, namespace: &Namespace, index: &str, seconds: i64) -> Result<()> {
+        let seconds = i32::try_from(seconds).unwrap_or(i32::MAX);
+        self.modify(namespace, &rawdoc! { "index": { "name": index, "expireAfterSeconds": seconds } }).await
+    }
+
     async fn drop_indexes(&self, namespace: &Namespace, indexes: &[String]) -> Result<()> {
         let name = namespace.logical();
         for index in indexes {

@@ -2,6 +2,7 @@
 
 mod alter;
 mod collation;
+mod control;
 mod insert;
 mod inspect;
 mod search;
@@ -18,6 +19,7 @@ use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use tidemark_model::{Definition, Error, ErrorKind, Index, Namespace, Result, Version, raw};
 
 pub use alter::{Alteration, differing_fields};
+pub use control::{Control, Lease};
 pub use insert::{Insert, InsertBuilder, Inserted};
 pub use standing::Standing;
 pub use statement::{Destination, Edit};

@@ -54,14 +54,17 @@ impl Destination {
         Ok(rawdoc! { "q": self.filter(document)?, "limit": 1 })
     }
 
+    /// A plain replacement refuses a name with a `$`, and puts the time in place of an empty timestamp.
+    pub fn replaces_by_pipeline(document: &[u8]) -> bool {
+        raw::elements(document).flatten().any(|field| {
+            field.name.starts_with(b"$") || (field.kind == kind::TIMESTAMP && field.value == [0; 8])
+        })
+    }
+
     /// Replaces the document that has the `_id` and the shard key of `document`.
     pub fn replace(&self, document: &[u8]) -> Result<RawDocumentBuf> {
-        // A plain replacement refuses such a name, and puts the time in place of an empty timestamp.
-        let is_special = |field: Element<'_>| {
-            field.name.starts_with(b"$") || (field.kind == kind::TIMESTAMP && field.value == [0; 8])
-        };
         let filter = self.filter(document)?;
-        Ok(match raw::elements(document).flatten().any(is_special) {
+        Ok(match Self::replaces_by_pipeline(document) {
             true => rawdoc! { "q": filter, "u": [{ "$replaceWith": literal(whole(document))? }] },
             false => rawdoc! { "q": filter, "u": raw::to_owned(document)? },
         })

@@ -115,6 +115,21 @@ impl State {
             .await
     }
 
+    /// For a copy that passes through every point: an include may match nothing by now, and a restore
+    /// or a rewind may have been writing to the source.
+    pub async fn open_unchecked(
+        repository: &Repository,
+        wanted: &Wanted,
+        selection: &Selection,
+        context: &Context,
+    ) -> Result<Self> {
+        let open = async {
+            Self::open_marked(repository, &repository.timeline().await?, wanted, None, selection, context)
+                .await
+        };
+        context.interruptible(open).await
+    }
+
     /// With a `mark`, the state also knows what was written after that point.
     pub(crate) async fn open_marked(
         repository: &Repository,

@@ -29,6 +29,7 @@ pub use options::{RestoreOptions, Transform, Transformed};
 pub use parts::restore_part;
 pub use plan::{Request, Restore};
 pub use report::{DroppedCollection, PartReport, RestoreReport, RestoredAccounts, RestoredCollection};
+pub(crate) use role::Role;
 
 /// The first few of `names`, and how many more there are.
 pub(crate) fn some_of(names: &[impl std::fmt::Display]) -> String {

@@ -38,6 +38,10 @@ pub(crate) struct Role {
 }
 
 impl Role {
+    pub fn of_standby(salt: &str, only: Option<HashSet<Namespace>>) -> Self {
+        Self { salt: Some(salt.into()), only, ..Self::default() }
+    }
+
     /// Starts each step on its prepared collection, and returns the entries of those.
     pub(super) fn place(&self, survey: &Survey, steps: &mut Vec<Step>) -> Result<Vec<Entry>> {
         let entries: HashMap<&Namespace, &Entry> =

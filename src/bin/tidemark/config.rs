@@ -13,7 +13,7 @@ const FILE_BYTES_MAX: u64 = 1 << 20;
 
 /// Flags that consent to a loss or choose what a run is about. A file must not do that unseen.
 const ONLY_ON_THE_COMMAND_LINE: &[&str] =
-    &["config", "drop", "yes", "on-conflict", "remove-others", "help", "version"];
+    &["config", "drop", "promote", "yes", "on-conflict", "remove-others", "help", "version"];
 
 /// Reads a small file of the user's, without the byte order mark that Windows editors add.
 pub fn read_file(path: &Path) -> Result<Vec<u8>> {

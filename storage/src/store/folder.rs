@@ -194,14 +194,22 @@ impl Store for FolderStore {
     }
 
     fn list<'a>(&'a self, prefix: &'a str) -> BoxStream<'a, Result<ObjectInfo>> {
+        self.list_after(prefix, "")
+    }
+
+    fn list_after<'a>(&'a self, prefix: &'a str, after: &'a str) -> BoxStream<'a, Result<ObjectInfo>> {
         // A folder at a time, so that the first files of a huge foreign tree come at once.
         let folders = stream::try_unfold(vec![prefix.to_owned()], move |mut waiting| async move {
             let Some(prefix) = waiting.pop() else { return Ok(None) };
             let mut files = Vec::new();
-            for (name, metadata) in self.on_path("listing", &prefix, |_, path| entries(path)).await? {
+            let floor =
+                after.strip_prefix(&prefix).filter(|name| !name.contains('/')).unwrap_or_default().to_owned();
+            for (name, metadata) in
+                self.on_path("listing", &prefix, move |_, path| entries(path, &floor)).await?
+            {
                 if metadata.is_dir() {
                     waiting.push(format!("{prefix}{name}/"));
-                } else {
+                } else if format!("{prefix}{name}").as_str() > after {
                     files.push(Ok(ObjectInfo::new(
                         prefix.clone() + &name,
                         metadata.len(),
@@ -255,12 +263,14 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
 }
 
 /// What `folder` holds, without what file systems and file managers put there.
-fn entries(folder: &Path) -> io::Result<Vec<(String, fs::Metadata)>> {
+/// Without the plain files whose names sort before `floor`, which saves asking for their sizes.
+fn entries(folder: &Path, floor: &str) -> io::Result<Vec<(String, fs::Metadata)>> {
     let mut entries = Vec::new();
     for entry in unless_gone(fs::read_dir(folder))?.into_iter().flatten() {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
-        if !matches!(&*name, PARTIAL | "lost+found" | ".DS_Store" | ".snapshot" | ".zfs") {
+        let is_earlier = name.as_str() < floor && entry.file_type().is_ok_and(|kind| kind.is_file());
+        if !is_earlier && !matches!(&*name, PARTIAL | "lost+found" | ".DS_Store" | ".snapshot" | ".zfs") {
             entries.extend(unless_gone(entry.path().metadata())?.map(|metadata| (name, metadata)));
         }
     }

@@ -21,7 +21,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::stream::BoxStream;
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use tidemark_model::{Error, ErrorKind, Result};
 
 #[cfg(any(feature = "gcs", feature = "azure"))]
@@ -88,6 +88,12 @@ pub trait Store: Send + Sync + 'static {
 
     /// Every object whose key starts with `prefix`, in any order. `prefix` is empty or ends in `/`.
     fn list<'a>(&'a self, prefix: &'a str) -> BoxStream<'a, Result<ObjectInfo>>;
+
+    /// Those objects of [`list`](Self::list) whose keys sort after `after`. A standby calls it several
+    /// times a second, so a store that can skip the others should.
+    fn list_after<'a>(&'a self, prefix: &'a str, after: &'a str) -> BoxStream<'a, Result<ObjectInfo>> {
+        self.list(prefix).try_filter(move |object| std::future::ready(object.key.as_str() > after)).boxed()
+    }
 
     /// Removes an object if it exists. One that may not be removed yet is [`ErrorKind::Refused`].
     async fn delete(&self, key: &str) -> Result<()>;

@@ -12,6 +12,7 @@ mod protection;
 mod ranges;
 mod refusals;
 mod standing;
+mod watch;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +27,7 @@ pub use self::plan::{Plan, Wanted};
 pub use self::protection::Protection;
 pub use self::ranges::Range;
 pub(crate) use self::ranges::merged;
+pub use self::watch::TimelineWatch;
 use crate::catalog::Catalog;
 use crate::deployment_record::{IMPORT, unique_name};
 use crate::format::cipher::Secrets;

@@ -91,7 +91,10 @@ impl<'a> Retention<'a> {
                 (!options.has_rules(), "no keep rule is given"),
                 (timeline.is_pinned(&backup.id), "pinned"),
                 (self.in_use.running.contains(&backup.id), "in use"),
-                (self.in_use.resumable.contains(&backup.id), "an unfinished restore needs it"),
+                (
+                    self.in_use.resumable.contains(&backup.id),
+                    "an unfinished restore needs it, or a standby does",
+                ),
                 (within, "within --keep-within"),
             ];
             reasons.into_iter().filter(|(holds, _)| *holds).for_each(|(_, reason)| self.keep(backup, reason));

@@ -25,6 +25,7 @@ mod rewind;
 mod schedule;
 mod shell;
 mod show;
+mod standby;
 mod status;
 mod submit;
 mod undo;
@@ -44,6 +45,7 @@ pub enum Command {
     List(list::Args),
     Show(show::Args),
     Restore(restore::Args),
+    Standby(standby::Args),
     Log(log::Args),
     Diff(diff::Args),
     History(history::Args),
@@ -91,6 +93,7 @@ impl Command {
             Self::List(args) => args.run(session).boxed_local(),
             Self::Show(args) => args.run(session).boxed_local(),
             Self::Restore(args) => args.run(session).boxed_local(),
+            Self::Standby(args) => args.run(session).boxed_local(),
             Self::Log(args) => args.run(session).boxed_local(),
             Self::Diff(args) => args.run(session).boxed_local(),
             Self::History(args) => args.run(session).boxed_local(),

@@ -25,6 +25,9 @@ pub struct Args {
     /// Exit with 3 if the last moment that can be restored is older than this
     #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
     max_oplog_lag: Option<Duration>,
+    /// Exit with 3 if a standby is further behind than this and its --delay, or there is none
+    #[arg(long, value_name = "DURATION", value_parser = flags::duration)]
+    max_standby_lag: Option<Duration>,
     #[command(flatten)]
     selection: SelectionFlags,
     #[command(flatten)]
@@ -37,6 +40,7 @@ impl Args {
         options.selection = self.selection.selection()?;
         options.deployment = self.of.deployment;
         (options.max_age, options.max_oplog_lag) = (self.max_age, self.max_oplog_lag);
+        options.max_standby_lag = self.max_standby_lag;
         let deployment = match (session.given_uri()?, session.given_repo()) {
             (Some(_), _) => Some(session.source().await?),
             (None, Some(_)) => None,
@@ -128,11 +132,16 @@ fn text(status: &Status, has_deployment: bool) -> String {
             agent.replset.clone().unwrap_or("any".into()),
         ]
     });
+    let standbys = status.standbys.iter().map(|standby| {
+        let lag = humantime::format_duration(Duration::from_secs(standby.lag_seconds));
+        [standby.target.clone(), standby.deployment.clone(), format::point(standby.point), lag.to_string()]
+    });
     let tables = [
         (
             status.coverage.len(),
             format::table(["BACKUP", "TIME", "RESTORABLE UNTIL", "DEPLOYMENT", "OF"], backups),
         ),
+        (status.standbys.len(), format::table(["STANDBY", "OF", "POINT", "LAG"], standbys)),
         (status.agents.len(), format::table(["AGENT", "PID", "VERSION", "READS"], agents)),
         (
             status.locks.len(),

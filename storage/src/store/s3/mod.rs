@@ -144,9 +144,15 @@ impl S3Store {
     }
 
     /// One page of a listing, and the token of the next.
-    async fn page(&self, prefix: &str, token: Option<String>) -> Result<(Vec<ObjectInfo>, Option<String>)> {
+    async fn page(
+        &self,
+        prefix: &str,
+        after: &str,
+        token: Option<String>,
+    ) -> Result<(Vec<ObjectInfo>, Option<String>)> {
         let request = || {
             let request = self.client().list_objects_v2().bucket(&self.0.location.bucket);
+            let request = request.set_start_after((!after.is_empty()).then(|| self.path(after)));
             request.prefix(self.path(prefix)).set_continuation_token(token.clone()).send()
         };
         let page = self.send(0, request).await?;
@@ -202,9 +208,14 @@ impl Store for S3Store {
     }
 
     fn list<'a>(&'a self, prefix: &'a str) -> BoxStream<'a, Result<ObjectInfo>> {
+        self.list_after(prefix, "")
+    }
+
+    fn list_after<'a>(&'a self, prefix: &'a str, after: &'a str) -> BoxStream<'a, Result<ObjectInfo>> {
         let pages = stream::try_unfold(Some(None), move |next| async move {
             let Some(token) = next else { return Ok(None) };
-            let (objects, next) = self.page(prefix, token).await.map_err(self.doing("listing", prefix))?;
+            let (objects, next) =
+                self.page(prefix, after, token).await.map_err(self.doing("listing", prefix))?;
             Ok::<_, Error>(Some((stream::iter(objects).map(Ok), next.map(Some))))
         });
         pages.try_flatten().boxed()

@@ -69,6 +69,13 @@ pub async fn inline(work: impl Future<Output = ()>, servers: &[u32]) -> Sample {
     meter.stop()
 }
 
+/// Measures work whose processes run side by side, and have ended when it returns.
+pub async fn of_children(work: impl Future<Output = ()>, servers: &[u32]) -> Sample {
+    let meter = Meter::start(CHILDREN_TIME, servers);
+    work.await;
+    meter.stop()
+}
+
 /// The processor time that a running process has used.
 pub fn cpu_seconds(id: u32) -> f64 {
     times(id, OWN_TIME)

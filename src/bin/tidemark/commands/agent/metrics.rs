@@ -130,6 +130,11 @@ fn add_freshness(gauges: &mut Gauges, status: &Status) {
         ["selection"],
         ends,
     );
+    let standbys = status.standbys.iter();
+    let points = standbys.clone().map(|standby| ([standby.target.clone()], standby.point.seconds().into()));
+    gauges.by("standby_point_timestamp_seconds", "The moment that a standby has reached", ["target"], points);
+    let delays = standbys.map(|standby| ([standby.target.clone()], standby.delay_seconds as i64));
+    gauges.by("standby_delay_seconds", "How far a standby is meant to stay behind", ["target"], delays);
     if let Some(time) = status.coverage_time {
         gauges.one(
             "repository_alarms",

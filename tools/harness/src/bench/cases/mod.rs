@@ -5,6 +5,7 @@ mod latency;
 mod layers;
 mod memory;
 mod oplog;
+mod recovery;
 mod round_trip;
 mod take_back;
 
@@ -32,7 +33,7 @@ pub enum Case {
     S3,
     /// `orders` on two shards, against the peers through mongos
     Shards,
-    /// A restore through 184,000 oplog entries, against `mongorestore --oplogReplay`, which runs once
+    /// A restore and a standby through 184,000 oplog entries, against `mongorestore --oplogReplay`, which runs once
     Churn,
     /// `rewind` and `undo` of a scattered 1% of `orders` against `restore --drop`, and of a small collection
     TakeBack,
@@ -44,6 +45,16 @@ pub enum Case {
     Latency,
     /// Incremental backups of `orders` after changes of 1%, and a restore through 30 of them
     Layers,
+    /// A standby of `orders` catches up a change of 1%, against a restore, and is promoted
+    Standby,
+    /// How far a standby is behind under 2,000 writes a second, once
+    StandbyLag,
+    /// A fifth of `orders` restored in one part and in three, each behind a slow link
+    Parts,
+    /// A restore of `orders` with and without masks
+    Masks,
+    /// `standby` at ten times the size
+    StandbyX10,
     /// 20,000,000 orders
     OrdersX10,
     /// 10,000 collections
@@ -91,6 +102,11 @@ impl Case {
             Self::Follow => oplog::follow(bench).await,
             Self::Memory => memory::run(bench).await,
             Self::Window => oplog::window(bench).await,
+            Self::Standby => recovery::catch_up(bench, Dataset::Orders).await,
+            Self::StandbyX10 => recovery::catch_up(bench, Dataset::OrdersX10).await,
+            Self::StandbyLag => recovery::lag(bench).await,
+            Self::Parts => recovery::parts(bench).await,
+            Self::Masks => recovery::masks(bench).await,
             Self::Agents => agents::run(bench).await,
             Self::Layers => layers::run(bench).await,
             Self::Latency => latency::run(bench).await,

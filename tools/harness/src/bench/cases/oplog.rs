@@ -43,6 +43,7 @@ async fn restore_latest(bench: &Bench, cli: &Cli, expected: [u64; 2], finding: &
 
 pub async fn churn(bench: &Bench) {
     let (source, cli) = backed_up(bench, "live", &CHURN_COLLECTIONS).await;
+    let start = cli.json(&["list"]).await["backups"][0]["point"].as_str().unwrap().to_owned();
     datasets::churn(&source, scaled(200_000, bench.scale())).await;
     cli.text(&["follow", "--once", "--uri", source.uri()]).await;
     let (expected, mut entries) = (totals(&source).await, documents(&source, "local.oplog.rs", None).await);
@@ -52,6 +53,13 @@ pub async fn churn(bench: &Bench) {
     let mut finding = Finding::new("churn: restore");
     finding.figure("Oplog entries", entries.len().to_string());
     restore_latest(bench, &cli, expected, &mut finding).await;
+    for _ in bench.runs() {
+        let target = servers::settings().replica_set(1).await;
+        cli.text(&["standby", "--once", "--uri", target.uri(), "--to", &start]).await;
+        let standby = bench.command(&cli, &["standby", "--once", "--uri", target.uri()]);
+        finding.add("tidemark standby", meter::pipeline(vec![standby], &process_ids(&target)).0);
+        assert_eq!(totals(&target).await, expected, "documents and bytes on the standby");
+    }
     if !bench.args.no_peer {
         let dump = cli.folder().join("dump");
         fs::create_dir(&dump).unwrap();
