@@ -122,7 +122,9 @@ impl Edits {
         database: Option<&str>,
     ) -> Result<()> {
         let mut names = self.names(new);
-        old.iter().for_each(|kept| drop(names.remove(&kept.target.namespace.logical())));
+        for kept in old {
+            names.remove(&kept.target.namespace.logical());
+        }
         for name in names {
             let why = if database.is_some_and(|only| only != name.database()) {
                 "is outside the database that the URI names"
