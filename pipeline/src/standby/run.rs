@@ -8,7 +8,7 @@ use tidemark_cluster::{Backoff, Source};
 use tidemark_history::feed::Reach;
 use tidemark_history::masking::new_salt;
 use tidemark_model::{Context, Error, ErrorKind, Point, Result};
-use tidemark_storage::{BackupId, Repository, StandbyRecord, TimelineWatch};
+use tidemark_storage::{BackupId, Repository, StandbyRecord, TimelineWatch, Wanted};
 
 use super::foreign::Oplogs;
 use super::lifecycle::{FirstLoad, first_state, promote};
@@ -209,7 +209,6 @@ impl Run<'_> {
 
         let Outlook { here, reach, obstacle } = Outlook::of(timeline, &rounds.position, options)?;
         let (point, next) = (rounds.position.point, rounds.position.next);
-        self.record = Some(record_of(self.setting, &rounds.position, &here.base.id));
         self.report.deployment = here.deployment.clone();
         self.report.point = point;
         let limit = self.goal.or(limit(options));
@@ -219,6 +218,7 @@ impl Run<'_> {
             return Err(Error::refused(format!("the standby is at {at} already, and cannot go back"))
                 .with_hint("restore the earlier point onto another target"));
         }
+        self.record = Some(record_of(self.setting, &rounds.position, &here.base.id));
         let obstacle = obstacle.filter(|_| limit.is_none_or(|limit| limit > reach));
         let mut goal = limit.map_or(reach, |limit| limit.min(reach)).max(point);
         if rounds.position.stage == Stage::Promoting {
@@ -248,7 +248,10 @@ impl Run<'_> {
             let plan = timeline.plan(&here.wanted_at(to), &options.selection)?;
             let is_last = Box::pin(rounds.run(&plan, how, &mut self.report, &mut self.has_written)).await?;
             self.report.point = rounds.position.point;
-            self.record = Some(record_of(self.setting, &rounds.position, &here.base.id));
+            // A newer backup may lead to the new point, and then the old one can go.
+            let reached = Wanted::at(rounds.position.point).of(Some(here.deployment.clone()));
+            let base = timeline.plan(&reached, &options.selection)?.base.id;
+            self.record = Some(record_of(self.setting, &rounds.position, &base));
             if !is_last || next.is_some() {
                 return Ok(Progress::Moved);
             }
