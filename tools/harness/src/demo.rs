@@ -1,15 +1,13 @@
 //! A tour of the product on throw-away servers.
 
-use std::time::Instant;
-
 use bson::doc;
 use serde_json::Value;
 use tidemark_testbed::{Cli, Deployment, assert_same_at, documents, format_point, parse_point, traffic};
 
 use crate::{Common, datasets::Dataset};
 
-/// The share of the `orders` benchmark that is loaded: 200,000 documents.
-const ORDERS_SHARE: f64 = 0.1;
+/// The share of the `orders` benchmark that is loaded: 40,000 documents.
+const ORDERS_SHARE: f64 = 0.02;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,26 +25,28 @@ pub async fn run(Args { common }: Args) {
     println!("\n1. Back up while transactions and updates go on");
     let writes = traffic::start(&source, &[traffic::Kind::Transfers, traffic::Kind::Edits]);
     writes.advance(5).await;
-    let (backup, seconds) = show(&cli, &["backup", "--uri", source.uri()]).await;
+    let backup = show(&cli, &["backup", "--uri", source.uri()]).await;
     let megabytes = |field: &str| backup[field].as_f64().unwrap() / 1e6;
-    let speed = |report: &Value, seconds: f64| {
-        let (count, size) = (&report["documents"], megabytes("bytes"));
-        format!("{count} documents ({size:.0} MB) in {seconds:.2} s: {:.1} MB/s", size / seconds)
-    };
-    println!("   {}, stored in {:.0} MB", speed(&backup, seconds), megabytes("stored_bytes"));
+    println!(
+        "   {} documents, {:.1} MB, stored in {:.1} MB",
+        backup["documents"],
+        megabytes("bytes"),
+        megabytes("stored_bytes")
+    );
     writes.advance(50).await;
     writes.stop().await;
 
     println!("\n2. Restore into the second replica set");
     let id = backup["id"].as_str().unwrap();
-    let (restore, seconds) = show(&cli, &["restore", "--uri", target.uri(), "--backup", id]).await;
-    println!("   {}, with indexes", speed(&restore, seconds));
+    let restore = show(&cli, &["restore", "--uri", target.uri(), "--backup", id]).await;
+    println!("   {} documents, with their indexes", restore["documents"]);
     let point = parse_point(&backup["point"]);
     assert_same_at(&source, &target, point).await;
     println!("   Every document equals, byte for byte, the source's own snapshot at {}", format_point(point));
 
     recover(&cli, &source).await;
     undo(&cli, &source).await;
+    println!("\nThis was a tour, not a race: `tools/bench orders` builds the optimised binary and times it");
 }
 
 async fn recover(cli: &Cli, source: &Deployment) {
@@ -54,7 +54,7 @@ async fn recover(cli: &Cli, source: &Deployment) {
     let accounts = documents(source, "bank.accounts", None).await;
     source.run("bank", doc! { "delete": "accounts", "deletes": [{ "q": {}, "limit": 0 }] }).await;
     show(cli, &["follow", "--once", "--uri", source.uri()]).await;
-    let (log, _) = show(cli, &["log", "--include", "bank.accounts", "--op", "delete"]).await;
+    let log = show(cli, &["log", "--include", "bank.accounts", "--op", "delete"]).await;
     let before = log[0]["before"].as_str().unwrap();
     println!("   The last point before the first delete is {before}");
     show(cli, &["restore", "--uri", source.uri(), "--to", before, "--include", "bank.accounts"]).await;
@@ -89,8 +89,7 @@ async fn undo(cli: &Cli, source: &Deployment) {
     let cancelled = count(doc! { "status": "cancelled" }).await;
 
     show(cli, &["follow", "--once", "--uri", source.uri()]).await;
-    let (log, _) =
-        show(cli, &["log", "--include", "shop.orders", "--op", "update", "--field", "status"]).await;
+    let log = show(cli, &["log", "--include", "shop.orders", "--op", "update", "--field", "status"]).await;
     let log = log.as_array().unwrap();
     let (before, after) = (log[0]["before"].as_str().unwrap(), log[log.len() - 1]["point"].as_str().unwrap());
     println!("   {} writes changed that field, after {before} and up to {after}", log.len());
@@ -114,9 +113,8 @@ async fn show_text(cli: &Cli, arguments: &[&str]) {
     cli.text(arguments).await.lines().for_each(|line| println!("     {line}"));
 }
 
-/// Prints the command, runs it, and returns its output and how many seconds it took.
-async fn show(cli: &Cli, arguments: &[&str]) -> (Value, f64) {
+/// Prints the command, runs it, and returns its report.
+async fn show(cli: &Cli, arguments: &[&str]) -> Value {
     print_command(arguments);
-    let started = Instant::now();
-    (cli.json(arguments).await, started.elapsed().as_secs_f64())
+    cli.json(arguments).await
 }

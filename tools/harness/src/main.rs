@@ -15,14 +15,14 @@ enum Command {
     /// Races Tidemark against mongodump and mongorestore
     #[command(bin_name = "tools/bench")]
     Bench(bench::Args),
-    /// Backs up a busy replica set, restores it elsewhere, and undoes an accidental delete
+    /// Backs up a busy replica set, restores it elsewhere, and takes back a delete and a bad update
     #[command(bin_name = "tools/demo")]
     Demo(demo::Args),
 }
 
 #[derive(clap::Args)]
 struct Common {
-    /// Run this binary, and build no release binary
+    /// Run this binary in place of the one that the script builds
     #[arg(long, value_name = "PATH", env = "HARNESS_TIDEMARK", hide_env = true, value_parser = |path: &str| std::fs::canonicalize(path))]
     tidemark: PathBuf,
     /// Multiplies the size of every data set
