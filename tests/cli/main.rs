@@ -1,6 +1,7 @@
-//! The command line with no server: help, mistakes and the config file.
+//! The command line itself: help, mistakes, the config file and the guide.
 
 mod config;
+mod guide;
 mod locations;
 mod notify;
 mod passwords;
