@@ -10,7 +10,7 @@ use tidemark_model::sort::Scratch;
 use tidemark_model::{
     Batch, Chunk, CollectionId, CollectionSpec, Namespace, OpTime, Point, Selection, Sharding,
 };
-use tidemark_oplog::{Bounds, Capture, Window, Yield};
+use tidemark_oplog::{Bounds, Capture, FoldOutput, Window};
 use tidemark_storage::format::{
     cipher::Cipher,
     frame::{self, Place},
@@ -79,8 +79,8 @@ fn fold(copy: &Batch, entries: &Batch) -> usize {
     let scratch = Scratch::new(&std::env::temp_dir(), None);
     let mut window = Window::new([&spec], bounds, &Selection::default(), &scratch, MEMORY_BYTES);
     window.accept(entries).unwrap();
-    let mut fold = window.finish().unwrap().fold(0, Yield::Present, MEMORY_BYTES).unwrap();
-    let (untouched, mut rest) = (fold.sift(copy.clone()).unwrap(), fold.finish().unwrap());
+    let mut fold = window.finish().unwrap().fold(0, FoldOutput::Present, MEMORY_BYTES).unwrap();
+    let (untouched, mut rest) = (fold.pass_untouched(copy.clone()).unwrap(), fold.finish().unwrap());
     std::iter::from_fn(|| rest.next_batch().unwrap()).chain([untouched]).map(|batch| batch.len()).sum()
 }
 
@@ -111,7 +111,8 @@ fn ownership(criterion: &mut Criterion) {
     for (name, kind, first, width) in [ranged, ("hashed", "hashed".into(), i64::MIN, i64::MAX / CHUNKS * 2)] {
         let bound = |n: i64| rawdoc! { "customer": first.wrapping_add(n.wrapping_mul(width)) };
         let chunk = |n| Chunk { min: bound(n), max: bound(n + 1), shard: (n % 2).to_string(), bytes: 0 };
-        let (key, chunks) = (rawdoc! { "customer": kind }, (0..CHUNKS).map(chunk).collect());
+        let key = rawdoc! { "customer": kind };
+        let chunks = (0..CHUNKS).map(chunk).collect();
         let ownership =
             Ownership::new(&Sharding { key, unique: false, chunks, zones: Vec::new() }, "0").unwrap();
         group.bench_function(name, |timer| {

@@ -13,9 +13,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err("usage: ask_the_past REPOSITORY POINT".into());
     };
     let repository = Repository::open(location, &OpenOptions::default()).await?;
-    let mut options = StateOptions::default();
-    options.to = Some(moment.parse()?);
-    options.selection = Selection::new(&["shop.orders"], &[])?;
+    let options = StateOptions::default()
+        .with_to(moment.parse()?)
+        .with_selection(Selection::new(&["shop.orders"], &[])?);
     let state = repository.state(&options, &Context::default()).await?;
 
     let mut counts = BTreeMap::<String, u64>::new();

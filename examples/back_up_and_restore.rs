@@ -14,16 +14,13 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         Event::Warning(text) => eprintln!("warning: {text}"),
         _ => {}
     });
-    let mut open = OpenOptions::default();
-    open.create = true;
-    let repository = Repository::open(location, &open).await?;
+    let repository = Repository::open(location, &OpenOptions::default().with_create(true)).await?;
 
     let backup =
         repository.backup(&Deployment::connect(source).await?, &BackupOptions::default(), &context).await?;
     println!("saved {} documents as {}", backup.documents, backup.id);
 
-    let mut options = RestoreOptions::default();
-    options.backup = Some(backup.id);
+    let options = RestoreOptions::default().with_backup(backup.id);
     let restored = repository.restore(&Deployment::connect(target).await?, &options, &context).await?;
     println!("restored {} documents", restored.documents);
     Ok(())

@@ -30,9 +30,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         return Err("usage: masked_staging_copy REPOSITORY STAGING_URI".into());
     };
     let repository = Repository::open(location, &OpenOptions::default()).await?;
-    let (mut options, secret) = (RestoreOptions::default(), RandomState::new());
-    options.drop = true;
-    options.transform = Some(Transform::new(move |_collection, document| mask(document, &secret)));
+    let secret = RandomState::new();
+    let transform = Transform::new(move |_collection, document| mask(document, &secret));
+    let options = RestoreOptions::default().with_drop(true).with_transform(transform);
     let report =
         repository.restore(&Deployment::connect(staging).await?, &options, &Context::default()).await?;
     println!("copied {} documents", report.documents);

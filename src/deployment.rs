@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+use derive_setters::Setters;
 use tidemark_cluster::{Connection, MemberPolicy, ShardLogin, Source};
 
 use crate::Result;
 
 /// Which members to read from, and how to log in to shards. A restore uses none of this.
-#[derive(Clone)]
+#[derive(Clone, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct ConnectOptions {
     /// Read only from this member, given as `HOST:PORT`.

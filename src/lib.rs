@@ -8,8 +8,7 @@
 //! use tidemark::{BackupOptions, Context, Deployment, OpenOptions, Repository};
 //!
 //! # async fn run() -> tidemark::Result<()> {
-//! let mut open = OpenOptions::default();
-//! open.create = true;
+//! let open = OpenOptions::default().with_create(true);
 //! let repository = Repository::open("s3://backups/prod", &open).await?;
 //! let source = Deployment::connect("mongodb://localhost:27017").await?;
 //! let backup = repository.backup(&source, &BackupOptions::default(), &Context::default()).await?;
@@ -17,6 +16,8 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! Each option is a public field, and has a `with_` method that sets it.
 //!
 //! The cargo features `s3`, `gcs` and `azure` add those stores, and `cli` builds the binary. All are
 //! on by default. For any other place, implement [`Store`].
@@ -68,7 +69,7 @@ pub use tidemark_history::masking::{AlteredCollection, Counts as MaskingCounts, 
 pub use tidemark_history::state::Part;
 pub use tidemark_model::priority::set_bulk_nice;
 pub use tidemark_model::{
-    Context, Error, ErrorKind, Event, Moment, Namespace, Point, Renames, Result, Selection,
+    Context, Error, ErrorKind, Event, Layout, Moment, Namespace, Point, Renames, Result, Selection,
 };
 pub use tidemark_pipeline::backup::BackupOptions;
 pub use tidemark_pipeline::follow::{FollowOptions, FollowReport};
@@ -80,7 +81,7 @@ pub use tidemark_pipeline::rewind::{RewindOptions, RewindReport, RewoundCollecti
 pub use tidemark_pipeline::standby::{StandbyOptions, StandbyReport};
 pub use tidemark_pipeline::undo::{OnConflict, UndoOptions, UndoReport, UndoneCollection};
 pub use tidemark_storage::{
-    AuditRecord, BackupId, Consistency, Layout, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,
+    AuditRecord, BackupId, Consistency, ObjectInfo, OpenOptions, Origin, Password, Pieces, Store,
 };
 pub use upkeep::{
     CopyOptions, CopyReport, DeleteReport, LockedObject, PasswordInfo, Period, Problem, PruneOptions,

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use serde::Serialize;
-use tidemark_model::{Purpose, raw};
-use tidemark_storage::{BackupSummary, CheckKind, Group, Manifest, SetRole, Timeline};
+use tidemark_model::{Purpose, SetRole, raw};
+use tidemark_storage::{BackupSummary, CheckKind, Group, Manifest, Timeline};
 
 use crate::{
     BackupId, BackupReport, Consistency, Context, Layout, Namespace, Origin, Point, Repository, Result,

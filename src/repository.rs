@@ -30,8 +30,8 @@ impl Repository {
 
     /// Waits for the tidying that ended work leaves behind, such as aborting a failed upload. Call
     /// it before the process exits; what it would remove otherwise stays until the next prune.
-    pub async fn settle() {
-        tidemark_storage::settle().await;
+    pub async fn wait_for_background() {
+        tidemark_storage::wait_for_background().await;
     }
 
     /// Where it is, for messages. This holds no secret.

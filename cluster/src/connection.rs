@@ -6,10 +6,10 @@ use std::time::Duration;
 use bson::{RawDocumentBuf, rawdoc};
 use mongodb::Client;
 use mongodb::options::{ClientOptions, ReadPreference, SelectionCriteria, ServerAddress};
-use tidemark_model::{Error, Point, Result, Version, raw};
+use tidemark_model::{Backoff, Error, Layout, Point, Result, Version, raw};
 
 use crate::uri::{Uri, tls};
-use crate::{Backoff, Cursor, Rights, driver_error, server_error};
+use crate::{Cursor, Rights, driver_error, server_error};
 
 const REPLY_LIMIT_DEFAULT: Duration = Duration::from_secs(60);
 const SELECTION_LIMIT_DEFAULT: Duration = Duration::from_secs(10);
@@ -31,13 +31,6 @@ const LONG_COMMANDS: &[&str] = &[
     "_mergeAuthzCollections",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Topology {
-    Standalone,
-    ReplicaSet,
-    Sharded,
-}
-
 /// A pool of connections, and what the server said of itself when it was opened.
 #[derive(Clone)]
 pub struct Connection {
@@ -47,7 +40,7 @@ pub struct Connection {
     read_preference: ReadPreference,
     reply_limit: Duration,
     backoff: Backoff,
-    topology: Topology,
+    topology: Layout,
     version: Version,
     reads_by_name: bool,
     label: Arc<str>,
@@ -80,7 +73,7 @@ impl Connection {
             read_preference: ReadPreference::PrimaryPreferred { options: None },
             reply_limit: uri.reply_limit.unwrap_or(REPLY_LIMIT_DEFAULT),
             backoff: uri.retry_limit.map_or_else(Backoff::default, Backoff::for_up_to),
-            topology: Topology::Standalone,
+            topology: Layout::Standalone,
             version: Version::default(),
             reads_by_name: false,
             label: host.as_str().into(),
@@ -121,12 +114,11 @@ impl Connection {
             .with_hint("upgrade Tidemark; until then, mongodump with `tidemark import` saves it, and `tidemark export` with mongorestore loads it"));
         }
         if let Ok(name) = hello.get_str("setName") {
-            (self.topology, self.label) = (Topology::ReplicaSet, name.into());
+            (self.topology, self.label) = (Layout::ReplicaSet, name.into());
         } else if hello.get_str("msg").is_ok_and(|kind| kind == "isdbgrid") {
-            self.topology = Topology::Sharded;
+            self.topology = Layout::Sharded;
         }
-        self.reads_by_name =
-            self.topology == Topology::Sharded || !Rights::ask(self).await?.include("useUUID");
+        self.reads_by_name = self.topology == Layout::Sharded || !Rights::ask(self).await?.include("useUUID");
         Ok(hello)
     }
 
@@ -158,7 +150,7 @@ impl Connection {
             client: Arc::new(Mutex::new(new_client(&options)?)),
             options: Arc::new(options),
             read_preference: ReadPreference::PrimaryPreferred { options: None },
-            topology: Topology::ReplicaSet,
+            topology: Layout::ReplicaSet,
             reads_by_name: self.reads_by_name && name.is_none(),
             label: name.or(hosts.first().copied()).unwrap_or_default().into(),
             named_member: None,
@@ -191,7 +183,7 @@ impl Connection {
         self.client.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    pub fn layout(&self) -> Topology {
+    pub fn layout(&self) -> Layout {
         self.topology
     }
 
@@ -268,7 +260,8 @@ impl Connection {
 
     /// Every document of a command's cursor, for results that are known to be small.
     pub async fn query(&self, database: &str, command: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
-        let (mut cursor, mut documents) = (self.cursor(database, command, 0).await?, Vec::new());
+        let mut cursor = self.cursor(database, command, 0).await?;
+        let mut documents = Vec::new();
         while let Some(batch) = cursor.next().await? {
             for document in batch.documents() {
                 documents.push(raw::to_owned(document)?);
@@ -282,7 +275,8 @@ impl Connection {
         database: &str,
         command: RawDocumentBuf,
     ) -> impl Future<Output = mongodb::error::Result<RawDocumentBuf>> + use<> {
-        let (database, criteria) = (self.client().database(database), self.criteria());
+        let database = self.client().database(database);
+        let criteria = self.criteria();
         async move { database.run_raw_command(command).selection_criteria(criteria).as_raw().await }
     }
 

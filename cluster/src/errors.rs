@@ -1,7 +1,9 @@
 //! What the driver's and the server's errors mean, and which of them are worth another try.
 
+use std::sync::Arc;
+
 use mongodb::error::ErrorKind as Driver;
-use tidemark_model::{Error, ErrorKind};
+use tidemark_model::{Cause, Error, ErrorKind};
 
 /// The server's error codes that Tidemark tells apart.
 pub mod code {
@@ -26,7 +28,7 @@ pub mod code {
 }
 
 /// Codes after which the same request can succeed.
-const PASSING: &[i32] = &[
+const TEMPORARY: &[i32] = &[
     6,     // HostUnreachable
     7,     // HostNotFound
     24,    // LockTimeout
@@ -71,10 +73,10 @@ pub fn server_error(code: i32, message: &str) -> Error {
         code::AUTHENTICATION_FAILED => Error::new(ErrorKind::Denied, message).with_hint(LOGIN_HINT),
         code::ATLAS_ERROR => Error::new(ErrorKind::Denied, format!("{message} (code {code})"))
             .with_hint("check the user's password and roles in Atlas, and the limits of the cluster's tier"),
-        _ if PASSING.contains(&code) => Error::unavailable(format!("{message} (code {code})")),
+        _ if TEMPORARY.contains(&code) => Error::unavailable(format!("{message} (code {code})")),
         _ => Error::failed(format!("{message} (code {code})")),
     };
-    error.with_server_code(code)
+    error.with_cause(Cause::Server(code))
 }
 
 pub fn driver_error(error: mongodb::error::Error) -> Error {
@@ -85,7 +87,7 @@ pub fn driver_error(error: mongodb::error::Error) -> Error {
         Driver::Authentication { message, .. } => Error::new(ErrorKind::Denied, format!("the login failed: {message}")).with_hint(LOGIN_HINT),
         Driver::ServerSelection { message, .. } => Error::unavailable(format!("no suitable server answered: {message}"))
             .with_hint("check the hosts, the port, replicaSet and the TLS options in the URI, and that the server is running; a private CA needs tlsCAFile"),
-        Driver::Io(cause) => Error::unavailable(format!("the connection failed: {cause}")),
+        Driver::Io(cause) => Error::unavailable(format!("the connection failed: {cause}")).with_source(Arc::clone(cause)),
         Driver::ConnectionPoolCleared { message, .. } => Error::unavailable(message),
         Driver::DnsResolve { message, .. } => Error::unavailable(format!("the host name did not resolve: {message}")).with_hint("check the host in the URI"),
         Driver::InvalidTlsConfig { message, .. } => Error::usage(message).with_hint("tlsCAFile and tlsCertificateKeyFile must name PEM files"),

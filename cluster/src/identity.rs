@@ -1,9 +1,9 @@
 //! What tells a deployment from its clones: its id, its hosts and its oplog.
 
 use bson::{Timestamp, rawdoc};
-use tidemark_model::{Descent, EntryDigest, ErrorKind, KnownEntry, Point, Result, raw};
+use tidemark_model::{Descent, EntryDigest, ErrorKind, KnownEntry, Layout, Point, Result, raw};
 
-use crate::{Member, ReplicaSet, Source, Topology};
+use crate::{Member, ReplicaSet, Source};
 
 #[derive(Clone, Debug)]
 pub struct Identity {
@@ -23,7 +23,7 @@ impl Source {
         let hello = self.connection().command("admin", rawdoc! { "hello": 1 });
         let (id, id_from_label, hello) = tokio::try_join!(self.deployment_id(), self.id_from_label(), hello)?;
         let mut hosts = match self.connection().layout() {
-            Topology::ReplicaSet => (["hosts", "passives"].into_iter())
+            Layout::ReplicaSet => (["hosts", "passives"].into_iter())
                 .filter_map(|list| hello.get_array(list).ok())
                 .flat_map(|list| raw::elements(list.as_bytes()))
                 .filter_map(|host| host.ok()?.as_str().map(str::to_owned))
@@ -42,7 +42,7 @@ impl Source {
     async fn hosts_from_status(&self) -> Result<Vec<String>> {
         let connection = self.connection();
         let status = connection.command("admin", rawdoc! { "serverStatus": 1, "metrics": 0 }).await?;
-        if connection.layout() == Topology::Sharded {
+        if connection.layout() == Layout::Sharded {
             let address = raw::path(status.as_bytes(), "sharding.configsvrConnectionString")?;
             let hosts = address.and_then(|address| address.as_str()?.split_once('/'));
             return Ok(hosts.into_iter().flat_map(|(_, hosts)| hosts.split(',')).map(Into::into).collect());

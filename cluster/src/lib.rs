@@ -1,6 +1,6 @@
 //! Tidemark's side of the conversation with MongoDB.
 //!
-//! A [`Connection`] runs raw commands under a timeout, and [`Backoff`] retries those that may
+//! A [`Connection`] runs raw commands under a timeout, and [`Backoff`](tidemark_model::Backoff) retries those that may
 //! pass. A [`Source`] is a deployment seen as its [`ReplicaSet`]s, each of which chooses the member
 //! that [`scan`] copies from and that a [`Tailer`] reads the oplog of.
 
@@ -11,7 +11,6 @@ mod errors;
 mod identity;
 mod member;
 mod replica_set;
-mod retry;
 mod rights;
 pub mod scan;
 mod source;
@@ -19,13 +18,12 @@ mod tail;
 pub mod target;
 mod uri;
 
-pub use connection::{Connection, Topology};
+pub use connection::Connection;
 pub use cursor::Cursor;
 pub use errors::{code, driver_error, server_error};
 pub use identity::Identity;
 pub use member::Member;
 pub use replica_set::{MemberPolicy, ReplicaSet};
-pub use retry::Backoff;
 pub use rights::Rights;
-pub use source::{SetKind, ShardLogin, Source, SourceSet};
+pub use source::{ShardLogin, Source, SourceSet};
 pub use tail::{Tailed, Tailer};

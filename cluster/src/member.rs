@@ -57,7 +57,8 @@ impl Member {
 
     /// Waits until majority reads on this member see every write up to `point`.
     pub async fn catch_up(&self, point: Point) -> Result<()> {
-        let (started, mut pause) = (Instant::now(), POLL_PAUSE);
+        let started = Instant::now();
+        let mut pause = POLL_PAUSE;
         let limit = (self.connection.reply_limit() / 4).min(self.connection.backoff().limit());
         while self.last_committed().await?.point < point {
             if started.elapsed() > limit {

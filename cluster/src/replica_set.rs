@@ -7,9 +7,9 @@ use std::time::Duration;
 use bson::{RawDocumentBuf, Timestamp, rawdoc};
 use futures::future::join_all;
 use mongodb::options::{ReadPreference, SelectionCriteria};
-use tidemark_model::{Error, ErrorKind, OpTime, Point, Result, raw};
+use tidemark_model::{Error, ErrorKind, Layout, OpTime, Point, Result, raw};
 
-use crate::{Connection, Member, Topology};
+use crate::{Connection, Member};
 
 /// A member that takes longer than this to say hello is not fit, and must not hold up the rest.
 const PROBE_LIMIT: Duration = Duration::from_secs(3);
@@ -98,7 +98,7 @@ impl ReplicaSet {
 
     /// Every member that may be read from, best first. It is an error if there is none.
     pub async fn fit_members(&self) -> Result<Vec<Member>> {
-        if self.connection.layout() != Topology::ReplicaSet {
+        if self.connection.layout() != Layout::ReplicaSet {
             return Ok(vec![self.as_member()]);
         }
         let hello = self.connection.command("admin", rawdoc! { "hello": 1 }).await?;
@@ -109,7 +109,7 @@ impl ReplicaSet {
 
         let (mut fit, mut reasons) = (Vec::new(), Vec::new());
         for (host, probe) in hosts.iter().zip(probes) {
-            match probe.and_then(|candidate| self.judge(candidate, newest)) {
+            match probe.and_then(|candidate| self.require_suitable(candidate, newest)) {
                 Ok(candidate) => fit.push(candidate),
                 Err(error) if error.kind() == ErrorKind::Denied => return Err(error),
                 Err(reason) => reasons.push(format!("{host}: {reason}")),
@@ -182,7 +182,7 @@ impl ReplicaSet {
         Ok(connection)
     }
 
-    fn judge(&self, candidate: Candidate, newest: Point) -> Result<Candidate> {
+    fn require_suitable(&self, candidate: Candidate, newest: Point) -> Result<Candidate> {
         let lag =
             Duration::from_secs(newest.seconds().saturating_sub(candidate.last_write().seconds()).into());
         let is_secondary = candidate.member.is_secondary;
@@ -229,7 +229,7 @@ impl ReplicaSet {
 
     /// The deployment's present, with no need for a right to the oplog.
     pub async fn now(&self) -> Result<Point> {
-        if self.connection.layout() == Topology::ReplicaSet {
+        if self.connection.layout() == Layout::ReplicaSet {
             return Ok(self.as_member().last_applied().await?.point);
         }
         // Asking every shard brings this mongos up to date with writes that went through others.
@@ -258,9 +258,11 @@ impl ReplicaSet {
 
     /// Tells this set the cluster time that `other` knows, signed as the server wants it.
     pub async fn learn_time_from(&self, other: &Connection) -> Result<()> {
-        let (from, to) = (other.client(), self.connection.client());
+        let from = other.client();
+        let to = self.connection.client();
         let gossip = async move {
-            let (mut knowing, mut learning) = (from.start_session().await?, to.start_session().await?);
+            let mut knowing = from.start_session().await?;
+            let mut learning = to.start_session().await?;
             from.database("admin").run_command(bson::doc! { "ping": 1 }).session(&mut knowing).await?;
             if let Some(time) = knowing.cluster_time() {
                 learning.advance_cluster_time(time);

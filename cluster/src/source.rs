@@ -5,10 +5,10 @@ use std::sync::Arc;
 use bson::rawdoc;
 use futures::future::try_join_all;
 use mongodb::options::Credential;
-use tidemark_model::{CONFIG_SET, Error, ErrorKind, Point, Result, Version, raw};
+use tidemark_model::{CONFIG_SET, Error, ErrorKind, Layout, Point, Result, SetRole, Version, raw};
 use tokio::sync::OnceCell;
 
-use crate::{Connection, MemberPolicy, ReplicaSet, Rights, Topology, catalog};
+use crate::{Connection, MemberPolicy, ReplicaSet, Rights, catalog};
 
 /// A user that exists on each shard itself. A cluster's own users live only on its config servers.
 #[derive(Clone)]
@@ -17,19 +17,11 @@ pub struct ShardLogin {
     pub password: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SetKind {
-    /// The whole deployment.
-    Whole,
-    Shard,
-    Config,
-}
-
 #[derive(Clone)]
 pub struct SourceSet {
     /// The shard's id, `config`, or else the deployment's label.
     pub name: String,
-    pub kind: SetKind,
+    pub role: SetRole,
     pub members: ReplicaSet,
     /// From 8.0, a cluster of several shards guards direct reads, those of its config servers too.
     has_several_shards: bool,
@@ -61,15 +53,15 @@ impl Source {
     pub fn whole(&self) -> SourceSet {
         // A host's name can change between runs, and only a replica set has an oplog to continue.
         let name =
-            if self.connection.layout() == Topology::ReplicaSet { self.connection.label() } else { "all" };
+            if self.connection.layout() == Layout::ReplicaSet { self.connection.label() } else { "all" };
         let members = ReplicaSet::new(self.connection.clone(), &self.connection, &self.policy);
-        SourceSet { name: name.to_owned(), kind: SetKind::Whole, members, has_several_shards: false }
+        SourceSet { name: name.to_owned(), role: SetRole::Whole, members, has_several_shards: false }
     }
 
     /// Refuses a shard or the config servers of a cluster, which hold only a part of its data.
     pub async fn require_whole(&self) -> Result<()> {
         let check = async {
-            if self.connection.layout() != Topology::ReplicaSet {
+            if self.connection.layout() != Layout::ReplicaSet {
                 return Ok(());
             }
             let hello = self.connection.command("admin", rawdoc! { "hello": 1 }).await?;
@@ -106,7 +98,7 @@ impl Source {
 
     /// The sets that have an oplog of their own, as of now; the config servers come first.
     pub async fn sets(&self) -> Result<Vec<SourceSet>> {
-        if self.connection.layout() != Topology::Sharded {
+        if self.connection.layout() != Layout::Sharded {
             self.require_whole().await?;
             return Ok(vec![self.whole()]);
         }
@@ -133,11 +125,11 @@ impl Source {
         let (set, hosts) = address
             .split_once('/')
             .ok_or_else(|| Error::failed(format!("the shard {name} is not a replica set")))?;
-        let kind = if name == CONFIG_SET { SetKind::Config } else { SetKind::Shard };
+        let role = if name == CONFIG_SET { SetRole::Config } else { SetRole::Shard };
         let connection =
             self.connection.redirect(Some(set), &hosts.split(',').collect::<Vec<_>>(), |options| {
-                if let (SetKind::Shard, Some(ShardLogin { user, password })) =
-                    (kind, self.shard_login.clone())
+                if let (SetRole::Shard, Some(ShardLogin { user, password })) =
+                    (role, self.shard_login.clone())
                 {
                     options.credential = Some(
                         Credential::builder()
@@ -149,12 +141,12 @@ impl Source {
                 }
             })?;
         let members = ReplicaSet::new(connection, &self.connection, &self.policy);
-        Ok(SourceSet { name: name.to_owned(), kind, members, has_several_shards })
+        Ok(SourceSet { name: name.to_owned(), role, members, has_several_shards })
     }
 
     /// The sets, once each has shown that it can be read directly, oplog included.
     pub async fn readable_sets(&self) -> Result<Vec<SourceSet>> {
-        if self.connection.layout() == Topology::Standalone {
+        if self.connection.layout() == Layout::Standalone {
             return Err(Error::refused("a standalone server has no oplog")
                 .with_hint("restart it as a replica set of one member, with --replSet"));
         }
@@ -191,7 +183,7 @@ impl Source {
 
     /// Gets `set` to log an entry at or after `point`, which may come from another set's clock.
     pub async fn push_past(&self, set: &SourceSet, point: Point) -> Result<()> {
-        if set.kind != SetKind::Whole {
+        if set.role != SetRole::Whole {
             self.whole().members.now().await?;
             set.members.learn_time_from(&self.connection).await?;
         }
@@ -230,7 +222,7 @@ impl SourceSet {
     /// All that a cluster needs, so that one refusal does not lead to the next.
     fn how_to_grant(&self, version: Version) -> String {
         let grant = |roles: &str| format!(r#"db.getSiblingDB("admin").grantRolesToUser("USER", {roles})"#);
-        if self.kind == SetKind::Whole {
+        if self.role == SetRole::Whole {
             return format!("grant the role: {}", grant(r#"["backup"]"#));
         }
         let roles = if version >= Version::new(8, 0, 0) {

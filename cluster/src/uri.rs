@@ -73,7 +73,8 @@ impl Uri {
             return Err(malformed());
         }
 
-        let (mut options, mut tags) = (BTreeMap::new(), Vec::new());
+        let mut options = BTreeMap::new();
+        let mut tags = Vec::new();
         for pair in query.split(['&', ';']).filter(|pair| !pair.is_empty()) {
             let (key, value) = pair.split_once('=').ok_or_else(malformed)?;
             match key.to_ascii_lowercase().as_str() {

@@ -37,7 +37,8 @@ fn main() -> Result<(), Box<dyn Error>> {
 fn measure(path: &Path, frame_bytes: usize) -> Result<f64, Box<dyn Error>> {
     let content = std::fs::read(path)?;
     let frames = frames(&content, frame_bytes).ok_or("it is not a file of BSON documents")?;
-    let (mut compressor, mut decompressor) = (Compressor::default(), Decompressor::default());
+    let mut compressor = Compressor::default();
+    let mut decompressor = Decompressor::default();
     let (mut stored, mut decoded) = (Vec::new(), Vec::new());
     let mut sizes = [0; 2];
     let mut times = [Duration::ZERO; 4];

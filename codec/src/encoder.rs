@@ -8,7 +8,7 @@ use crate::input::push_varint;
 use crate::kinds::{BLOCK_BYTES_MAX, NODES_MAX, head_bytes_max};
 use crate::pool::{HELD_BYTES_MAX, Pool};
 use crate::sample::{Sampler, sample_bytes};
-use crate::split::{Census, Splitter};
+use crate::split::{Counts, Splitter};
 use crate::streams::{Writer, compress};
 use crate::values::ValueWriter;
 
@@ -118,8 +118,8 @@ impl Encoder {
         let mut end = 0;
         if let Some(trial_bytes) = trial_bytes {
             end = self.splitter.split(content, 0, trial_bytes).filter(|&end| end > 0)?;
-            let census = self.splitter.census();
-            if is_slower(&census, end, wanted_bytes, plain_ratio) {
+            let counts = self.splitter.counts();
+            if is_slower(&counts, end, wanted_bytes, plain_ratio) {
                 return None;
             }
             let gains_on_text = |encoder: &mut Self| {
@@ -128,7 +128,7 @@ impl Encoder {
                         .prepare(&content[..end])
                         .is_some_and(|bytes| (bytes as f32) < 0.95 * plain_ratio * end as f32)
             };
-            if census.text_bytes > end / 2 && !gains_on_text(self) {
+            if counts.text_bytes > end / 2 && !gains_on_text(self) {
                 return None;
             }
         }
@@ -140,7 +140,7 @@ impl Encoder {
         let writer = &mut self.writer;
         writer.head.clear();
         writer.body.clear();
-        writer.is_mostly_text = self.splitter.census().text_bytes > block.len() * 3 / 10;
+        writer.is_mostly_text = self.splitter.counts().text_bytes > block.len() * 3 / 10;
         self.splitter.write(block, writer, &mut self.values);
         self.head.clear();
         compress(&mut writer.zstd, &writer.head, &mut self.head).ok()?;
@@ -159,11 +159,11 @@ impl Encoder {
 
 /// Whether a block that goes on as its first `seen_bytes` do takes longer as columns than with zstd alone.
 /// The costs are nanoseconds, fitted to the data sets of `docs/performance.md`. Only their ratio counts.
-fn is_slower(census: &Census, seen_bytes: usize, block_bytes: usize, plain_ratio: f32) -> bool {
-    let walk = 15 * census.visits + 40 * census.surprises + 8 * census.tries + 3 * census.text_bytes;
+fn is_slower(counts: &Counts, seen_bytes: usize, block_bytes: usize, plain_ratio: f32) -> bool {
+    let walk = 15 * counts.visits + 40 * counts.surprises + 8 * counts.tries + 3 * counts.text_bytes;
     // A column has tables of its own once it has some hundred values.
-    let values = census.visits as f32 * block_bytes as f32 / seen_bytes as f32;
-    let columns = (6000.0 * census.nodes as f32).min(500.0 * census.nodes as f32 + 25.0 * values);
+    let values = counts.visits as f32 * block_bytes as f32 / seen_bytes as f32;
+    let columns = (6000.0 * counts.nodes as f32).min(500.0 * counts.nodes as f32 + 25.0 * values);
     0.5 + walk as f32 / seen_bytes as f32 + columns / block_bytes as f32
         > 1.1 * (0.9 + 13.0 * plain_ratio.max(0.05))
 }

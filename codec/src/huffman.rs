@@ -120,15 +120,15 @@ pub fn encode(bytes: &[u8], counts: &Counts, head: &mut Vec<u8>, body: &mut Vec<
     head.extend([first as u8, (last - first + 1) as u8]);
     head.extend(pairs[first..=last].iter().map(|[even, odd]| even | odd << 4));
 
-    let mut book = Book { powers: [0; 256], codes: [0; 256], lengths: [0; 256] };
+    let mut table = CodeTable { powers: [0; 256], codes: [0; 256], lengths: [0; 256] };
     let mut bits = 0;
     let coded =
         codes(&lengths[2 * first..2 * last + 2]).expect("the depths of a tree's leaves are a complete code");
     for (place, length, code) in coded {
         let byte = 2 * first + place;
-        book.powers[byte] = 1 << length;
-        book.lengths[byte] = length.into();
-        book.codes[byte] = (code >> (BITS_MAX - usize::from(length))) as u64;
+        table.powers[byte] = 1 << length;
+        table.lengths[byte] = length.into();
+        table.codes[byte] = (code >> (BITS_MAX - usize::from(length))) as u64;
         bits += counts[byte] as usize * usize::from(length);
     }
     let mut at = body.len();
@@ -137,10 +137,10 @@ pub fn encode(bytes: &[u8], counts: &Counts, head: &mut Vec<u8>, body: &mut Vec<
     for part in 0..PARTS {
         let mut bits = Bits { out: &mut body[at..], written: 0, word: 0, filled: 0 };
         for round in rounds {
-            bits.put(&book, &round.as_chunks::<GROUP>().0[part]);
+            bits.put(&table, &round.as_chunks::<GROUP>().0[part]);
         }
         if let Some(group) = rest.chunks(GROUP).nth(part) {
-            bits.put(&book, group);
+            bits.put(&table, group);
         }
         let part_bytes = bits.written as usize + usize::from(bits.filled > 0);
         push_varint(head, part_bytes as u64);
@@ -150,7 +150,7 @@ pub fn encode(bytes: &[u8], counts: &Counts, head: &mut Vec<u8>, body: &mut Vec<
 }
 
 /// For each byte: its code, the code's length, and two to that.
-struct Book {
+struct CodeTable {
     codes: [u64; 256],
     lengths: [u32; 256],
     powers: [u64; 256],
@@ -166,7 +166,7 @@ struct Bits<'a> {
 
 impl Bits<'_> {
     #[inline(always)]
-    fn put(&mut self, book: &Book, group: &[u8]) {
+    fn put(&mut self, table: &CodeTable, group: &[u8]) {
         const POWERS: [u64; 64] = {
             let mut powers = [1; 64];
             let mut bits = 1;
@@ -178,8 +178,8 @@ impl Bits<'_> {
         };
         let (mut joined, mut length) = (0, 0);
         for &byte in group {
-            joined = joined * book.powers[usize::from(byte)] + book.codes[usize::from(byte)];
-            length += book.lengths[usize::from(byte)];
+            joined = joined * table.powers[usize::from(byte)] + table.codes[usize::from(byte)];
+            length += table.lengths[usize::from(byte)];
         }
         self.word = self.word.wrapping_mul(POWERS[length as usize % 64]) | joined;
         self.filled += length;

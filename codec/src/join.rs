@@ -13,7 +13,7 @@ pub const SPARE_BYTES: usize = SHORT_LABEL_BYTES + 4 + SHORT_TEXT_BYTES;
 
 /// What the loop does at a node. The commonest cases have a step of their own, with nothing more to test.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Step {
+enum NodeAction {
     Fixed,
     Text,
     #[default]
@@ -29,7 +29,7 @@ struct Node {
     label_bytes: u32,
     /// Where the whole label is in the head.
     label_at: u32,
-    step: Step,
+    step: NodeAction,
     class: Class,
     is_item: bool,
     has_choices: bool,
@@ -109,9 +109,9 @@ impl Joiner {
                     if matches!(class, Class::Text | Class::Other) { SPAN_BYTES } else { width } as u32;
                 node.is_item = label.len() == 1;
                 node.step = match class {
-                    Class::Fixed if (2..SHORT_LABEL_BYTES).contains(&label.len()) => Step::Fixed,
-                    Class::Text if (2..SHORT_LABEL_BYTES).contains(&label.len()) => Step::Text,
-                    _ => Step::Any,
+                    Class::Fixed if (2..SHORT_LABEL_BYTES).contains(&label.len()) => NodeAction::Fixed,
+                    Class::Text if (2..SHORT_LABEL_BYTES).contains(&label.len()) => NodeAction::Text,
+                    _ => NodeAction::Any,
                 };
                 node.label.iter_mut().zip(label).for_each(|(to, &from)| *to = from);
                 node.label_bytes = label.len() as u32;
@@ -198,11 +198,11 @@ impl Joiner {
                 }
                 node = nodes.get_mut(current as usize)?;
                 match node.step {
-                    Step::Fixed => {
+                    NodeAction::Fixed => {
                         let value = node.put_short_label(chunk_mut(out, at)?);
                         at += node.label_bytes + node.put_fixed(arena, value)?;
                     }
-                    Step::Text => {
+                    NodeAction::Text => {
                         let value = node.put_short_label(chunk_mut(out, at)?);
                         let text = node.next_span(arena)?;
                         at += node.label_bytes;
@@ -211,7 +211,7 @@ impl Joiner {
                         }
                         at += text.bytes + 5;
                     }
-                    Step::End => {
+                    NodeAction::End => {
                         *out.get_mut(at as usize)? = 0;
                         at += 1;
                         *chunk_mut(out, start)? = (at - start).to_le_bytes();
@@ -220,7 +220,7 @@ impl Joiner {
                         Open { start, node: current, index } = *open.get(depth)?;
                         node = nodes.get_mut(current as usize)?;
                     }
-                    Step::Any => {
+                    NodeAction::Any => {
                         let window: &mut [u8; SHORT_LABEL_BYTES] = chunk_mut(out, at)?;
                         *window = node.label;
                         if node.is_item {

@@ -18,7 +18,7 @@ const SHORT_BYTES: usize = 32;
 const LONG_TEXT_BYTES: u32 = 16;
 
 /// What has been taken in since the last reset.
-pub struct Census {
+pub struct Counts {
     pub nodes: usize,
     /// The number of fields, and of documents and arrays.
     pub visits: usize,
@@ -379,10 +379,10 @@ impl Splitter {
         Some(id)
     }
 
-    pub fn census(&self) -> Census {
+    pub fn counts(&self) -> Counts {
         let nodes = &self.nodes[..self.used];
         let has_long_texts = |node: &&Node| node.has_texts() && node.filled / node.visits >= LONG_TEXT_BYTES;
-        Census {
+        Counts {
             nodes: self.used,
             visits: nodes.iter().map(|node| node.visits as usize).sum(),
             surprises: self.surprises,

@@ -1,25 +1,25 @@
 //! Locks, jobs, schedules and agreement among Tidemark's agents.
 //!
-//! An [`Agent`] decides, from a [`View`] of the control collections, and does no I/O. The [`Hub`]
+//! An [`Agent`] decides, from a [`View`] of the control collections, and does no I/O. The [`ControlDb`]
 //! is those collections in MongoDB, a [`Worker`] does the work, and [`serve`] joins the three.
-//! A command that runs outside the agents takes their lock as a [`Guest`].
+//! A command that runs outside the agents takes their lock as a [`OneShotLock`].
 
 mod agent;
 mod agreement;
-mod guest;
-mod hub;
+mod control_db;
 mod job;
 mod lock;
+mod one_shot_lock;
 mod schedule;
 mod service;
 mod view;
 
-pub use agent::{Agent, Clocks, Command, Done, Fitness, News, Task};
+pub use agent::{Agent, Clocks, Command, Done, Fitness, Task, TaskEvent};
 pub use agreement::{Agreement, Proposal};
-pub use guest::Guest;
-pub use hub::{Hub, Registration};
+pub use control_db::{ControlDb, Registration};
 pub use job::{Cause, Failure, Finding, Job, JobState, Plan, Run, Spec, Stop, Style};
 pub use lock::{Lane, Lock, LockKey, Progress, Report};
+pub use one_shot_lock::OneShotLock;
 pub use schedule::{Schedule, Slot};
 pub use service::{Assignment, Heartbeat, Worker, serve};
 pub use view::{Presence, View, Write};

@@ -66,7 +66,8 @@ impl Schedule {
     /// The first step, once `next` has come.
     pub fn advance(&self, now: DateTime) -> Result<Self> {
         let calendar = Calendar::new(&self.cron, &self.zone)?;
-        let (mut next, mut missed) = (calendar.after(self.next)?, 0);
+        let mut next = calendar.after(self.next)?;
+        let mut missed = 0;
         while next <= now {
             missed += 1;
             next = calendar.after(if missed < MISSED_MAX { next } else { now })?;

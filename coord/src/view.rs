@@ -27,7 +27,8 @@ pub struct Presence {
 
 impl Presence {
     pub fn new(id: String, only: Option<String>, lease: Duration) -> Self {
-        let (pid, version) = (std::process::id(), env!("CARGO_PKG_VERSION").into());
+        let pid = std::process::id();
+        let version = env!("CARGO_PKG_VERSION").into();
         Self {
             id,
             pid,

@@ -10,7 +10,7 @@ use tidemark_model::{Batch, Error, Namespace, Result, raw};
 use super::input::{Codec, Input, Item, Stream, TERMINATOR, cannot_read};
 use super::metadata::{Metadata, TextLimit};
 use super::output::{Output, cannot_write};
-use super::{Entry, Receiver, Slot, Writer};
+use super::{ExportedCollection, Receiver, Slot, Writer};
 
 const MAGIC: [u8; 4] = [0x6D, 0xE2, 0x99, 0x81];
 const FORMAT_VERSION: &str = "0.1";
@@ -173,7 +173,11 @@ pub struct ArchiveWriter {
 }
 
 impl ArchiveWriter {
-    pub(super) fn new(mut output: Output, server_version: &str, entries: &[Entry]) -> Result<Self> {
+    pub(super) fn new(
+        mut output: Output,
+        server_version: &str,
+        entries: &[ExportedCollection],
+    ) -> Result<Self> {
         let prelude = rawdoc! {
             "concurrent_collections": 1,
             "version": FORMAT_VERSION,
@@ -181,7 +185,7 @@ impl ArchiveWriter {
             "tool_version": super::TOOL_VERSION,
         };
         let mut bytes = [&MAGIC, prelude.as_bytes()].concat();
-        for Entry { namespace, metadata } in entries {
+        for ExportedCollection { namespace, metadata } in entries {
             let listed = rawdoc! {
                 "db": namespace.database(),
                 "collection": namespace.logical().collection(),
@@ -197,7 +201,11 @@ impl ArchiveWriter {
         Ok(Self { output, checksum: checksum() })
     }
 
-    fn start_block(&mut self, Entry { namespace, .. }: &Entry, checksum: Option<u64>) -> io::Result<()> {
+    fn start_block(
+        &mut self,
+        ExportedCollection { namespace, .. }: &ExportedCollection,
+        checksum: Option<u64>,
+    ) -> io::Result<()> {
         let header = rawdoc! {
             "db": namespace.database(),
             "collection": namespace.collection(),
@@ -209,7 +217,7 @@ impl ArchiveWriter {
 }
 
 impl Writer for ArchiveWriter {
-    fn begin(&mut self, entry: &Entry) -> Result<()> {
+    fn begin(&mut self, entry: &ExportedCollection) -> Result<()> {
         self.start_block(entry, None).map_err(cannot_write)
     }
 
@@ -220,7 +228,7 @@ impl Writer for ArchiveWriter {
         })
     }
 
-    fn end(&mut self, entry: &Entry) -> Result<()> {
+    fn end(&mut self, entry: &ExportedCollection) -> Result<()> {
         let checksum = self.checksum.finalize_reset();
         self.start_block(entry, Some(checksum)).map_err(cannot_write)
     }

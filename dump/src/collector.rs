@@ -79,7 +79,7 @@ impl Collector {
         }
         documents.shrink_to_fit();
         let reservation = futures::executor::block_on(self.waiting.reserve(documents.len()));
-        let batch = Batch::from_stream(documents)?.paid_by(reservation);
+        let batch = Batch::from_stream(documents)?.with_reservation(reservation);
         // Whoever stopped listening has the reason.
         self.frames
             .blocking_send((slot, batch))

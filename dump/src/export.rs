@@ -20,7 +20,7 @@ use super::archive::ArchiveWriter;
 use super::directory::DirectoryWriter;
 use super::lines::{Lines, LinesWriter};
 use super::output::{Destination, Folder, Output};
-use super::{Entry, ExportOptions, ExportReport, Format, Metadata, Writer, names};
+use super::{ExportOptions, ExportReport, ExportedCollection, Format, Metadata, Writer, names};
 
 /// How long a cancelled writer gets to remove its files. One that is stuck on a full pipe has none.
 const CLEANUP_LIMIT: Duration = Duration::from_secs(3);
@@ -117,7 +117,7 @@ fn plan(
     state: &State,
     options: &ExportOptions,
     omissions: &mut Vec<String>,
-) -> Result<Vec<(Entry, Content)>> {
+) -> Result<Vec<(ExportedCollection, Content)>> {
     let with_purpose = |purpose| {
         state
             .collections()
@@ -129,7 +129,7 @@ fn plan(
     if options.users {
         // mongorestore wants users, then roles, then all else.
         for (position, collection) in with_purpose(Purpose::Auth).rev() {
-            let entry = Entry {
+            let entry = ExportedCollection {
                 namespace: collection.spec.namespace.clone(),
                 metadata: Metadata::of(&collection.spec)?,
             };
@@ -137,7 +137,7 @@ fn plan(
         }
         let metadata = Metadata { name: Some("system.version".into()), ..Metadata::default() };
         planned.push((
-            Entry { namespace: Namespace::new("admin", "system.version"), metadata },
+            ExportedCollection { namespace: Namespace::new("admin", "system.version"), metadata },
             Content::AuthSchema,
         ));
     }
@@ -173,13 +173,13 @@ fn plan(
         // Under `mongorestore --preserveUUID`, a copy with the original's id would displace it.
         metadata.id = metadata.id.filter(|_| spec.namespace == collection.spec.namespace);
         let content = if spec.is_view() { Content::Nothing } else { Content::Data(position) };
-        planned.push((Entry { namespace: spec.namespace, metadata }, content));
+        planned.push((ExportedCollection { namespace: spec.namespace, metadata }, content));
     }
     Ok(planned)
 }
 
 /// Buckets are written under their own name, where newer tools look only if the server was before 8.3.
-fn declared_version<'a>(version: &'a str, entries: &[Entry]) -> &'a str {
+fn declared_version<'a>(version: &'a str, entries: &[ExportedCollection]) -> &'a str {
     let has_buckets = entries.iter().any(|entry| entry.namespace.is_buckets());
     if has_buckets && Version::parse(version) >= Version::new(8, 3, 0) { "8.2.0" } else { version }
 }
@@ -189,7 +189,7 @@ fn open_writer(
     format: Format,
     gzip: bool,
     version: &str,
-    entries: &[Entry],
+    entries: &[ExportedCollection],
     omissions: Sender<String>,
 ) -> Result<Box<dyn Writer>> {
     Ok(match (format, destination) {
@@ -262,7 +262,8 @@ async fn feed(
                     .ok()
                     .filter(|_| has_definition)
                     .map(|definition| Expiry::all_of(&definition));
-                let (expiry, before) = (expiry.unwrap_or_default(), (exported.documents, exported.bytes));
+                let expiry = expiry.unwrap_or_default();
+                let before = (exported.documents, exported.bytes);
                 let mut batches = state.read(position, context.budget().part(1, 2));
                 while let Some(mut batch) = batches.try_next().await? {
                     context.progress(batch.len() as u64, batch.document_bytes() as u64);

@@ -8,10 +8,10 @@ use std::path::PathBuf;
 use futures::TryStreamExt;
 use tidemark_history::state::State;
 use tidemark_model::priority::spawn_bulk;
-use tidemark_model::{Context, Error, ErrorKind, Result};
+use tidemark_model::{Context, Error, ErrorKind, Layout, Result, SetRole};
 use tidemark_storage::{
-    BackupId, CollectionCopy, Consistency, FrameRef, Group, Layout, Manifest, Origin, PendingFrame,
-    Repository, SetCopy, SetOplog, SetRole, checked_label,
+    BackupId, CollectionCopy, Consistency, FrameRef, Group, Manifest, Origin, PendingFrame, Repository,
+    SetCopy, SetOplog, checked_label,
 };
 use tokio::sync::mpsc;
 
@@ -91,7 +91,9 @@ async fn store(
     options: &ImportOptions,
     context: &Context,
 ) -> Result<Manifest> {
-    let (started, label, budget) = (jiff::Timestamp::now(), source.label(), context.budget());
+    let started = jiff::Timestamp::now();
+    let label = source.label();
+    let budget = context.budget();
     context.phase("importing", 0);
     let (sender, mut filled) = mpsc::channel(1);
     let mut collector =

@@ -59,18 +59,18 @@ pub trait Receiver {
 }
 
 /// A collection or view as an export names and defines it. A time series has its buckets' name.
-struct Entry {
+struct ExportedCollection {
     namespace: Namespace,
     metadata: Metadata,
 }
 
 /// Takes the entries that it was made for, one after another.
 trait Writer: Send {
-    fn begin(&mut self, entry: &Entry) -> Result<()>;
+    fn begin(&mut self, entry: &ExportedCollection) -> Result<()>;
 
     fn documents(&mut self, batch: &Batch) -> Result<()>;
 
-    fn end(&mut self, entry: &Entry) -> Result<()>;
+    fn end(&mut self, entry: &ExportedCollection) -> Result<()>;
 
     /// Dropped without this, a writer leaves nothing that looks whole.
     fn finish(self: Box<Self>) -> Result<()>;

@@ -8,7 +8,7 @@ use tidemark_model::{Batch, Namespace, Result, raw};
 
 use super::names::stem_of;
 use super::output::{Folder, Output, cannot_write};
-use super::{Entry, Writer};
+use super::{ExportedCollection, Writer};
 
 pub enum Lines {
     /// The only collection.
@@ -47,7 +47,7 @@ impl LinesWriter {
 }
 
 impl Writer for LinesWriter {
-    fn begin(&mut self, Entry { namespace, .. }: &Entry) -> Result<()> {
+    fn begin(&mut self, ExportedCollection { namespace, .. }: &ExportedCollection) -> Result<()> {
         self.namespace = namespace.clone();
         if let Lines::Many(folder, current) = &mut self.lines {
             *current =
@@ -71,7 +71,7 @@ impl Writer for LinesWriter {
         Ok(())
     }
 
-    fn end(&mut self, _: &Entry) -> Result<()> {
+    fn end(&mut self, _: &ExportedCollection) -> Result<()> {
         self.json.text.extend_from_slice(std::mem::take(&mut self.line_end));
         self.write()?;
         if std::mem::take(&mut self.json.is_ambiguous) {

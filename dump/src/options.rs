@@ -1,12 +1,14 @@
 //! What imports and exports are asked for, and what they report.
 
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_history::masking::{AlteredCollection, Masking};
 use tidemark_model::{Moment, Point, Renames, Selection};
 use tidemark_storage::BackupId;
 
 /// What an import takes from a dump.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ImportOptions {
@@ -35,7 +37,8 @@ pub enum Format {
 }
 
 /// What an export writes. The default is the latest state, whole, as an archive.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct ExportOptions {

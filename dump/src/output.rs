@@ -27,7 +27,7 @@ pub enum Destination {
 }
 
 pub fn cannot_write(error: io::Error) -> Error {
-    Error::failed(format!("cannot write the export: {error}"))
+    Error::failed(format!("cannot write the export: {error}")).with_source(error)
 }
 
 fn cannot_create(path: &Path, error: &io::Error) -> Error {

@@ -62,7 +62,8 @@ pub fn as_buckets(
 
 /// A filter stays only in the original spec, from which a restore then has the server translate it.
 fn bucket_index(index: &RawDocumentBuf, fields: &Fields<'_>) -> Result<RawDocumentBuf> {
-    let (mut key, mut keeps_original) = (RawDocumentBuf::new(), index.get(FILTER)?.is_some());
+    let mut key = RawDocumentBuf::new();
+    let mut keeps_original = index.get(FILTER)?.is_some();
     for part in index.get_document("key")? {
         let (path, direction) = part?;
         let path = path.as_str();

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use bson::RawDocumentBuf;
+use derive_setters::Setters;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
@@ -46,7 +47,8 @@ impl From<Point> for DiffEnd {
 }
 
 /// Which states are compared.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct DiffOptions {
     /// The state that the changes start from. It may be the later one.

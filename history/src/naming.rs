@@ -46,7 +46,8 @@ pub fn rename_each<'a>(
     }
     let renamed = specs.into_iter().map(|spec| {
         let mut renamed = CollectionSpec { namespace: renames.apply(&spec.namespace), ..spec.clone() };
-        let (old_database, view) = (spec.namespace.database(), renamed.namespace.clone());
+        let old_database = spec.namespace.database();
+        let view = renamed.namespace.clone();
         if spec.is_view() {
             renamed.options = views::rename_sources(&spec.options, &mut |name| {
                 let old = Namespace::new(old_database, name);

@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 
 use bson::RawDocumentBuf;
+use derive_setters::Setters;
 use futures::stream::{self, BoxStream, StreamExt};
 use serde::{Deserialize, Serialize};
 use tidemark_model::sort::{Cursor, Sorter};
 use tidemark_model::text::literal_pattern;
-use tidemark_model::{Context, Error, Moment, Namespace, Point, Result, Selection, order, raw};
+use tidemark_model::{Context, Error, Layout, Moment, Namespace, Point, Result, Selection, order, raw};
 use tidemark_oplog::apply_update;
-use tidemark_storage::{Layout, Plan, Repository, Timeline, Wanted};
+use tidemark_storage::{Plan, Repository, Timeline, Wanted};
 
 use crate::log::{self, ChangeKind, Found, LogOptions, Sink, UnsafePoints};
 use crate::state::State;
@@ -20,7 +21,8 @@ use crate::state::entries::{self, blocking};
 use crate::{ids, values};
 
 /// Which document's versions are listed.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct HistoryOptions {
     /// The name of its collection.

@@ -56,7 +56,8 @@ pub fn conflict(
                 "the view {name} reads the view {source}, and their collations would differ"
             )));
         }
-        let (mut seen, mut waiting) = (HashSet::new(), sources.clone());
+        let mut seen = HashSet::new();
+        let mut waiting = sources.clone();
         while let Some(next) = waiting.pop() {
             if next == name {
                 return Ok(Some(format!(

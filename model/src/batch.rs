@@ -26,7 +26,8 @@ impl Batch {
     /// Documents that lie back to back.
     pub fn from_stream(bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes: Bytes = bytes.into();
-        let (mut rest, mut count) = (&bytes[..], 0);
+        let mut rest = &bytes[..];
+        let mut count = 0;
         while !rest.is_empty() {
             rest = raw::split_document(rest)?.1;
             count += 1;
@@ -61,7 +62,7 @@ impl Batch {
 
     /// Keeps `reservation` until the batch and its clones are gone.
     #[must_use]
-    pub fn paid_by(mut self, reservation: Reservation) -> Self {
+    pub fn with_reservation(mut self, reservation: Reservation) -> Self {
         self._reservation = Some(Arc::new(reservation));
         self
     }

@@ -1,6 +1,7 @@
-//! The one error type: a kind to act on, a cause to read and a hint to follow.
+//! The one error type. It has a kind, a message, and perhaps a hint and a source.
 
 use std::fmt::{self, Display};
+use std::sync::Arc;
 
 use crate::text::escaped;
 
@@ -41,13 +42,25 @@ struct Details {
     kind: ErrorKind,
     message: String,
     hint: Option<String>,
-    server_code: Option<i32>,
+    cause: Option<Cause>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+}
+
+/// What code inside Tidemark needs to know of a failure, beyond its kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// A MongoDB server refused a command with this code.
+    Server(i32),
+    /// A store was asked for a range that starts at or past the end of an object.
+    PastTheEnd,
+    /// The request was retried for as long as it may be, so no caller should retry it again.
+    RetriesExhausted,
 }
 
 impl Error {
     /// An error of `kind` whose cause is `message`. Line breaks and escape codes in it are escaped.
     pub fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self(Box::new(Details { kind, message: escaped(message), hint: None, server_code: None }))
+        Self(Box::new(Details { kind, message: escaped(message), hint: None, cause: None, source: None }))
     }
 
     /// An error of kind [`ErrorKind::Failed`].
@@ -98,11 +111,17 @@ impl Error {
         self
     }
 
-    /// Records the code that a MongoDB server gave.
     #[must_use]
     #[doc(hidden)]
-    pub fn with_server_code(mut self, code: i32) -> Self {
-        self.0.server_code = Some(code);
+    pub fn with_cause(mut self, cause: Cause) -> Self {
+        self.0.cause = Some(cause);
+        self
+    }
+
+    /// Keeps the underlying error, for [`source`](std::error::Error::source). It must hold no secret.
+    #[must_use]
+    pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.0.source = Some(Arc::new(source));
         self
     }
 
@@ -125,7 +144,20 @@ impl Error {
 
     /// The error code, if a MongoDB server refused a command.
     pub fn server_code(&self) -> Option<i32> {
-        self.0.server_code
+        match self.0.cause {
+            Some(Cause::Server(code)) => Some(code),
+            _ => None,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn cause_is(&self, cause: Cause) -> bool {
+        self.0.cause == Some(cause)
+    }
+
+    #[doc(hidden)]
+    pub fn is_retryable(&self) -> bool {
+        self.kind() == ErrorKind::Unavailable && !self.cause_is(Cause::RetriesExhausted)
     }
 }
 
@@ -135,16 +167,20 @@ impl Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
 
 impl From<bson::error::Error> for Error {
     fn from(error: bson::error::Error) -> Self {
-        Self::failed(format!("unexpected BSON: {error}"))
+        Self::failed(format!("unexpected BSON: {error}")).with_source(error)
     }
 }
 
 impl From<tokio::task::JoinError> for Error {
     fn from(error: tokio::task::JoinError) -> Self {
-        Self::failed(format!("a background task ended early: {error}"))
+        Self::failed(format!("a background task ended early: {error}")).with_source(error)
     }
 }

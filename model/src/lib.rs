@@ -1,10 +1,11 @@
 //! The words that every part of Tidemark shares. Nothing here knows a server or a store.
 //!
 //! A [`Point`] names a moment, a [`Namespace`] a collection, and a [`CollectionSpec`] its
-//! definition. Documents travel in a [`Batch`], paid for from a [`Budget`], and are looked into
+//! definition. Documents travel in a [`Batch`], reserved from a [`Budget`], and are looked into
 //! only through [`raw`].
 
 mod account;
+mod backoff;
 mod batch;
 mod budget;
 mod catalog;
@@ -15,6 +16,7 @@ mod duration;
 mod error;
 pub mod json;
 mod key;
+mod layout;
 mod namespace;
 pub mod order;
 mod point;
@@ -28,6 +30,7 @@ pub mod text;
 mod version;
 
 pub use account::{Account, AccountKind, AccountName};
+pub use backoff::Backoff;
 pub use batch::Batch;
 pub use budget::{Budget, Reservation};
 pub use catalog::{BUCKET_OPTIONS, CollectionId, CollectionSpec};
@@ -35,8 +38,9 @@ pub use context::{Context, Event};
 pub use definition::{Definition, Expiry, Index, Translation};
 pub use descent::{Descent, EntryDigest, KnownEntry};
 pub use duration::parse_duration;
-pub use error::{Error, ErrorKind, Result};
+pub use error::{Cause, Error, ErrorKind, Result};
 pub use key::push_key;
+pub use layout::{Layout, SetRole};
 pub use namespace::{Namespace, Purpose, is_server_database};
 pub use point::{Break, Moment, OpTime, OplogSpan, Point};
 pub use selection::{Renames, Selection};

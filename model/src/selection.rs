@@ -81,7 +81,8 @@ impl Pattern {
 }
 
 fn literals(text: &str) -> Vec<String> {
-    let (mut parts, mut part) = (Vec::new(), String::new());
+    let mut parts = Vec::new();
+    let mut part = String::new();
     let mut characters = text.chars().peekable();
     while let Some(character) = characters.next() {
         match character {
@@ -280,16 +281,21 @@ impl Selection {
             && !self.exclude.iter().any(whole)
     }
 
+    /// The first include that matches none of `known`, as a selection of its own.
+    #[doc(hidden)]
+    pub fn unmatched<'a>(&self, known: impl IntoIterator<Item = &'a Namespace>) -> Option<Self> {
+        let known: Vec<Namespace> = known.into_iter().map(Namespace::logical).collect();
+        let matches =
+            |pattern: &Pattern| known.iter().any(|name| pattern.matches(name.database(), name.collection()));
+        let pattern = self.include.iter().find(|pattern| !matches(pattern))?;
+        Some(Self { include: vec![pattern.clone()], exclude: Vec::new() })
+    }
+
     /// Refuses an include that matches none of `known`: it is most likely a typing error.
     #[doc(hidden)]
     pub fn require_matches<'a>(&self, known: impl IntoIterator<Item = &'a Namespace>) -> Result<()> {
-        let known: Vec<Namespace> = known.into_iter().map(Namespace::logical).collect();
-        let unmatched = self
-            .include
-            .iter()
-            .find(|pattern| !known.iter().any(|name| pattern.matches(name.database(), name.collection())));
-        unmatched.map_or(Ok(()), |pattern| {
-            Err(Error::refused(format!("--include {} matches no collection", pattern.text))
+        self.unmatched(known).map_or(Ok(()), |include| {
+            Err(Error::refused(format!("--include {include} matches no collection"))
                 .with_hint("names are case-sensitive, and each pattern needs its own --include"))
         })
     }

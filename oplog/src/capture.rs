@@ -56,7 +56,8 @@ struct Findings {
 
 impl Capture {
     pub fn new(after: OpTime, selection: &Selection) -> Self {
-        let (selection, transactions) = (selection.clone(), Transactions::new(after));
+        let selection = selection.clone();
+        let transactions = Transactions::new(after);
         Self { after, selection, transactions, digested: None, kept: 0, renames: Vec::new() }
     }
 
@@ -68,7 +69,9 @@ impl Capture {
         let mut breaks = Vec::new();
         self.renames.clear();
         for bytes in entries.documents() {
-            let (start, before, mut found) = (out.len(), self.transactions.last(), Findings::default());
+            let start = out.len();
+            let before = self.transactions.last();
+            let mut found = Findings::default();
             if !self.take(bytes, out, &mut found)? {
                 out.truncate(start);
             }
@@ -102,7 +105,8 @@ impl Capture {
         };
         let Some(step) = self.transactions.step(&entry)? else { return Ok(false) };
         // A part of a transaction stays even when it is emptied: it links the others.
-        let (is_link, is_held) = (!matches!(step, Step::Apply), matches!(step, Step::Hold(_)));
+        let is_link = !matches!(step, Step::Apply);
+        let is_held = matches!(step, Step::Hold(_));
         match self.copy(&entry.operation, out, found) {
             Ok(is_wanted) => Ok(is_wanted || is_link),
             // It counts from a later commit, which a break here would not end.
@@ -149,7 +153,8 @@ impl Capture {
             copy_around(operation.object, kind::ARRAY, b"applyOps", out, |out| {
                 let array = raw::open_document(out);
                 for item in raw::elements(items) {
-                    let (item, start) = (item?, out.len());
+                    let item = item?;
+                    let start = out.len();
                     raw::push_element(out, kind::DOCUMENT, item.name, &[]);
                     if self.copy(&operation.member(item)?, out, found)? {
                         any = true;
@@ -217,7 +222,8 @@ fn copy_around(
     out: &mut Vec<u8>,
     mut write: impl FnMut(&mut Vec<u8>) -> Result<()>,
 ) -> Result<()> {
-    let (start, mut is_written) = (raw::open_document(out), false);
+    let start = raw::open_document(out);
+    let mut is_written = false;
     for field in raw::elements(document) {
         let field = field?;
         if field.name != name {

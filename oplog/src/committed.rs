@@ -49,7 +49,8 @@ impl Committed {
     pub fn accept(&mut self, entries: &Batch, is_wanted: impl Fn(&Operation<'_>) -> bool) -> Result<()> {
         for bytes in entries.documents() {
             let entry = Entry::parse(bytes)?;
-            let (at, queued) = (entry.time.point, self.queue.len());
+            let at = entry.time.point;
+            let queued = self.queue.len();
             let own = |list: &mut Vec<CommittedOperation>| {
                 let new =
                     |bytes, is_migration| CommittedOperation { point: at, first: at, bytes, is_migration };
@@ -153,11 +154,11 @@ pub fn evolve<'a>(
             _ => {}
         }
     }
-    let (lives, views) = catalog.finish();
-    let collections = lives.map(|(_, life)| Evolved {
-        is_new: life.start == Start::Empty,
-        is_unknown: life.start == Start::Missing,
-        spec: life.spec.under_stored_name(),
+    let (versions, views) = catalog.finish();
+    let collections = versions.map(|(_, version)| Evolved {
+        is_new: version.start == Start::Empty,
+        is_unknown: version.start == Start::Missing,
+        spec: version.spec.under_stored_name(),
     });
     Ok(collections.chain(views.map(|spec| Evolved { spec, is_new: false, is_unknown: false })).collect())
 }

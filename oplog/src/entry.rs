@@ -67,7 +67,9 @@ pub enum Action<'a> {
 impl<'a> Entry<'a> {
     #[inline]
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
-        let (mut point, mut term, mut link) = (None, -1, Link::default());
+        let mut point = None;
+        let mut term = -1;
+        let mut link = Link::default();
         let operation = Operation::parse_with(bytes, |field| match field.name {
             b"ts" => point = field.as_point(),
             b"t" => term = field.as_integer().unwrap_or(-1),
@@ -98,7 +100,10 @@ impl<'a> Operation<'a> {
 
     #[inline]
     fn parse_with(bytes: &'a [u8], mut other: impl FnMut(Element<'a>)) -> Result<Self> {
-        let (mut op, mut namespace, mut collection_id, mut is_migration) = (None, "", None, false);
+        let mut op = None;
+        let mut namespace = "";
+        let mut collection_id = None;
+        let mut is_migration = false;
         let (mut object, mut target): (&[u8], &[u8]) = (&[], &[]);
         for field in raw::elements(bytes) {
             let field = field?;

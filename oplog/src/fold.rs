@@ -16,7 +16,7 @@ const BATCH_BYTES: usize = 2 << 20;
 
 /// Which documents a fold yields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Yield {
+pub enum FoldOutput {
     /// Those that exist at the point.
     Present,
     /// The first of each `_id`, from a copy of so many documents that has no oplog to explain repeats.
@@ -26,10 +26,10 @@ pub enum Yield {
     Part { index: u32, count: u32 },
 }
 
-/// The first half of a fold: every batch of the copy goes through [`sift`](Self::sift).
+/// The first half of a fold: every batch of the copy goes through [`pass_untouched`](Self::sift).
 pub struct Fold {
     rules: Rules,
-    wanted: Yield,
+    wanted: FoldOutput,
     filter: Filter,
     /// The documents that may have writes, each after its rank in the copy.
     candidates: Sorter,
@@ -43,11 +43,11 @@ impl Fold {
     pub(crate) fn new(
         folded: &Folded,
         of: &FoldedCollection,
-        wanted: Yield,
+        wanted: FoldOutput,
         memory_bytes: usize,
     ) -> Result<Self> {
         let keys = match wanted {
-            Yield::Distinct(documents) => documents,
+            FoldOutput::Distinct(documents) => documents,
             _ if of.copy.is_some() => of.tally.writes,
             _ => 0,
         };
@@ -60,7 +60,7 @@ impl Fold {
             }
         }
         let mut rules = Rules::new(folded, of);
-        if let Yield::Part { index, count } = wanted {
+        if let FoldOutput::Part { index, count } = wanted {
             rules.part = Some((index, count));
         }
         let is_capped = rules.is_capped;
@@ -77,7 +77,7 @@ impl Fold {
     }
 
     /// Returns the documents that are already final: `batch` itself, if that is all of them.
-    pub fn sift(&mut self, batch: Batch) -> Result<Batch> {
+    pub fn pass_untouched(&mut self, batch: Batch) -> Result<Batch> {
         retain(batch, |document| self.passes(document))
     }
 
@@ -89,7 +89,7 @@ impl Fold {
         if let Some(id) = raw::field(document, "_id")? {
             push_key(id, &mut self.key)?;
             let is_candidate = match self.wanted {
-                Yield::Distinct(_) => self.filter.insert(&self.key),
+                FoldOutput::Distinct(_) => self.filter.insert(&self.key),
                 _ => self.filter.may_contain(&self.key),
             };
             if is_candidate {
@@ -98,7 +98,7 @@ impl Fold {
                     .push(0, &self.key, &self.rank.to_be_bytes(), document)
                     .map(|()| false);
             }
-            if let Yield::Distinct(_) = self.wanted {
+            if let FoldOutput::Distinct(_) = self.wanted {
                 self.candidates.push(0, &self.key, &[], &[])?;
             }
         }
@@ -109,13 +109,15 @@ impl Fold {
     }
 
     /// Ends the copy.
-    pub fn finish(self) -> Result<Rest> {
+    pub fn finish(self) -> Result<MergedDocuments> {
         let mut join = Join::new(self.rules, self.candidates.finish()?.read(0)?)?;
-        let Some(mut ranked) = self.ranked else { return Ok(Rest(Source::Joined(Box::new(join)))) };
+        let Some(mut ranked) = self.ranked else {
+            return Ok(MergedDocuments(Remainder::Joined(Box::new(join))));
+        };
         while let Some(rank) = join.next()? {
             ranked.push(0, &rank.to_be_bytes(), &[], &join.document)?;
         }
-        Ok(Rest(Source::Ranked(ranked.finish()?.read(0)?)))
+        Ok(MergedDocuments(Remainder::Ranked(ranked.finish()?.read(0)?)))
     }
 }
 
@@ -138,26 +140,26 @@ pub fn retain(batch: Batch, mut keeps: impl FnMut(&[u8]) -> Result<bool>) -> Res
     Batch::from_stream(kept)
 }
 
-/// The second half of a fold: the documents that [`Fold::sift`] held back, and the new ones.
-pub struct Rest(Source);
+/// The second half of a fold: the documents that [`Fold::pass_untouched`] held back, and the new ones.
+pub struct MergedDocuments(Remainder);
 
-enum Source {
+enum Remainder {
     Joined(Box<Join>),
     Ranked(Cursor),
 }
 
-impl Rest {
+impl MergedDocuments {
     pub fn next_batch(&mut self) -> Result<Option<Batch>> {
         let mut out = Vec::new();
         while out.len() < BATCH_BYTES {
             match &mut self.0 {
-                Source::Joined(join) => {
+                Remainder::Joined(join) => {
                     if join.next()?.is_none() {
                         break;
                     }
                     out.extend_from_slice(&join.document);
                 }
-                Source::Ranked(cursor) => {
+                Remainder::Ranked(cursor) => {
                     let Some((_, document)) = cursor.record()? else { break };
                     out.extend_from_slice(document);
                     cursor.advance()?;

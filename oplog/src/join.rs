@@ -16,7 +16,7 @@ pub(crate) struct Rules {
     namespace: Namespace,
     number: usize,
     pub is_capped: bool,
-    /// The index and the count of [`Yield::Part`](crate::Yield::Part).
+    /// The index and the count of [`FoldOutput::Part`](crate::Yield::Part).
     pub part: Option<(u32, u32)>,
     writes: Arc<Writes>,
 }

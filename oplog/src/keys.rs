@@ -82,7 +82,7 @@ impl Keys {
     }
 
     /// The documents that have one of the keys, and a few others.
-    pub fn sift(&self, batch: Batch) -> Result<Batch> {
+    pub fn candidates(&self, batch: Batch) -> Result<Batch> {
         let mut key = Vec::new();
         retain(batch, |document| {
             let Some(id) = raw::field(document, "_id")? else { return Ok(false) };

@@ -23,7 +23,7 @@ pub use capture::{Capture, Rename, is_saved, no_op};
 pub use command::Command;
 pub use committed::{Committed, CommittedOperation, Evolved, evolve};
 pub use entry::{Action, Entry, Operation};
-pub use fold::{Fold, Rest, Yield, retain};
+pub use fold::{Fold, FoldOutput, MergedDocuments, retain};
 pub use join::Lookup;
 pub use keys::Keys;
 pub use tidemark_model::push_key;

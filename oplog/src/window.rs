@@ -10,7 +10,7 @@ use tidemark_model::{Batch, CollectionSpec, Error, OpTime, Point, Purpose, Resul
 use crate::catalog::{Catalog, Start};
 use crate::join::Rules;
 use crate::writes::{Recorder, Writes};
-use crate::{Action, Command, Entry, Fold, Lookup, Operation, Step, Tally, Transactions, Yield};
+use crate::{Action, Command, Entry, Fold, FoldOutput, Lookup, Operation, Step, Tally, Transactions};
 
 /// The stretch of history that is folded.
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +58,8 @@ impl Window {
         scratch: &Scratch,
         memory_bytes: usize,
     ) -> Self {
-        let (catalog, writes) = (Catalog::new(copy), Recorder::new(scratch, memory_bytes));
+        let catalog = Catalog::new(copy);
+        let writes = Recorder::new(scratch, memory_bytes);
         Self {
             bounds,
             transactions: Transactions::new(OpTime::default()),
@@ -143,13 +144,13 @@ impl Window {
         let Changes { catalog, mut writes, .. } = self.changes;
         writes.void.add(self.transactions.into_unfinished().flat_map(|held| held.serials));
         let writes = writes.finish()?;
-        let (lives, views) = catalog.finish();
-        let collections = lives.map(|(number, life)| FoldedCollection {
-            spec: life.spec.under_stored_name(),
-            copy: if let Start::Copy(position) = life.start { Some(position) } else { None },
-            is_missing: life.start == Start::Missing,
-            began_after_mark: life.began_after_mark,
-            is_written_after_mark: life.is_written_after_mark,
+        let (versions, views) = catalog.finish();
+        let collections = versions.map(|(number, version)| FoldedCollection {
+            spec: version.spec.under_stored_name(),
+            copy: if let Start::Copy(position) = version.start { Some(position) } else { None },
+            is_missing: version.start == Start::Missing,
+            began_after_mark: version.began_after_mark,
+            is_written_after_mark: version.is_written_after_mark,
             tally: writes.tally(number),
             number,
         });
@@ -242,7 +243,7 @@ pub struct FoldedCollection {
 
 impl Folded {
     /// Starts on the collection at `position`, within `memory_bytes`. Several folds can run at once.
-    pub fn fold(&self, position: usize, wanted: Yield, memory_bytes: usize) -> Result<Fold> {
+    pub fn fold(&self, position: usize, wanted: FoldOutput, memory_bytes: usize) -> Result<Fold> {
         Fold::new(self, &self.collections[position], wanted, memory_bytes)
     }
 

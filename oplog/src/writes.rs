@@ -114,7 +114,8 @@ impl Recorder {
         if self.tallies.len() <= collection {
             self.tallies.resize(collection + 1, Tally::default());
         }
-        let (tally, object) = (&mut self.tallies[collection], operation.object);
+        let tally = &mut self.tallies[collection];
+        let object = operation.object;
         tally.writes += 1;
         tally.written_bytes += object.len() as u64;
         let now = (u64::from(self.now.seconds()) << 32 | u64::from(self.now.increment())).to_le_bytes();

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use tidemark_cluster::{Identity, Source, SourceSet, Topology};
-use tidemark_model::{Context, Descent, ErrorKind, KnownEntry, Result};
+use tidemark_cluster::{Identity, Source, SourceSet};
+use tidemark_model::{Context, Descent, ErrorKind, KnownEntry, Layout, Result};
 use tidemark_storage::{Enrolled, Oplogs, Recognition, Repository, Server, Timeline};
 
 /// Work that does not need the oplog waits this long to be told of it.
@@ -24,7 +24,7 @@ impl Asked {
 
     /// What the URI itself reaches.
     pub fn if_possible(source: &Source) -> Self {
-        let is_set = source.connection().layout() == Topology::ReplicaSet;
+        let is_set = source.connection().layout() == Layout::ReplicaSet;
         Self { sets: Vec::from_iter(is_set.then(|| source.whole())), is_needed: false }
     }
 }
@@ -55,7 +55,7 @@ fn server(source: &Source, Identity { uuid, id_from_label, hosts, .. }: &Identit
         id_from_label: id_from_label.clone(),
         label: source.connection().label().into(),
         hosts: hosts.clone(),
-        is_standalone: source.connection().layout() == Topology::Standalone,
+        is_standalone: source.connection().layout() == Layout::Standalone,
     }
 }
 

@@ -106,11 +106,11 @@ pub(super) struct BackupList {
     #[serde(flatten)]
     pub health: Health,
     /// The newest ones, oldest first.
-    backups: Vec<Entry>,
+    backups: Vec<CoverageRecord>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct CoverageRecord {
     id: BackupId,
     point: Option<Point>,
     consistency: Consistency,
@@ -126,12 +126,13 @@ impl BackupList {
     ) -> Self {
         let id = deployment.map(|known| known.id.clone()).unwrap_or_default();
         let ours: Vec<_> = timeline.backups_of(&id).collect();
-        let backups = ours[ours.len().saturating_sub(BACKUPS_COPIED_MAX)..].iter().map(|backup| Entry {
-            id: backup.id.clone(),
-            point: backup.point,
-            consistency: backup.consistency,
-            stored_bytes: backup.stored_bytes,
-        });
+        let backups =
+            ours[ours.len().saturating_sub(BACKUPS_COPIED_MAX)..].iter().map(|backup| CoverageRecord {
+                id: backup.id.clone(),
+                point: backup.point,
+                consistency: backup.consistency,
+                stored_bytes: backup.stored_bytes,
+            });
         Self {
             as_of,
             health: Health::of(timeline, deployment, standbys),

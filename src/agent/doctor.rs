@@ -6,9 +6,9 @@ use bson::rawdoc;
 use futures::future::join_all;
 use humantime::format_duration;
 use serde::Serialize;
-use tidemark_cluster::{Member, SourceSet, Topology, catalog};
+use tidemark_cluster::{Member, SourceSet, catalog};
 use tidemark_coord::{timestamp, unique_name};
-use tidemark_model::{is_server_database, raw};
+use tidemark_model::{Layout, is_server_database, raw};
 
 use crate::{Deployment, Error, ErrorKind, Point, Repository, Result};
 
@@ -110,9 +110,9 @@ impl Checkup {
     async fn examine(&mut self, deployment: &Deployment, repository: Option<&Repository>) {
         let connection = &deployment.connection;
         let layout = match connection.layout() {
-            Topology::Standalone => "a standalone server",
-            Topology::ReplicaSet => "a replica set",
-            Topology::Sharded => "a sharded cluster",
+            Layout::Standalone => "a standalone server",
+            Layout::ReplicaSet => "a replica set",
+            _ => "a sharded cluster",
         };
         self.note(
             "connection",
@@ -135,7 +135,7 @@ impl Checkup {
                     oplog.into_iter().for_each(|oplog| self.note(format!("oplog of {}", set.name), oplog));
                 }
             }
-            Err(error) if connection.layout() == Topology::Standalone => {
+            Err(error) if connection.layout() == Layout::Standalone => {
                 self.note(
                     "oplog",
                     risky(
@@ -229,13 +229,13 @@ async fn oplog(set: &SourceSet, member: &Member) -> Found {
 }
 
 async fn agents(deployment: &Deployment, repository: Option<&Repository>) -> Found {
-    let hub = deployment.hub();
-    let missing_right = hub.missing_right().await?;
-    let view = match hub.view().await {
+    let control_db = deployment.control_db();
+    let missing_right = control_db.missing_right().await?;
+    let view = match control_db.view().await {
         Err(error) if error.kind() == ErrorKind::Denied => Default::default(),
         view => view?,
     };
-    let now = hub.rough_now().await?;
+    let now = control_db.rough_now().await?;
     let alive = view.agents.iter().filter(|agent| agent.is_alive(now)).count();
     if alive == 0 && view.has_work() {
         return Err(Error::failed("there is work, and no agent is alive")
@@ -250,7 +250,10 @@ async fn agents(deployment: &Deployment, repository: Option<&Repository>) -> Fou
     let is_theirs =
         |ours: &Repository| ours.location() == registered.location && ours.storage.id() == registered.id;
     if let Some(right) = missing_right {
-        risky(format!("{right}, so it can neither queue jobs nor take the agents' lock"), hub.how_to_grant())
+        risky(
+            format!("{right}, so it can neither queue jobs nor take the agents' lock"),
+            control_db.how_to_grant(),
+        )
     } else if repository.is_some_and(|ours| !is_theirs(ours)) {
         risky(
             format!("they use another repository, at {}", registered.location),
@@ -262,7 +265,8 @@ async fn agents(deployment: &Deployment, repository: Option<&Repository>) -> Fou
 }
 
 async fn storage(repository: &Repository) -> Found {
-    let (storage, name) = (&repository.storage, unique_name("doctor"));
+    let storage = &repository.storage;
+    let name = unique_name("doctor");
     let timeline = storage.timeline().await?;
     if let Some(damage) = timeline.damage().pop() {
         return Err(damage);

@@ -2,7 +2,7 @@
 
 mod coverage;
 mod doctor;
-mod guest;
+mod one_shot_lock;
 mod queue;
 mod schedules;
 mod service;
@@ -14,27 +14,27 @@ mod worker;
 
 pub use coverage::{Coverage, StandbyInfo};
 pub use doctor::{Checkup, Diagnosis, Grade};
-pub(crate) use guest::exclusively;
+pub(crate) use one_shot_lock::exclusively;
 pub use queue::{JobInfo, Queue};
 pub use schedules::{ScheduleInfo, ScheduledWork, Schedules};
 pub use service::{Agent, AgentOptions};
 pub use status::{AgentInfo, LockInfo, Status, StatusOptions};
-use tidemark_cluster::Topology;
-use tidemark_coord::Hub;
+use tidemark_coord::ControlDb;
 pub use tidemark_coord::JobState;
+use tidemark_model::Layout;
 pub use work::Work;
 
 use crate::Deployment;
 
 impl Deployment {
-    fn hub(&self) -> Hub {
-        Hub::new(self.connection.clone(), self.control_database.as_deref().unwrap_or("admin"))
+    fn control_db(&self) -> ControlDb {
+        ControlDb::new(self.connection.clone(), self.control_database.as_deref().unwrap_or("admin"))
     }
 
     /// The lock whose holder leads a backup or a restore.
     fn leading_lock(&self) -> String {
         match self.connection.layout() {
-            Topology::Sharded => tidemark_model::CONFIG_SET.into(),
+            Layout::Sharded => tidemark_model::CONFIG_SET.into(),
             _ => self.source.whole().name,
         }
     }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use serde::Serialize;
-use tidemark_coord::{Hub, Job, timestamp};
+use tidemark_coord::{ControlDb, Job, timestamp};
 
 use super::work::Work;
 use super::worker::backup_of;
@@ -14,7 +14,7 @@ const SUBMITTED_JOBS_READ: i32 = 20;
 #[derive(Clone)]
 pub struct Queue {
     pub(super) deployment: Deployment,
-    pub(super) hub: Hub,
+    pub(super) control_db: ControlDb,
 }
 
 /// A job as it stood when it was read.
@@ -72,20 +72,26 @@ impl JobInfo {
 impl Deployment {
     /// The queue that this deployment's [`Agent`](crate::Agent)s work from.
     pub fn queue(&self) -> Queue {
-        Queue { deployment: self.clone(), hub: self.hub() }
+        Queue { deployment: self.clone(), control_db: self.control_db() }
     }
 }
 
 impl Queue {
     /// Where the agents' repository is, as [`Repository::open`] takes it, once one of them has registered it.
     pub async fn repository_location(&self) -> Result<Option<String>> {
-        Ok(self.hub.registration().await?.map(|registration| registration.location + &registration.options))
+        Ok(self
+            .control_db
+            .registration()
+            .await?
+            .map(|registration| registration.location + &registration.options))
     }
 
     /// Whether an agent is there to run a job.
     pub async fn has_agents(&self) -> Result<bool> {
-        let (view, now) =
-            self.hub.patiently(|| async { tokio::try_join!(self.hub.view(), self.hub.rough_now()) }).await?;
+        let (view, now) = self
+            .control_db
+            .with_retry(|| async { tokio::try_join!(self.control_db.view(), self.control_db.rough_now()) })
+            .await?;
         Ok(view.agents.iter().any(|agent| agent.is_alive(now)))
     }
 
@@ -96,21 +102,21 @@ impl Queue {
                 Error::usage("a queued restore needs a fixed point").with_hint("call Work::fix_point first")
             );
         }
-        self.hub.submit(work.spec(&self.deployment)?).await.map(JobInfo::of)
+        self.control_db.submit(work.spec(&self.deployment)?).await.map(JobInfo::of)
     }
 
     /// Reads one job.
     pub async fn job(&self, job: &str) -> Result<JobInfo> {
-        self.hub.job(job).await.map(JobInfo::of)
+        self.control_db.job(job).await.map(JobInfo::of)
     }
 
     /// The last job that succeeded or failed: one for each schedule, and one for each kind of submitted job.
     pub async fn last_jobs(&self) -> Result<Vec<JobInfo>> {
-        let mut last = self.hub.last_submitted_jobs(SUBMITTED_JOBS_READ).await?;
+        let mut last = self.control_db.last_submitted_jobs(SUBMITTED_JOBS_READ).await?;
         let mut kinds = std::collections::BTreeSet::new();
         last.retain(|job| kinds.insert(job.spec.kind.clone()));
-        for schedule in self.hub.patiently(|| self.hub.view()).await?.schedules {
-            last.extend(self.hub.last_job_of(&schedule.name).await?);
+        for schedule in self.control_db.with_retry(|| self.control_db.view()).await?.schedules {
+            last.extend(self.control_db.last_job_of(&schedule.name).await?);
         }
         Ok(last.into_iter().map(JobInfo::of).collect())
     }
@@ -120,7 +126,7 @@ impl Queue {
     /// Given the agents' `repository`, this also bars a backup there, which even an agent that has
     /// not heard of it then cannot publish.
     pub async fn cancel(&self, job: &str, repository: Option<&Repository>) -> Result<JobInfo> {
-        let job = self.hub.cancel(job).await?;
+        let job = self.control_db.cancel(job).await?;
         if let (Some(plan), Some(repository)) = (&job.plan, repository)
             && let Err(error) = repository.storage.abandon(&backup_of(plan)?).await
         {

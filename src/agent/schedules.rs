@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use tidemark_cluster::Topology;
 use tidemark_coord::{Schedule, Style, timestamp};
+use tidemark_model::Layout;
 
 use super::Queue;
 use super::work::{Work, decode, encode};
@@ -75,7 +75,7 @@ impl Repository {
 impl Queue {
     /// Reads the schedules, and whether oplog capture is on.
     pub async fn schedules(&self) -> Result<Schedules> {
-        let view = self.hub.patiently(|| self.hub.view()).await?;
+        let view = self.control_db.with_retry(|| self.control_db.view()).await?;
         let job = |Schedule { name, cron, zone, spec, .. }| {
             Ok((name, ScheduledWork { cron, zone, work: Work::of(&spec)? }))
         };
@@ -95,17 +95,22 @@ impl Queue {
             checked.push(schedule.map_err(|error| error.context(name))?);
         }
         for schedule in &checked {
-            self.hub.put_schedule(schedule).await?;
+            self.control_db.put_schedule(schedule).await?;
         }
         if follow.is_some() || remove_others {
-            self.hub.set_follow(follow.as_deref()).await?;
+            self.control_db.set_follow(follow.as_deref()).await?;
         }
-        let stored =
-            self.hub.patiently(|| self.hub.view()).await?.schedules.into_iter().map(|schedule| schedule.name);
+        let stored = self
+            .control_db
+            .with_retry(|| self.control_db.view())
+            .await?
+            .schedules
+            .into_iter()
+            .map(|schedule| schedule.name);
         let others: Vec<String> =
             stored.filter(|name| remove_others && !wanted.jobs.contains_key(name)).collect();
         for name in &others {
-            self.hub.remove_schedule(name).await?;
+            self.control_db.remove_schedule(name).await?;
         }
         Ok(others)
     }
@@ -121,7 +126,7 @@ impl Queue {
         zone: &str,
         work: &Work,
     ) -> Result<ScheduleInfo> {
-        self.hub.add_schedule(self.checked(name, cron, zone, work).await?).await.map(ScheduleInfo::of)
+        self.control_db.add_schedule(self.checked(name, cron, zone, work).await?).await.map(ScheduleInfo::of)
     }
 
     /// Refuses now what would fail in every run.
@@ -157,18 +162,18 @@ impl Queue {
             return Err(Error::usage("a restore, an undo or a rewind cannot be scheduled")
                 .with_hint("`tidemark submit` runs one; schedule `drill` to test restores"));
         }
-        let now = self.hub.patiently(|| self.hub.now()).await?;
+        let now = self.control_db.with_retry(|| self.control_db.now()).await?;
         Schedule::new(name, cron, zone, spec, now)
     }
 
     /// Jobs that the schedule has already queued stay.
     pub async fn remove_schedule(&self, name: &str) -> Result<()> {
-        self.hub.remove_schedule(name).await
+        self.control_db.remove_schedule(name).await
     }
 
     /// Has the agents save the oplog without a pause, or with `None` stop that.
     pub async fn set_follow(&self, options: Option<&FollowOptions>) -> Result<()> {
-        self.hub.set_follow(self.checked_follow(options)?.as_deref()).await
+        self.control_db.set_follow(self.checked_follow(options)?.as_deref()).await
     }
 
     fn checked_follow(&self, options: Option<&FollowOptions>) -> Result<Option<String>> {
@@ -183,6 +188,6 @@ impl Queue {
     }
 
     fn has_oplog(&self) -> bool {
-        self.deployment.connection.layout() != Topology::Standalone
+        self.deployment.connection.layout() != Layout::Standalone
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use derive_setters::Setters;
 use tidemark_coord::{Heartbeat, Presence, Registration, serve, unique_name};
 use tidemark_pipeline::identity::recognise;
 use tidemark_storage::Recognition;
@@ -20,7 +21,8 @@ const PING_INTERVAL_MAX: Duration = Duration::from_secs(30);
 const LIST_LIFETIME: Duration = Duration::from_secs(60);
 
 /// How an [`Agent`] works.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct AgentOptions {
     /// How long its work waits for it when it falls silent: 2 seconds to an hour, by default 30 seconds.
@@ -64,15 +66,16 @@ impl Agent {
         options: &AgentOptions,
     ) -> Result<Self> {
         options.check()?;
-        let (hub, sets) = (deployment.hub(), Sets::new(deployment.source.clone()));
-        let only = hub.patiently(|| sets.of_node()).await?;
-        hub.prepare().await?;
+        let control_db = deployment.control_db();
+        let sets = Sets::new(deployment.source.clone());
+        let only = control_db.with_retry(|| sets.of_node()).await?;
+        control_db.prepare().await?;
         let ours = Registration {
             location: repository.location().into(),
             id: repository.storage.id().into(),
             options: repository.store_options.clone(),
         };
-        let registration = hub.register(&ours, options.replace_repository).await?;
+        let registration = control_db.register(&ours, options.replace_repository).await?;
         if !registration.is_of(&ours) {
             return Err(Self::refusal(&registration.location, &ours.location));
         }
@@ -117,9 +120,11 @@ impl Agent {
     pub async fn run(&self, context: &Context) -> Result<()> {
         let worker = Arc::new(Worker::new(&self.deployment, &self.repository));
         let work = Context::default().with_memory(context.budget().bytes()).with_temp_dir(context.temp_dir());
-        let (hub, me, heartbeat) = (self.deployment.hub(), self.me.clone(), self.heartbeat.clone());
+        let control_db = self.deployment.control_db();
+        let me = self.me.clone();
+        let heartbeat = self.heartbeat.clone();
         tokio::select! {
-            served = serve(hub, me, &self.registration, worker.clone(), heartbeat, context, work) => served,
+            served = serve(control_db, me, &self.registration, worker.clone(), heartbeat, context, work) => served,
             () = self.keep_list(&worker) => Ok(()),
             () = self.watch_store() => Ok(()),
         }
@@ -127,8 +132,8 @@ impl Agent {
 
     /// Tells `status`, which may run on a machine that does reach the repository, when this one does not.
     async fn watch_store(&self) {
-        let (hub, interval) =
-            (self.deployment.hub(), self.me.lease().clamp(PING_INTERVAL_MIN, PING_INTERVAL_MAX));
+        let control_db = self.deployment.control_db();
+        let interval = self.me.lease().clamp(PING_INTERVAL_MIN, PING_INTERVAL_MAX);
         let mut reported = None;
         let mut ping = Box::pin(self.repository.storage.ping());
         loop {
@@ -139,7 +144,7 @@ impl Agent {
                 Err(_) => Some(format!("no answer in {interval:?}")),
             };
             if failure != reported
-                && matches!(hub.report_store(&self.me.id, failure.as_deref()).await, Ok(true))
+                && matches!(control_db.report_store(&self.me.id, failure.as_deref()).await, Ok(true))
             {
                 reported = failure;
             }
@@ -161,20 +166,22 @@ impl Agent {
     }
 
     async fn copy_list(&self, has_changed: bool) -> Result<()> {
-        let hub = self.deployment.hub();
-        if !has_changed && let Some(list) = hub.backups::<BackupList>().await? {
+        let control_db = self.deployment.control_db();
+        if !has_changed && let Some(list) = control_db.backups::<BackupList>().await? {
             // Another agent has seen to it.
-            if hub.rough_now().await? < list.as_of.saturating_add_duration(LIST_LIFETIME / 2) {
+            if control_db.rough_now().await? < list.as_of.saturating_add_duration(LIST_LIFETIME / 2) {
                 return Ok(());
             }
         }
-        let (as_of, storage) = (hub.now().await?, &self.repository.storage);
+        let as_of = control_db.now().await?;
+        let storage = &self.repository.storage;
         let timeline = storage.timeline().await?;
         let deployment = match recognise(storage, &timeline, &self.deployment.source).await? {
             Recognition::Known(deployment) => Some(deployment),
             Recognition::Forked(_) | Recognition::New => None,
         };
-        hub.copy_backups(as_of, &BackupList::of(&timeline, deployment, storage.standbys().await?, as_of))
+        control_db
+            .copy_backups(as_of, &BackupList::of(&timeline, deployment, storage.standbys().await?, as_of))
             .await?;
         // So that the schedules outlive the cluster.
         let Some(deployment) = deployment else { return Ok(()) };

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use bson::rawdoc;
-use tidemark_cluster::{SetKind, Source, SourceSet};
+use tidemark_cluster::{Source, SourceSet};
 use tidemark_coord::Fitness;
+use tidemark_model::SetRole;
 use tokio::sync::Mutex;
 
 use crate::{Error, ErrorKind, Result};
@@ -44,14 +45,14 @@ impl Sets {
     }
 
     pub async fn fitness(&self, name: &str) -> Fitness {
-        let judged = tokio::time::timeout(PROBE_LIMIT, self.judge(name)).await;
-        judged.unwrap_or_else(|_| Err(Error::unavailable("no answer"))).unwrap_or_else(|error| {
+        let probed = tokio::time::timeout(PROBE_LIMIT, self.probe(name)).await;
+        probed.unwrap_or_else(|_| Err(Error::unavailable("no answer"))).unwrap_or_else(|error| {
             tracing::warn!(set = name, %error, "leaving a replica set to other agents");
             Fitness::Unfit
         })
     }
 
-    async fn judge(&self, name: &str) -> Result<Fitness> {
+    async fn probe(&self, name: &str) -> Result<Fitness> {
         let set = self.find(name).await?;
         let hello = set.members.connection().command("admin", rawdoc! { "hello": 1 });
         let hello = match tokio::time::timeout(PROBE_LIMIT / 2, hello).await {
@@ -60,7 +61,7 @@ impl Sets {
                 // Its members may all have moved.
                 self.known.lock().await.clear();
                 // With only mongos in reach, the leader can still take a snapshot, or say why not.
-                if set.kind == SetKind::Config {
+                if set.role == SetRole::Config {
                     return Ok(Fitness::LastResort);
                 }
                 failed.map_err(|_| Error::unavailable("no member answers"))??

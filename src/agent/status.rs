@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use derive_setters::Setters;
 use humantime::format_duration;
 use jiff::Timestamp;
 use serde::Serialize;
-use tidemark_coord::{Hub, Lock, View, timestamp};
+use tidemark_coord::{ControlDb, Lock, View, timestamp};
 use tidemark_pipeline::identity::recognise;
 use tidemark_storage::Recognition;
 
@@ -18,7 +19,8 @@ use crate::{
 const ENDED_JOBS_SHOWN: i32 = 20;
 
 /// The limits that [`Status::read`] checks.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct StatusOptions {
     /// The name of the deployment to judge. The default is the connected one, or else all that are not retired.
@@ -124,7 +126,7 @@ impl Status {
         let mut status = Self { time: Timestamp::now(), ..Self::default() };
         let mut agents_id = None;
         if let Some(deployment) = deployment {
-            match status.add_agents(&deployment.hub()).await {
+            match status.add_agents(&deployment.control_db()).await {
                 Err(error) if error.kind() == ErrorKind::Denied && repository.is_some() => {
                     status.warnings.push(format!("the agents are not shown: {error}"));
                 }
@@ -133,11 +135,12 @@ impl Status {
         }
         if let Some(repository) = repository {
             let (storage, timeline) = (&repository.storage, repository.storage.timeline().await?);
-            let judged = match (&options.deployment, deployment) {
+            let chosen = match (&options.deployment, deployment) {
                 (Some(name), _) => vec![timeline.deployment_named(name)?],
                 (None, None) => timeline.deployments().iter().filter(|known| !known.retired).collect(),
                 (None, Some(live)) => {
-                    match live.hub().patiently(|| recognise(storage, &timeline, &live.source)).await? {
+                    match live.control_db().with_retry(|| recognise(storage, &timeline, &live.source)).await?
+                    {
                         Recognition::Known(known) => vec![known],
                         Recognition::Forked(_) => Vec::new(),
                         Recognition::New => {
@@ -150,23 +153,27 @@ impl Status {
                 .warnings
                 .extend(timeline.damage().iter().map(|damage| format!("{damage}; run `tidemark verify`")));
             status.repository = Some(repository.location().into());
-            status.set_health(Health::of(&timeline, judged, storage.standbys().await?), status.time);
+            status.set_health(Health::of(&timeline, chosen, storage.standbys().await?), status.time);
         } else if let Some(name) = &options.deployment {
             status.coverage.retain(|coverage| coverage.deployment == *name);
         }
-        status.judge(options);
-        status.judge_standbys(options);
+        status.check_limits(options);
+        status.check_standby_lag(options);
         Ok(status)
     }
 
     /// Returns the deployment's id as the agents know it, which a user with few rights cannot read.
-    async fn add_agents(&mut self, hub: &Hub) -> Result<Option<String>> {
-        let (view, now, list) = hub
-            .patiently(|| async {
-                Ok((hub.view().await?, hub.rough_now().await?, hub.backups::<BackupList>().await?))
+    async fn add_agents(&mut self, control_db: &ControlDb) -> Result<Option<String>> {
+        let (view, now, list) = control_db
+            .with_retry(|| async {
+                Ok((
+                    control_db.view().await?,
+                    control_db.rough_now().await?,
+                    control_db.backups::<BackupList>().await?,
+                ))
             })
             .await?;
-        let ended = hub.ended_jobs(ENDED_JOBS_SHOWN).await?;
+        let ended = control_db.ended_jobs(ENDED_JOBS_SHOWN).await?;
         self.time = timestamp(now);
         self.locks = view.all_locks().filter(|lock| lock.is_held(now)).map(LockInfo::of).collect();
         let has_work = view.has_work();
@@ -207,7 +214,7 @@ impl Status {
             (coverage, alarms, doubts, Some(as_of));
     }
 
-    fn judge_standbys(&mut self, options: &StatusOptions) {
+    fn check_standby_lag(&mut self, options: &StatusOptions) {
         self.standbys
             .retain(|standby| options.deployment.as_ref().is_none_or(|name| *name == standby.deployment));
         let limit = options.max_standby_lag;
@@ -231,7 +238,7 @@ impl Status {
         }
     }
 
-    fn judge(&mut self, options: &StatusOptions) {
+    fn check_limits(&mut self, options: &StatusOptions) {
         let mut newest = BTreeMap::new();
         for coverage in self.coverage.iter().filter(|coverage| coverage.selection.covers(&options.selection))
         {
@@ -243,7 +250,7 @@ impl Status {
         let lag = newest.values().map(|(_, until)| *until).min().flatten().map(since);
         let advice = match newest.len() {
             0 if !self.coverage.is_empty() => {
-                "; to judge partial backups, give their --include and --exclude"
+                "; to check_limits partial backups, give their --include and --exclude"
             }
             0 | 1 => "",
             _ => "; that is the worst of several deployments, and --deployment picks one",

@@ -11,7 +11,7 @@ const VIEW_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What the caller has been told so far.
 #[derive(Default)]
-struct Told {
+struct Reported {
     attempt: u32,
     no_agent: bool,
     waits_for: Option<String>,
@@ -24,14 +24,15 @@ impl Queue {
     /// and, at once, that no agent is alive. Cancelling `context` leaves the job alone.
     pub async fn wait(&self, job: &str, context: &Context) -> Result<JobInfo> {
         let watch = async {
-            let (mut told, mut next_view) = (Told { attempt: 1, ..Told::default() }, Instant::now());
+            let mut reported = Reported { attempt: 1, ..Reported::default() };
+            let mut next_view = Instant::now();
             loop {
-                let job = self.hub.job(job).await?;
+                let job = self.control_db.job(job).await?;
                 if job.state.has_ended() {
                     return Ok(JobInfo::of(job));
                 }
                 if Instant::now() >= next_view {
-                    self.tell(&job, &mut told, context).await?;
+                    self.tell(&job, &mut reported, context).await?;
                     next_view = Instant::now() + VIEW_INTERVAL;
                 }
                 tokio::time::sleep(JOB_INTERVAL).await;
@@ -40,20 +41,23 @@ impl Queue {
         context.interruptible(watch).await
     }
 
-    async fn tell(&self, job: &Job, told: &mut Told, context: &Context) -> Result<()> {
-        let (view, now) =
-            self.hub.patiently(|| async { tokio::try_join!(self.hub.view(), self.hub.rough_now()) }).await?;
+    async fn tell(&self, job: &Job, reported: &mut Reported, context: &Context) -> Result<()> {
+        let (view, now) = self
+            .control_db
+            .with_retry(|| async { tokio::try_join!(self.control_db.view(), self.control_db.rough_now()) })
+            .await?;
         let no_agent = !view.agents.iter().any(|agent| agent.is_alive(now));
-        if no_agent && !told.no_agent {
+        if no_agent && !reported.no_agent {
             context.warn(format!("no agent is alive, so {} waits; start one with `tidemark agent`", job.id));
         }
-        told.no_agent = no_agent;
-        if let Some(failure) = job.failure.as_ref().filter(|_| job.attempt > told.attempt) {
-            let (failed, next) = (job.attempt - 1, timestamp(job.run_at));
+        reported.no_agent = no_agent;
+        if let Some(failure) = job.failure.as_ref().filter(|_| job.attempt > reported.attempt) {
+            let failed = job.attempt - 1;
+            let next = timestamp(job.run_at);
             let words =
                 format!("attempt {failed} failed, and the next is due at {next:.0}: {}", failure.message);
             context.warn_with_hint(words, failure.hint.as_deref());
-            told.attempt = job.attempt;
+            reported.attempt = job.attempt;
         }
         let (own, others): (Vec<&Lock>, Vec<&Lock>) = view
             .locks
@@ -62,19 +66,20 @@ impl Queue {
             .partition(|lock| job.is_run(lock.run.as_ref()));
         let holder =
             others.iter().find(|lock| lock.replset == job.spec.lock).and_then(|lock| lock.run.as_ref());
-        if let Some(run) = holder.filter(|run| run.job != job.id && told.waits_for.as_ref() != Some(&run.job))
+        if let Some(run) =
+            holder.filter(|run| run.job != job.id && reported.waits_for.as_ref() != Some(&run.job))
         {
             context.notice(format!("waiting for {} to end", run.job));
-            told.waits_for = Some(run.job.clone());
+            reported.waits_for = Some(run.job.clone());
         }
         if job.state == JobState::Running && !own.is_empty() {
-            told.show_progress(&own, context);
+            reported.show_progress(&own, context);
         }
         Ok(())
     }
 }
 
-impl Told {
+impl Reported {
     fn show_progress(&mut self, locks: &[&Lock], context: &Context) {
         let sum = |part: fn(&Lock) -> u64| locks.iter().map(|lock| part(lock)).sum::<u64>();
         let (total, documents, bytes) = (

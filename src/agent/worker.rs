@@ -89,7 +89,8 @@ impl Worker {
     }
 
     async fn copy(&self, job: &BackupJob, shard: Option<&str>, assignment: &mut Assignment) -> Result<Done> {
-        let (plan, context) = (&job.plan, assignment.context.clone());
+        let plan = &job.plan;
+        let context = assignment.context.clone();
         let _activity = match shard {
             Some(_) => None,
             None => {

@@ -1,3 +1,4 @@
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_history::compact::compact;
 use tidemark_storage::Wanted;
@@ -5,7 +6,8 @@ use tidemark_storage::Wanted;
 use crate::{BackupId, BackupReport, Context, Moment, Repository, Result};
 
 /// What [`Repository::compact`] starts from, and where it ends.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct CompactOptions {

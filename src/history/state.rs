@@ -1,6 +1,7 @@
 use std::fmt;
 
 use bson::{RawBsonRef, RawDocumentBuf, raw::cstr};
+use derive_setters::Setters;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use tidemark_history::state::StateCollection;
@@ -10,7 +11,8 @@ use tidemark_storage::Wanted;
 use crate::{BackupId, Context, Error, ErrorKind, Moment, Namespace, Point, Repository, Result, Selection};
 
 /// Which point [`Repository::state`] opens. The default is all collections at the latest one.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct StateOptions {
@@ -66,8 +68,7 @@ impl Repository {
     /// use tidemark::{Context, Namespace, Repository, StateOptions};
     ///
     /// # async fn run(repository: Repository) -> tidemark::Result<()> {
-    /// let mut options = StateOptions::default();
-    /// options.to = Some("15m ago".parse()?);
+    /// let options = StateOptions::default().with_to("15m ago".parse()?);
     /// let state = repository.state(&options, &Context::default()).await?;
     /// let mut orders = state.documents(&Namespace::new("shop", "orders"))?;
     /// while let Some(order) = orders.try_next().await? {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::target::Target;
 use tidemark_history::accounts;
@@ -24,7 +25,8 @@ use crate::{
 const PROBLEMS_STORED_MAX: usize = 100;
 
 /// What [`Repository::drill`] restores. The default is the latest state, whole.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct DrillOptions {
@@ -99,7 +101,8 @@ impl Repository {
                 Error::usage("the throw-away mongod cannot be kept").with_hint("give --uri with --keep")
             );
         }
-        let (started, at) = (Instant::now(), jiff::Timestamp::now());
+        let started = Instant::now();
+        let at = jiff::Timestamp::now();
         let wanted = Wanted::new(options.backup.clone(), options.to).of(options.deployment.clone());
         let plan = context.interruptible(self.storage.timeline()).await?.plan(&wanted, &options.selection)?;
         let report = DrillReport {
@@ -117,7 +120,7 @@ impl Repository {
         };
         let mut drill = Drill { repository: self, options, context, report, added: None };
         let state = State::open(&self.storage, wanted, &options.selection, context).await;
-        match (drill.judge(state)?, target) {
+        match (drill.note_damage(state)?, target) {
             (None, _) => {}
             (Some(state), Some(target)) => drill.in_deployment(&state, target).await?,
             (Some(state), None) => drill.in_scratch_server(&state).await?,
@@ -131,7 +134,7 @@ impl Repository {
 
 impl Drill<'_> {
     /// Notes damage, and passes on any other failure, which says nothing of the backup.
-    fn judge<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
+    fn note_damage<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
             Err(error) if error.kind() == ErrorKind::Damaged => {
                 self.report.problems.push(error.to_string());
@@ -142,8 +145,8 @@ impl Drill<'_> {
     }
 
     async fn in_scratch_server(&mut self, state: &State) -> Result<()> {
-        let (context, program) =
-            (self.context, self.options.mongod.as_deref().unwrap_or(Path::new("mongod")));
+        let context = self.context;
+        let program = self.options.mongod.as_deref().unwrap_or(Path::new("mongod"));
         context.phase("starting mongod", 0);
         let needs_replica_set = state.collections().iter().any(|collection| is_encrypted(&collection.spec));
         let mut server = ScratchServer::start(program, context.temp_dir(), needs_replica_set)?;
@@ -176,12 +179,13 @@ impl Drill<'_> {
     ) -> Result<()> {
         let (repository, context, selection) = (self.repository, self.context, &self.options.selection);
         (self.report.backup, self.report.point) = (state.manifest().id.clone(), state.point());
-        let Some(saved) = self.judge(accounts::read(state, context).await)? else { return Ok(()) };
+        let Some(saved) = self.note_damage(accounts::read(state, context).await)? else { return Ok(()) };
         let mut options = RestoreOptions::default();
         (options.selection, options.no_expiry, options.expire) = (selection.clone(), no_expiry, !no_expiry);
         options.users = saved.iter().any(|account| selection.touches_database(account.database()));
 
-        let (started, added) = (Instant::now(), &mut self.added);
+        let started = Instant::now();
+        let added = &mut self.added;
         let request = Request { state: Some(state.clone()), ..repository.request(target, &options) };
         let restore = |context: Context| async move {
             let plan = Restore::plan(request, &context).await.map_err(|error| match error.hint() {
@@ -194,7 +198,7 @@ impl Drill<'_> {
             plan.run(&context).await
         };
         let restored = Box::pin(target.restoring(context, restore)).await;
-        let Some(restored) = self.judge(restored)? else { return Ok(()) };
+        let Some(restored) = self.note_damage(restored)? else { return Ok(()) };
         (self.report.omissions, self.report.problems) = (restored.omissions, restored.problems);
         if !self.report.problems.is_empty() {
             return Ok(());
@@ -205,7 +209,7 @@ impl Drill<'_> {
 
         let comparer =
             Comparer { state, connection: &target.connection, selection, ignore_expiry: no_expiry, context };
-        if let Some(compared) = self.judge(context.interruptible(comparer.run()).await)? {
+        if let Some(compared) = self.note_damage(context.interruptible(comparer.run()).await)? {
             (self.report.collections, self.report.documents) = (compared.collections, compared.documents);
             let was_evicted = |difference: &Difference| {
                 (difference.kind, difference.documents) == (DifferenceKind::MissingDocuments, 1)

@@ -1,5 +1,6 @@
 //! Mirrors, and healing from them.
 
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_history::state::RepeatedIds;
 use tidemark_storage::open_store;
@@ -7,7 +8,8 @@ use tidemark_storage::open_store;
 use crate::{Context, CopyReport, Error, ErrorKind, OpenOptions, RepairReport, Repository, Result};
 
 /// Where [`Repository::copy`] keeps its mirror.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct CopyOptions {
@@ -18,7 +20,8 @@ pub struct CopyOptions {
 }
 
 /// What [`Repository::repair`] heals from.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct RepairOptions {

@@ -1,5 +1,6 @@
 //! Reading back what is stored.
 
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_history::state::{RepeatedIds, State};
 use tidemark_pipeline::compare::Comparer;
@@ -11,7 +12,8 @@ use crate::{
 };
 
 /// What [`Repository::verify`] reads, and what it or [`Repository::compare`] compares with a deployment.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct VerifyOptions {

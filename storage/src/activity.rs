@@ -30,10 +30,13 @@ impl Repository {
     ///
     /// Where nothing can be written, only a prune's grace period protects the work.
     pub async fn begin_activity(&self, work: &str, backups: Vec<BackupId>) -> Activity {
-        let (repository, running) = (self.clone(), Running { work: work.into(), backups });
+        let repository = self.clone();
+        let running = Running { work: work.into(), backups };
         let ((stop, mut stopped), (began, beginning)) = (oneshot::channel(), oneshot::channel());
         let task = background::spawn(async move {
-            let (name, mut began, mut written) = (random_name(), Some(began), Vec::new());
+            let name = random_name();
+            let mut began = Some(began);
+            let mut written = Vec::new();
             for beat in 0.. {
                 let key = Key::Running { name: name.clone(), beat };
                 match repository.create(&key, &running).await {

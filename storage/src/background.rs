@@ -17,7 +17,7 @@ pub(crate) fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 's
 /// Waits, for five seconds at most, until work that has ended has cleaned up in its repositories.
 ///
 /// Call it before the process exits. What is left without it does no harm, and a prune clears it.
-pub async fn settle() {
+pub async fn wait_for_background() {
     TASKS.close();
     let _ = tokio::time::timeout(PATIENCE, TASKS.wait()).await;
 }

@@ -71,16 +71,19 @@ impl AsRef<[u8]> for Buffer {
     }
 }
 
-/// The same bytes, which keep `payment` until the last slice of them is gone.
-pub(crate) fn paid(bytes: impl AsRef<[u8]> + Send + 'static, payment: impl Send + 'static) -> Bytes {
-    struct Paid<B, P> {
+/// The same bytes, which keep `reservation` until the last slice of them is gone.
+pub(crate) fn with_reservation(
+    bytes: impl AsRef<[u8]> + Send + 'static,
+    reservation: impl Send + 'static,
+) -> Bytes {
+    struct Reserved<B, P> {
         bytes: B,
         _payment: P,
     }
-    impl<B: AsRef<[u8]>, P> AsRef<[u8]> for Paid<B, P> {
+    impl<B: AsRef<[u8]>, P> AsRef<[u8]> for Reserved<B, P> {
         fn as_ref(&self) -> &[u8] {
             self.bytes.as_ref()
         }
     }
-    Bytes::from_owner(Paid { bytes, _payment: payment })
+    Bytes::from_owner(Reserved { bytes, _payment: reservation })
 }

@@ -95,7 +95,8 @@ impl Catalog {
 
     /// Takes in the result of a check, whether or not it could be recorded.
     pub fn set_verified(&mut self, backup: &BackupId, ok: bool) {
-        let (kind, last) = (CheckKind::Verify, LastCheck { at: jiff::Timestamp::now(), ok, seconds: 0.0 });
+        let kind = CheckKind::Verify;
+        let last = LastCheck { at: jiff::Timestamp::now(), ok, seconds: 0.0 };
         let key =
             self.last_checks.get(&(backup.clone(), kind)).map(|old| old.key.clone()).unwrap_or_default();
         self.last_checks.insert((backup.clone(), kind), Checked { backup: backup.clone(), kind, key, last });
@@ -226,7 +227,8 @@ impl Repository {
                 None => unknown.push(object.clone()),
             }
         }
-        let (indexed, mut checks) = (records.len(), old.last_checks);
+        let indexed = records.len();
+        let mut checks = old.last_checks;
         let read =
             each(unknown, |object: Listed| async move { Ok((self.read_record(&object).await, object.key)) });
         for (read, key) in read.await? {
@@ -252,7 +254,8 @@ impl Repository {
     async fn read_record(&self, Listed { key, info }: &Listed) -> Result<Option<(Record, Vec<Checked>)>> {
         let Some(document) = self.read_document(key).await? else { return Ok(None) };
         let mut record = Record { key: info.key.clone(), bytes: info.bytes, ..Record::default() };
-        let (mut checks, named) = (Vec::new(), |error| damage(key, error));
+        let mut checks = Vec::new();
+        let named = |error| damage(key, error);
         match key {
             Key::Outcome(_) => {
                 let outcome: Outcome = object::from_bson(&document).map_err(named)?;

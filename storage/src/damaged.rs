@@ -27,7 +27,7 @@ impl Repository {
 
     /// A segment that exists has the same span, and so the same entries, unless it is damaged.
     pub(crate) async fn put_segment(&self, key: &Key, content: Bytes) -> Result<()> {
-        if self.create_object(key, content.clone()).await? || self.is_sound(key).await? {
+        if self.create_object(key, content.clone()).await? || self.is_intact(key).await? {
             return Ok(());
         }
         self.replace_object(key, content).await

@@ -54,7 +54,8 @@ impl Repository {
         record: &DeploymentRecord,
         timeline: &Timeline,
     ) -> Result<bool> {
-        let (catalog, token) = (&timeline.catalog, self.secrets.token(record.id.as_bytes()));
+        let catalog = &timeline.catalog;
+        let token = self.secrets.token(record.id.as_bytes());
         if catalog.deployments.get(&token).is_some_and(|(_, stored)| stored == record) {
             return Ok(true);
         }

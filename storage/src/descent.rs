@@ -82,8 +82,8 @@ impl Repository {
         name: Option<&str>,
         parent: Option<&DeploymentRecord>,
     ) -> DeploymentRecord {
-        let (others, server_id) =
-            (timeline.deployments(), server.uuid.as_ref().unwrap_or(&server.id_from_label));
+        let others = timeline.deployments();
+        let server_id = server.uuid.as_ref().unwrap_or(&server.id_from_label);
         let mut id = server_id.clone();
         while others.iter().any(|other| other.id == id) {
             id = self.secrets.token(format!("{id} {}", server.hosts.join(",")).as_bytes());

@@ -36,7 +36,7 @@ mod writes;
 
 pub use activity::Activity;
 pub use audit::{AuditRecord, host_name};
-pub use background::settle;
+pub use background::wait_for_background;
 pub use checks::{Check, CheckKind, LastCheck};
 pub use deployment_record::{DeploymentRecord, check_deployment_name};
 pub use descent::{Enrolled, Oplogs, Recognition, Server};
@@ -44,8 +44,7 @@ pub use format::cipher::SpillKey;
 pub use frames::{FrameRef, FrameWriter, PendingFrame};
 pub use id::BackupId;
 pub use manifest::{
-    CollectionCopy, Consistency, Group, Layer, Layout, Manifest, Origin, SetCopy, SetOplog, SetRole,
-    checked_label,
+    CollectionCopy, Consistency, Group, Layer, Manifest, Origin, SetCopy, SetOplog, checked_label,
 };
 pub use open::OpenOptions;
 pub use passwords::{Password, PasswordInfo};

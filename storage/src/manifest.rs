@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bson::RawDocumentBuf;
 use serde::{Deserialize, Serialize};
-use tidemark_model::{CollectionSpec, OplogSpan, Point, Selection, Sharding, raw};
+use tidemark_model::{CollectionSpec, Layout, OplogSpan, Point, Selection, SetRole, Sharding, raw};
 
 use crate::format::cipher::Secrets;
 use crate::format::keys::{self, Key};
@@ -28,19 +28,6 @@ pub enum Consistency {
     Snapshot,
     /// The copy and its oplog give one point, and saved oplog gives every later one.
     Oplog,
-}
-
-/// The shape of the deployment that a backup came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Layout {
-    /// One server with no oplog.
-    Standalone,
-    /// One replica set.
-    ReplicaSet,
-    /// A sharded cluster.
-    Sharded,
 }
 
 /// How a backup came to be.
@@ -162,18 +149,6 @@ impl Manifest {
             Ok(Layer { parent: self.id.clone(), depth: depth + 1, earlier_bytes: chain_bytes })
         }
     }
-}
-
-/// What a replica set is to its deployment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum SetRole {
-    /// The whole deployment: every document in it counts.
-    Whole,
-    /// A shard: only the documents that it owns count.
-    Shard,
-    /// The config servers. They hold the routing and `admin`, and may be the shard `config` too.
-    Config,
 }
 
 /// One replica set's copy, and the oplog that makes it exact.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use derive_setters::Setters;
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, ErrorKind, Result};
@@ -15,7 +16,8 @@ use crate::{Password, Repository, Store, background, open_store};
 const VERSIONS_LIMIT: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// How to open a repository.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct OpenOptions {
     /// Create it if the place is empty.

@@ -63,7 +63,8 @@ impl Repository {
     async fn decide(&self, manifest: &Manifest) -> Result<()> {
         let id = &manifest.id;
         let ours = Published { manifest: random_name(), summary: manifest.summary() };
-        let (manifest_key, tombstone) = (ours.manifest_key(), Key::Tombstone(id.clone()));
+        let manifest_key = ours.manifest_key();
+        let tombstone = Key::Tombstone(id.clone());
         let present = self.check_present(manifest.frames());
         let (written, present, deleted) =
             tokio::join!(self.create(&manifest_key, manifest), present, self.exists(&tombstone));

@@ -74,7 +74,8 @@ impl KeyFile {
             .ok()
             .filter(|_| self.memory_kib <= MEMORY_KIB_MAX && self.passes <= PASSES_MAX)
             .ok_or_else(|| Error::damaged("it asks for an impossible amount of work"))?;
-        let (password, salt) = (password.clone(), [&*self.salt, &self.repository].concat());
+        let password = password.clone();
+        let salt = [&*self.salt, &self.repository].concat();
         workers::run(move || {
             let mut key = KeyBytes::default();
             Argon2::new(Algorithm::Argon2id, Version::V0x13, params)
@@ -139,7 +140,8 @@ impl Repository {
 
     /// Adds `password`, and then removes the one that the repository was opened with.
     pub async fn change_password(&self, password: &Password) -> Result<String> {
-        let (new, old) = (self.add_password(password).await?, self.key_file.as_deref().unwrap_or_default());
+        let new = self.add_password(password).await?;
+        let old = self.key_file.as_deref().unwrap_or_default();
         if new == old {
             return Err(Error::refused("the new password is the one in use").with_hint("give another"));
         }
@@ -209,7 +211,8 @@ impl Repository {
     }
 
     async fn key_ring(&self) -> Result<KeyRing> {
-        let (listed, mut ring) = (self.list(keys::PASSWORDS).await?, KeyRing::default());
+        let listed = self.list(keys::PASSWORDS).await?;
+        let mut ring = KeyRing::default();
         for object in &listed {
             let Key::Password(name) = &object.key else { continue };
             if listed.iter().any(|other| other.key == Key::RemovedPassword(name.clone())) {

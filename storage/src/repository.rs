@@ -115,7 +115,8 @@ impl Repository {
     }
 
     pub(crate) async fn create_document(&self, key: &Key, document: Vec<u8>) -> Result<bool> {
-        let (name, secrets) = (key.to_string(), self.secrets_for(key));
+        let name = key.to_string();
+        let secrets = self.secrets_for(key);
         let content =
             workers::run(move || object::encode_record(&name, &document, secrets.as_deref())).await?;
         if self.create_object(key, content.clone()).await? {
@@ -143,7 +144,8 @@ impl Repository {
     }
 
     pub(crate) async fn read_document(&self, key: &Key) -> Result<Option<Vec<u8>>> {
-        let (name, secrets) = (key.to_string(), self.secrets_for(key));
+        let name = key.to_string();
+        let secrets = self.secrets_for(key);
         let Some(content) = if_found(self.store.read(&name, None).await)? else { return Ok(None) };
         let document = workers::run(move || object::decode_record(&name, &content, secrets.as_deref())).await;
         document.map(Some).map_err(|error| damage(key, error))

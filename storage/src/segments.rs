@@ -7,7 +7,7 @@ use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tidemark_model::{Batch, Break, Budget, Error, OpTime, OplogSpan, Reservation, Result};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::buffers::paid;
+use crate::buffers::with_reservation;
 use crate::format::cipher::Secrets;
 use crate::format::frame;
 use crate::format::keys::{self, Key};
@@ -152,7 +152,9 @@ impl Repository {
         segments: Vec<SegmentRef>,
         budget: Budget,
     ) -> BoxStream<'static, Result<Batch>> {
-        let (repository, ahead, budget) = (self.clone(), budget.part(1, 4), budget.part(3, 4));
+        let repository = self.clone();
+        let ahead = budget.part(1, 4);
+        let budget = budget.part(3, 4);
         stream::iter(segments)
             .then(move |segment| {
                 let ahead = ahead.clone();
@@ -188,7 +190,7 @@ impl Sealed {
         Ok(workers::run(move || {
             let (key, envelope, _) = &*self.segment;
             frame::decode(&self.frame, envelope.place(self.number))
-                .and_then(|content| Batch::from_stream(paid(content, reservation)))
+                .and_then(|content| Batch::from_stream(with_reservation(content, reservation)))
                 .map_err(|error| damage(key, error))
         }))
     }

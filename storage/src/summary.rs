@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
-use tidemark_model::{OplogSpan, Point, Purpose};
+use tidemark_model::{Layout, OplogSpan, Point, Purpose, SetRole};
 
-use crate::{BackupId, Consistency, Group, Layer, Layout, Manifest, Origin, SetRole};
+use crate::{BackupId, Consistency, Group, Layer, Manifest, Origin};
 
 /// The head of a [`Manifest`], and its totals.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -195,8 +195,20 @@ impl Afternoon {
         restore_to(&self.cli, target, self.backup, &["--exclude", "crm"]).await;
         assert_eq!(namespaces(target).await, ["shop.drafts", "shop.orders"]);
 
-        let gone = self.cli.run(&["restore", "--uri", target.uri(), "--include", "crm.people"]).await;
-        assert!(gone.status != Some(0) && gone.stderr.contains("crm.people"), "{}", gone.stderr);
+        let gone = [
+            ("crm.people", "crm.people was dropped at", &["crm.people"][..]),
+            ("crm", "the database crm was dropped at", &["crm.firms", "crm.people"]),
+            ("shop.drafts", "renamed to shop.quotes at", &["shop.drafts"]),
+        ];
+        for (include, cause, names) in gone {
+            let stderr = self.cli.fails(4, &["restore", "--uri", target.uri(), "--include", include]).await;
+            assert!(stderr.contains(cause), "{stderr}");
+            let before = stderr.split_once("--to ").unwrap().1.split(' ').next().unwrap();
+            restore_to(&self.cli, target, parse_point(&json!(before)), &["--include", include]).await;
+            assert_eq!(namespaces(target).await, names);
+        }
+        let typo = self.cli.fails(4, &["restore", "--uri", target.uri(), "--include", "crm.poeple"]).await;
+        assert!(typo.contains("case-sensitive"), "{typo}");
     }
 
     async fn a_copy_lands_beside_the_original(&self) {

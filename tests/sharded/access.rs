@@ -64,7 +64,7 @@ async fn rights_are_checked_first_and_their_fix_is_named() {
     let stderr = direct.fails(4, &["restore", "--uri", &weak, "--rename", "shop.*=copy.*"]).await;
     assert!(stderr.contains("clusterManager"), "{stderr}");
     assert_eq!(namespaces(&cluster).await, ["shop.orders"]);
-    let strong = cluster.create_user("spreader", "four", &["restore", "clusterManager"]).await;
+    let strong = cluster.create_user("presplitter", "four", &["restore", "clusterManager"]).await;
     for (cli, name, wanted) in [(&direct, "direct", &later), (&fallback, "fallback", &served)] {
         cli.json(&["restore", "--uri", &strong, "--rename", &format!("shop.*={name}.*")]).await;
         let namespace = format!("{name}.orders");

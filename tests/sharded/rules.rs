@@ -6,7 +6,7 @@ use tidemark_history::routing::{DdlSpans, Held, Ownership, Routing};
 use tidemark_model::{
     Chunk, CollectionId, CollectionSpec, ErrorKind, Namespace, Point, Selection, Sharding, Zone,
 };
-use tidemark_pipeline::spread::{Shard, place};
+use tidemark_pipeline::presplit::{Shard, place};
 
 const ID: CollectionId = CollectionId([1; 16]);
 

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 
 use bson::{RawDocument, RawDocumentBuf, rawdoc};
-use tidemark_model::{Batch, CollectionSpec, Error, Result, raw};
+use tidemark_model::{Batch, CollectionSpec, Error, Layout, Result, raw};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::{
     Key, Part, Pinned, Process, ReadAt, Stop, find, last_record, records_after, stop_after, token_at, with,
 };
-use crate::{Connection, Cursor, Member, Topology};
+use crate::{Connection, Cursor, Member};
 
 const IDS_PER_BATCH: u32 = 4096;
 
@@ -36,7 +36,7 @@ impl<'a> Reader<'a> {
         part: Part,
         batch_documents: u32,
     ) -> Result<Self> {
-        let is_mongod = member.connection.layout() != Topology::Sharded;
+        let is_mongod = member.connection.layout() != Layout::Sharded;
         Ok(Self {
             member,
             pinned: is_mongod.then(|| member.take_pinned()).transpose()?,
@@ -53,7 +53,7 @@ impl<'a> Reader<'a> {
     /// Whether a new reader of [`left`](Self::left) continues where this one is. If not, it starts
     /// the part again: through mongos an `_id` can repeat, so it is no position.
     pub fn can_resume(&self) -> bool {
-        self.left != Some(Part::Whole) && self.member.connection.layout() != Topology::Sharded
+        self.left != Some(Part::Whole) && self.member.connection.layout() != Layout::Sharded
     }
 
     pub fn left(&self) -> Option<&Part> {

@@ -2,10 +2,10 @@
 
 use bson::{RawDocumentBuf, rawdoc};
 use serde::{Deserialize, Serialize};
-use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Result, Version, raw};
+use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Layout, Result, Version, raw};
 
 use super::{Key, Part, Process, ReadAt, Stop, find, last_record, stop_after, token_at, with};
-use crate::{Connection, Member, Topology, catalog, code};
+use crate::{Connection, Member, catalog, code};
 
 /// A collection of up to this many documents, and 16 MiB, takes a single command.
 const FIRST_LOOK_DOCUMENTS: i32 = 1000;
@@ -67,11 +67,11 @@ pub async fn split(
     if size.bytes <= batch_bytes
         || spec.is_capped()
         || has_no_key_order
-        || (spec.is_time_series() && connection.layout() == Topology::Sharded)
+        || (spec.is_time_series() && connection.layout() == Layout::Sharded)
     {
         return Ok((size, vec![Part::Whole]));
     }
-    if order == Order::Fastest && !spec.is_clustered() && connection.layout() != Topology::Sharded {
+    if order == Order::Fastest && !spec.is_clustered() && connection.layout() != Layout::Sharded {
         match by_record(member, spec, at, count).await {
             Ok(Some(parts)) => return Ok((size, parts)),
             Err(error) if error.server_code() != Some(code::UNKNOWN_FIELD) => return Err(error),
@@ -148,7 +148,8 @@ async fn record_ranges(
         return Ok(None);
     }
     let step = (last.saturating_sub(first) / count as i64).max(1);
-    let (mut parts, mut start) = (Vec::new(), first);
+    let mut parts = Vec::new();
+    let mut start = first;
     let mut part = |start: i64, stop| token_at(token, start - 1).map(|after| parts.push((after, stop)));
     while count > 1 && start.saturating_add(step + step / 2) < last {
         let Some((record, key)) = stop_after(connection, spec, at, token_at(token, start + step)?).await?
@@ -163,7 +164,8 @@ async fn record_ranges(
 }
 
 async fn by_key(member: &Member, spec: &CollectionSpec, at: ReadAt, count: u64) -> Result<Vec<Part>> {
-    let (connection, database) = (&member.connection, spec.namespace.database());
+    let connection = &member.connection;
+    let database = spec.namespace.database();
     let mut bounds = Vec::new();
     if count > 1 {
         // The server sorts, since only it knows the collection's collation.
@@ -180,8 +182,7 @@ async fn by_key(member: &Member, spec: &CollectionSpec, at: ReadAt, count: u64) 
     }
     // A snapshot does not grow, and through mongos several documents can have the greatest `_id`.
     let mut top = None;
-    if !matches!(at, ReadAt::Snapshot(_)) && connection.layout() != Topology::Sharded && !spec.is_clustered()
-    {
+    if !matches!(at, ReadAt::Snapshot(_)) && connection.layout() != Layout::Sharded && !spec.is_clustered() {
         let mut greatest = rawdoc! {
             "hint": { "_id": 1 }, "sort": { "_id": -1 }, "max": Key::greatest().0, "projection": { "_id": 1 }, "limit": 1,
         };

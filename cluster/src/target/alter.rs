@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::{RawDocumentBuf, rawdoc};
 use tidemark_model::raw::{self, Element};
-use tidemark_model::{Definition, Error, Index, Namespace, Result, order};
+use tidemark_model::{Definition, Error, Index, Layout, Namespace, Result, order};
 
 use super::{INDEX_NOT_FOUND, Target};
-use crate::{Topology, code};
+use crate::code;
 
 const EXPIRY: &str = "expireAfterSeconds";
 
@@ -95,7 +95,8 @@ impl Alteration {
             "changeStreamPreAndPostImages": { "enabled": false },
             "recordPreImages": false,
         };
-        let (collection, mut changed) = (wanted.namespace.logical(), Vec::new());
+        let collection = wanted.namespace.logical();
+        let mut changed = Vec::new();
         let names: BTreeSet<String> = live.option_names().into_iter().chain(wanted.option_names()).collect();
         for name in names.iter().filter(|name| *name != EXPIRY) {
             let default = raw::field(defaults.as_bytes(), name)?;
@@ -240,7 +241,7 @@ impl Target {
 
     /// `None` for a collection that is not sharded.
     pub async fn shard_key(&self, namespace: &Namespace) -> Result<Option<RawDocumentBuf>> {
-        if self.connection.layout() != Topology::Sharded {
+        if self.connection.layout() != Layout::Sharded {
             return Ok(None);
         }
         // A time series is tracked under either of its names.

@@ -185,8 +185,9 @@ impl Target {
             let refused = vec![(0, "it is larger than the limit of 16 MiB".into())];
             return Ok(Inserted { refused, ..Inserted::default() });
         }
-        let (mut backoff, mut was_repeated, mut allows_mixed_schema) =
-            (self.connection.backoff(), false, false);
+        let mut backoff = self.connection.backoff();
+        let mut was_repeated = false;
+        let mut allows_mixed_schema = false;
         loop {
             let reply = self.connection.command(namespace.database(), insert.command.clone()).await;
             match reply.map_err(mark_passing).and_then(|reply| read_reply(&reply, insert.count)) {

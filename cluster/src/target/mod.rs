@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use bson::raw::{CStr, cstr};
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
-use tidemark_model::{Definition, Error, ErrorKind, Index, Namespace, Result, Version, raw};
+use tidemark_model::{Definition, Error, ErrorKind, Index, Layout, Namespace, Result, Version, raw};
 
 pub use alter::{Alteration, differing_fields};
 pub use control::{Control, Lease};
@@ -27,13 +27,13 @@ pub use trial::{Refused, Trials, Tried, blame_majority};
 pub use users::require_account_rights;
 pub use write::{Exchanged, Written};
 
-use crate::{Connection, Rights, Topology, code};
+use crate::{Connection, Rights, code};
 
 const ILLEGAL_OPERATION: i32 = 20;
 const INDEX_NOT_FOUND: i32 = 27;
 /// NoProgressMade, WriteResultsUnavailable and ConflictingOperationInProgress: a router's ways to
 /// say that its shards were busy or changing.
-const PASSING_FOR_WRITES: [i32; 3] = [82, 83, 117];
+const TEMPORARY_FOR_WRITES: [i32; 3] = [82, 83, 117];
 /// The server lacks disk, files, memory or quota, or has failed in itself.
 const SERVER_TROUBLE: [i32; 14] =
     [1, 8, 38, 39, 146, 264, 292, 365, 388, 8000, 12501, 14031, 16821, 5_642_403];
@@ -100,7 +100,8 @@ impl Target {
         // An index creates a plain collection by itself, which saves a wait for the majority.
         if !definition.is_plain() || indexes.is_empty() {
             let name = definition.namespace.logical();
-            let (mut backoff, mut is_repeat) = (self.connection.backoff(), false);
+            let mut backoff = self.connection.backoff();
+            let mut is_repeat = false;
             while let Err(error) = self.write_once(name.database(), definition.create_command()?).await {
                 // Where `system.js` cannot be dropped, it has only been emptied.
                 let may_exist = is_repeat || name.collection() == "system.js";
@@ -159,7 +160,7 @@ impl Target {
     pub async fn create_indexes(&self, namespace: &Namespace, indexes: &[&Index]) -> Result<()> {
         for (mut command, names) in self.index_commands(namespace, indexes) {
             // By default a build waits for every member, and so for ever for one that is down.
-            if self.connection.layout() != Topology::Standalone {
+            if self.connection.layout() != Layout::Standalone {
                 command.append(cstr!("commitQuorum"), "majority");
             }
             let failure =
@@ -272,7 +273,7 @@ fn majority() -> RawDocumentBuf {
 
 fn mark_passing(error: Error) -> Error {
     match error.server_code() {
-        Some(code) if PASSING_FOR_WRITES.contains(&code) => error.with_kind(ErrorKind::Unavailable),
+        Some(code) if TEMPORARY_FOR_WRITES.contains(&code) => error.with_kind(ErrorKind::Unavailable),
         _ => error,
     }
 }

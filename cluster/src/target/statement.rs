@@ -71,7 +71,8 @@ impl Destination {
     }
 
     pub fn delete_if_unchanged(&self, live: &[u8]) -> Result<RawDocumentBuf> {
-        let (mut filter, mut tests) = (self.filter(live)?, RawArrayBuf::new());
+        let mut filter = self.filter(live)?;
+        let mut tests = RawArrayBuf::new();
         self.push_tests(ROOT, Some(whole(live)), &mut tests)?;
         filter.append(bson::raw::cstr!("$expr"), rawdoc! { "$and": tests });
         Ok(rawdoc! { "q": filter, "limit": 1 })

@@ -7,10 +7,10 @@ use bson::raw::cstr;
 use bson::{RawDocumentBuf, rawdoc};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use tidemark_model::{Batch, Definition, Error, ErrorKind, Index, Namespace, Result, raw};
+use tidemark_model::{Batch, Definition, Error, ErrorKind, Index, Layout, Namespace, Result, raw};
 
 use super::{InsertBuilder, Target, collation, is_about_content, mark_passing};
-use crate::{Connection, Rights, Topology, code};
+use crate::{Connection, Rights, code};
 
 const WRITE_CONCERN_TIMEOUT: i32 = 64;
 const MAJORITY_HINT: &str = "bring back the members that are down or behind; if they are only slow, raise timeoutMS and socketTimeoutMS in the URI";
@@ -59,7 +59,7 @@ pub struct Trials<'a> {
 /// Names the missing majority in an `error` that only says that the server did not answer in time.
 pub async fn blame_majority(connection: &Connection, error: Error) -> Error {
     let is_blamed = error.hint() == Some(MAJORITY_HINT);
-    if is_blamed || error.kind() != ErrorKind::Unavailable || connection.layout() != Topology::ReplicaSet {
+    if is_blamed || error.kind() != ErrorKind::Unavailable || connection.layout() != Layout::ReplicaSet {
         return error;
     }
     let Ok(hello) = connection.command("admin", rawdoc! { "hello": 1 }).await else { return error };
@@ -80,7 +80,7 @@ impl<'a> Trials<'a> {
         let (own, prefix) =
             (format!("tidemark_trial_{id}"), format!("{}trial.{id}.", Namespace::CONTROL_PREFIX));
         let may = |action, database: &str| rights.allow(action, &Namespace::new(database, &*prefix));
-        let is_sharded = target.connection.layout() == Topology::Sharded;
+        let is_sharded = target.connection.layout() == Layout::Sharded;
         // Without shards, a database goes with its last collection.
         let own_database = Some(&*own).filter(|own| !is_sharded || may("dropDatabase", own));
         let database = own_database.into_iter().chain(databases.iter().copied()).find(|database| {
@@ -101,11 +101,11 @@ impl<'a> Trials<'a> {
     /// Refuses a target where no majority acknowledges a write. Through mongos, a drop asks every shard.
     pub async fn require_majority(&self) -> Result<()> {
         let connection = &self.target.connection;
-        if connection.layout() == Topology::Standalone {
+        if connection.layout() == Layout::Standalone {
             return Ok(());
         }
-        let (name, limit) =
-            (self.next_name(), (connection.reply_limit() / 2).min(connection.backoff().limit()));
+        let name = self.next_name();
+        let limit = (connection.reply_limit() / 2).min(connection.backoff().limit());
         let no_majority = || {
             Error::refused(format!("no majority of {} acknowledged a write in {limit:?}", connection.label()))
                 .with_hint(MAJORITY_HINT)
@@ -265,7 +265,7 @@ impl<'a> Trials<'a> {
             }
             return;
         }
-        let is_sharded = self.target.connection.layout() == Topology::Sharded;
+        let is_sharded = self.target.connection.layout() == Layout::Sharded;
         let stays = is_sharded || (has_views && self.drop_collection("system.views").await.is_err());
         if stays && let Err(error) = self.run(rawdoc! { "dropDatabase": 1 }).await {
             tracing::warn!("the empty scratch database {} stays: {error}", self.database);

@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bson::raw::{CStr, cstr};
 use bson::{RawDocumentBuf, rawdoc};
-use tidemark_model::{Account, AccountKind, AccountName, Namespace, Result, raw};
+use tidemark_model::{Account, AccountKind, AccountName, Layout, Namespace, Result, raw};
 
 use super::standing::groups;
 use super::{Standing, Target};
-use crate::{Rights, Topology};
+use crate::Rights;
 
 impl Target {
     /// Creates `accounts`, or updates those that exist. Every other user and role stays as it is.
     /// Returns what went wrong with single accounts.
     pub async fn restore_accounts(&self, accounts: &[Account]) -> Result<Vec<String>> {
         let standings = self.standings(accounts).await?;
-        let is_routed = self.connection.layout() == Topology::Sharded;
+        let is_routed = self.connection.layout() == Layout::Sharded;
         let mut causes = BTreeMap::new();
         for kind in [AccountKind::Role, AccountKind::User] {
             let of_kind = || accounts.iter().zip(&standings).filter(|(account, _)| account.kind == kind);
@@ -101,7 +101,8 @@ impl Target {
     /// Adds the accounts that the target lacks.
     async fn merge(&self, accounts: &[Account]) -> Result<()> {
         for group in groups(accounts) {
-            let (kind, staging) = (group[0].kind, staging(group[0].kind));
+            let kind = group[0].kind;
+            let staging = staging(group[0].kind);
             let merge = async {
                 self.drop_collection(&staging).await?;
                 self.insert_accounts(&staging, group).await?;
@@ -175,15 +176,15 @@ pub fn require_account_rights(
     account: &Account,
     standing: Standing,
     rights: &Rights,
-    layout: Topology,
+    layout: Layout,
 ) -> Result<()> {
     let staging = staging(account.kind);
     let (actions, namespace) = match (standing, account.kind, layout) {
         (Standing::Same, ..) => return Ok(()),
         (Standing::OtherRights, ..) => (&["grantRole", "revokeRole"][..], staging),
         (Standing::OtherPassword, ..) => (&["update"][..], stored_users()),
-        (_, AccountKind::Role, Topology::Sharded) => (&["createRole"][..], staging),
-        (_, AccountKind::User, Topology::Sharded) => (&["insert"][..], stored_users()),
+        (_, AccountKind::Role, Layout::Sharded) => (&["createRole"][..], staging),
+        (_, AccountKind::User, Layout::Sharded) => (&["insert"][..], stored_users()),
         (_, AccountKind::Role, _) => (&["insert", "find", "dropCollection", "createRole"][..], staging),
         (_, AccountKind::User, _) => (&["insert", "find", "dropCollection", "createUser"][..], staging),
     };

@@ -129,7 +129,8 @@ impl Target {
         pairs.iter().for_each(|(_, new)| insert.push(new));
         let insert = insert.finish()?.for_transaction()?;
 
-        let (client, count) = (self.connection.client(), pairs.len() as u64);
+        let client = self.connection.client();
+        let count = pairs.len() as u64;
         let database = client.database(destination.namespace.database());
         let transaction = async move {
             let mut session = client.start_session().await?;

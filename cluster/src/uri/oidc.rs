@@ -105,8 +105,8 @@ mod tests {
             request.url.set_host(Some("127.0.0.1")).unwrap();
             request.url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
             let serve = async {
-                let (mut stream, mut head) =
-                    (BufReader::new(listener.accept().await.unwrap().0), String::new());
+                let mut stream = BufReader::new(listener.accept().await.unwrap().0);
+                let mut head = String::new();
                 while stream.read_line(&mut head).await.unwrap() > 2 {}
                 stream.write_all(format!("HTTP/1.0 200 OK\r\n\r\n{answer}").as_bytes()).await.unwrap();
                 head

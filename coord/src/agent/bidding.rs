@@ -103,7 +103,7 @@ impl Bidder {
         }
         self.to_shed = 0;
         let patience = turn.poll(POLL_IDLE) * 2;
-        // After an outage of the hub all others look dead, and the first one back would take everything.
+        // After an outage of the control database all others look dead, and the first one back would take everything.
         if self.last_step.replace(local).is_some_and(|last| local - last > turn.lease() / 2) {
             self.quiet_until = local + patience;
         }

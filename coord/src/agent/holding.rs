@@ -14,7 +14,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A [`Task`] without its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum WorkStep {
     Run,
     Plan,
     Copy,
@@ -29,10 +29,10 @@ pub(super) struct Holding {
     deadline: Duration,
     /// No task will start again, and the lock goes once the last has ended.
     given_up: bool,
-    pub running: Option<Step>,
+    pub running: Option<WorkStep>,
     stopping: bool,
     /// How the last task ended.
-    pub outcome: Option<(Step, Result<Done, Failure>)>,
+    pub outcome: Option<(WorkStep, Result<Done, Failure>)>,
     pub report: Report,
     progress: Progress,
     /// The task has not answered the last candidate yet.
@@ -60,7 +60,7 @@ impl Holding {
             given_up: false,
             running: None,
             stopping: false,
-            outcome: worn_out.map(|error| (Step::Run, Err(error.into()))),
+            outcome: worn_out.map(|error| (WorkStep::Run, Err(error.into()))),
             report: Report::default(),
             progress: Progress::default(),
             asked: false,
@@ -102,10 +102,11 @@ impl Holding {
 
     fn renew(&self, lock: &Lock, turn: &mut Turn) {
         let age = turn.clocks.local.saturating_sub(Duration::from_millis(lock.sent_ms));
-        let has_news =
+        let has_changed =
             lock.report != self.report || (age >= PROGRESS_INTERVAL && lock.progress != self.progress);
-        if has_news || age >= turn.lease() / 5 {
-            let (report, progress) = (self.report.clone(), self.progress.clone());
+        if has_changed || age >= turn.lease() / 5 {
+            let report = self.report.clone();
+            let progress = self.progress.clone();
             turn.write(Write::Lock(Lock { report, progress, ..lock.renew(turn.clocks.local) }));
         }
     }
@@ -130,7 +131,7 @@ impl Holding {
     }
 
     /// Sees to it that `step` runs, once any other has ended.
-    pub fn work(&mut self, step: Step, task: impl FnOnce() -> Task, turn: &mut Turn) {
+    pub fn work(&mut self, step: WorkStep, task: impl FnOnce() -> Task, turn: &mut Turn) {
         match self.running {
             None => {
                 self.running = Some(step);

@@ -16,7 +16,7 @@ use bson::DateTime;
 
 use self::bidding::Bidder;
 use self::holding::Holding;
-pub use self::task::{Command, Done, Fitness, News, Task};
+pub use self::task::{Command, Done, Fitness, Task, TaskEvent};
 use crate::{JobState, LockKey, Presence, View, Write};
 
 const POLL_IDLE: Duration = Duration::from_millis(500);
@@ -111,15 +111,15 @@ impl Agent {
         turn.commands
     }
 
-    pub fn hear(&mut self, news: News, local: Duration) {
-        match news {
-            News::Probed(set, fitness) => self.bidder.probed(set, fitness, local),
-            News::Discovered(sets) => self.bidder.discovered(sets),
-            News::Progressed(key, progress) => self.tell(&key, |holding| holding.progressed(progress)),
-            News::Proposed(key, proposal, receipt) => {
+    pub fn hear(&mut self, event: TaskEvent, local: Duration) {
+        match event {
+            TaskEvent::Probed(set, fitness) => self.bidder.probed(set, fitness, local),
+            TaskEvent::Discovered(sets) => self.bidder.discovered(sets),
+            TaskEvent::Progressed(key, progress) => self.tell(&key, |holding| holding.progressed(progress)),
+            TaskEvent::Proposed(key, proposal, receipt) => {
                 self.tell(&key, |holding| holding.proposed(proposal, receipt));
             }
-            News::Ended(key, outcome) => self.tell(&key, |holding| holding.ended(outcome)),
+            TaskEvent::Ended(key, outcome) => self.tell(&key, |holding| holding.ended(outcome)),
         }
     }
 
@@ -142,7 +142,7 @@ impl Agent {
         self.holdings.values().filter_map(Holding::deadline).min()
     }
 
-    /// How long to wait before the next step, if there is no news.
+    /// How long to wait before the next step, if there is no event.
     pub fn poll(&self) -> Duration {
         self.poll
     }

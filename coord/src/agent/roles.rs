@@ -3,7 +3,7 @@
 use tidemark_model::Error;
 
 use super::bidding::Bidder;
-use super::holding::{Holding, Step};
+use super::holding::{Holding, WorkStep};
 use super::{Command, Done, Task, Turn};
 use crate::job::cut_short;
 use crate::{Agreement, Job, Lane, Lock, Plan, Report, Stop, Style, View, Write};
@@ -26,7 +26,7 @@ impl Holding {
     fn lead(&mut self, job: &Job, turn: &mut Turn) {
         let now = turn.clocks.server;
         if turn.leaving && job.spec.style == Style::Once && job.epoch == self.epoch() {
-            self.outcome.get_or_insert((Step::Run, Err(cut_short("its agent was told to stop"))));
+            self.outcome.get_or_insert((WorkStep::Run, Err(cut_short("its agent was told to stop"))));
         } else if turn.leaving || job.epoch > self.epoch() || job.lapse(now).is_some() {
             return self.give_up(&mut turn.commands);
         } else if job.epoch < self.epoch() {
@@ -34,7 +34,7 @@ impl Holding {
         }
         let next = match (self.outcome.clone(), &job.stop, &job.plan) {
             (Some((_, Ok(Done::Found(finding)))), ..) => job.complete(finding, now),
-            (Some((Step::Abandon, abandoned)), Some(stop), _) => {
+            (Some((WorkStep::Abandon, abandoned)), Some(stop), _) => {
                 let stop = match (abandoned, stop) {
                     // An earlier leader could still publish it, so it cannot be called cancelled.
                     (Err(failure), Stop::Cancelled) => Stop::Failed(failure),
@@ -43,7 +43,7 @@ impl Holding {
                 job.conclude(stop, turn.lease(), now)
             }
             (_, Some(_), Some(plan)) => {
-                return self.work(Step::Abandon, || Task::Abandon(plan.clone()), turn);
+                return self.work(WorkStep::Abandon, || Task::Abandon(plan.clone()), turn);
             }
             (_, Some(_), None) if self.running.is_some() => return self.stop(&mut turn.commands),
             (_, Some(stop), None) => job.conclude(stop.clone(), turn.lease(), now),
@@ -52,9 +52,9 @@ impl Holding {
             (_, None, Some(plan)) => return self.direct(job, plan, turn),
             (_, None, None) if job.spec.style == Style::PerSet => {
                 let plan = || Task::Plan { spec: job.spec.clone(), attempt: job.attempt };
-                return self.work(Step::Plan, plan, turn);
+                return self.work(WorkStep::Plan, plan, turn);
             }
-            (_, None, None) => return self.work(Step::Run, || Task::Run(job.spec.clone()), turn),
+            (_, None, None) => return self.work(WorkStep::Run, || Task::Run(job.spec.clone()), turn),
         };
         turn.write(Write::Job(next));
     }
@@ -67,7 +67,7 @@ impl Holding {
             self.agreed = Some(Task::Publish { plan: plan.clone(), point, receipts });
         }
         if let Some(publish) = self.agreed.clone() {
-            self.work(Step::Publish, || publish, turn);
+            self.work(WorkStep::Publish, || publish, turn);
         } else if let Some(failure) = reports.iter().flatten().find_map(|report| report.failure.clone()) {
             turn.write(Write::Job(job.wind_up(Stop::Failed(failure))));
         } else {
@@ -86,7 +86,7 @@ impl Holding {
     }
 
     fn copy(&mut self, job: &Job, plan: &Plan, shard: Option<String>, turn: &mut Turn) {
-        self.work(Step::Copy, || Task::Copy { plan: plan.clone(), shard }, turn);
+        self.work(WorkStep::Copy, || Task::Copy { plan: plan.clone(), shard }, turn);
         let Some(proposal) = self.report.proposal else { return };
         let agreement = agreement(&reports(turn.view, job, plan));
         turn.in_a_hurry |= agreement != Agreement::Waiting;
@@ -99,7 +99,8 @@ impl Holding {
     }
 
     fn follow(&mut self, lock: &Lock, bidder: &mut Bidder, turn: &mut Turn) {
-        let (view, set) = (turn.view, self.key.name.clone());
+        let view = turn.view;
+        let set = self.key.name.clone();
         let is_current = |options: &&String| self.followed.as_ref().is_none_or(|old| old == *options);
         let Some(options) = view.follow.as_ref().filter(is_current) else {
             return self.give_up(&mut turn.commands);
@@ -111,7 +112,7 @@ impl Holding {
             self.give_up(&mut turn.commands);
         } else if !self.report_end() {
             self.followed = Some(options.clone());
-            self.work(Step::Follow, || Task::Follow { set, options: options.clone() }, turn);
+            self.work(WorkStep::Follow, || Task::Follow { set, options: options.clone() }, turn);
         }
     }
 

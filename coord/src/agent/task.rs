@@ -62,19 +62,19 @@ pub enum Fitness {
 #[derive(Clone, Debug)]
 pub enum Command {
     Write(Box<Write>),
-    /// To be answered with [`News::Probed`].
+    /// To be answered with [`TaskEvent::Probed`].
     Probe(String),
-    /// To be answered with [`News::Discovered`], unless that fails.
+    /// To be answered with [`TaskEvent::Discovered`], unless that fails.
     Discover,
-    /// With the lock's epoch. To be answered with [`News::Ended`], also after a [`Command::Stop`].
+    /// With the lock's epoch. To be answered with [`TaskEvent::Ended`], also after a [`Command::Stop`].
     Start(LockKey, u64, Task),
-    /// To be answered with [`News::Proposed`].
+    /// To be answered with [`TaskEvent::Proposed`].
     SaveThrough(LockKey, Point),
     Stop(LockKey),
 }
 
 #[derive(Clone, Debug)]
-pub enum News {
+pub enum TaskEvent {
     Probed(String, Fitness),
     /// The deployment's replica sets.
     Discovered(Vec<String>),

@@ -1,6 +1,6 @@
-//! Runs an [`Agent`] against a real hub, a real clock and a real [`Worker`].
+//! Runs an [`Agent`] against a real control database, a real clock and a real [`Worker`].
 
-mod crew;
+mod tasks;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -9,9 +9,9 @@ use bson::DateTime;
 use futures::future::join_all;
 use tidemark_model::{Context, Error, Result};
 
-use self::crew::Crew;
-pub use self::crew::{Assignment, Worker};
-use crate::{Agent, Clocks, Command, Hub, Job, Presence, Registration, View, Write};
+use self::tasks::Tasks;
+pub use self::tasks::{Assignment, Worker};
+use crate::{Agent, Clocks, Command, ControlDb, Job, Presence, Registration, View, Write};
 
 /// After this long, a leaving agent lets what it still holds lapse.
 const LEAVE_LIMIT: Duration = Duration::from_secs(8);
@@ -55,9 +55,9 @@ impl Heartbeat {
     }
 }
 
-/// One agent's talk with the hub.
+/// One agent's talk with the control database.
 struct Link {
-    hub: Hub,
+    control_db: ControlDb,
     me: Presence,
     /// The server's time at the last sign of life, and when that reply came.
     announced: Option<(DateTime, Instant)>,
@@ -66,7 +66,7 @@ struct Link {
 impl Link {
     /// Writes, then reads. Returns the view and a time that the server had reached before it.
     async fn round(&mut self, writes: Vec<Write>, heartbeat: &Heartbeat) -> Result<(View, DateTime)> {
-        let outcomes = join_all(writes.iter().map(|write| self.hub.write(write))).await;
+        let outcomes = join_all(writes.iter().map(|write| self.control_db.write(write))).await;
         for (write, outcome) in writes.into_iter().zip(&outcomes) {
             if let (Write::Job(job), Ok(true), Some(listener)) = (write, outcome, &heartbeat.on_job_end)
                 && job.state.has_ended()
@@ -80,29 +80,29 @@ impl Link {
         // A view counts only while this write succeeds, so an agent with no majority gets none.
         let (seen, heard) = match self.announced.filter(|(_, heard)| heard.elapsed() < self.me.lease() / 4) {
             Some(recent) => recent,
-            None => *self.announced.insert((self.hub.announce(&self.me).await?, Instant::now())),
+            None => *self.announced.insert((self.control_db.announce(&self.me).await?, Instant::now())),
         };
         let now = seen.saturating_add_duration(heard.elapsed());
-        Ok((self.hub.view().await?, now))
+        Ok((self.control_db.view().await?, now))
     }
 }
 
 struct Service {
     agent: Agent,
-    crew: Crew,
+    tasks: Tasks,
     context: Context,
     started: Instant,
     leaving_since: Option<Instant>,
     /// Something has happened that the next step should act on.
-    has_news: bool,
+    has_event: bool,
 }
 
 impl Service {
     /// Waits for `future`, while it hears the workers and stops those whose lease runs out.
-    /// If `impatient`, it returns `None` at the first news.
-    async fn attend<T>(&mut self, future: impl Future<Output = T>, impatient: bool) -> Option<T> {
+    /// If `stops_at_event`, it returns `None` at the first event.
+    async fn attend<T>(&mut self, future: impl Future<Output = T>, stops_at_event: bool) -> Option<T> {
         let mut future = std::pin::pin!(future);
-        while !(impatient && self.has_news) {
+        while !(stops_at_event && self.has_event) {
             let deadline = self.agent.deadline().map(|deadline| self.started + deadline);
             tokio::select! {
                 biased;
@@ -113,11 +113,11 @@ impl Service {
                 () = self.context.cancelled(), if self.leaving_since.is_none() => {
                     tracing::info!("handing every lock over");
                     self.agent.leave();
-                    (self.leaving_since, self.has_news) = (Some(Instant::now()), true);
+                    (self.leaving_since, self.has_event) = (Some(Instant::now()), true);
                 }
-                news = self.crew.next_news() => {
-                    self.agent.hear(news, self.started.elapsed());
-                    self.has_news = true;
+                event = self.tasks.next_event() => {
+                    self.agent.hear(event, self.started.elapsed());
+                    self.has_event = true;
                 }
                 output = &mut future => return Some(output),
             }
@@ -127,13 +127,13 @@ impl Service {
 
     /// Returns the writes, which go out with the next round.
     fn obey(&mut self, commands: Vec<Command>) -> Vec<Write> {
-        commands.into_iter().filter_map(|command| self.crew.obey(command)).collect()
+        commands.into_iter().filter_map(|command| self.tasks.obey(command)).collect()
     }
 
     fn step(&mut self, view: &View, server: DateTime) -> Vec<Write> {
         let local = self.started.elapsed();
-        self.crew.progress().for_each(|news| self.agent.hear(news, local));
-        self.has_news = false;
+        self.tasks.progress().for_each(|event| self.agent.hear(event, local));
+        self.has_event = false;
         let commands = self.agent.step(view, Clocks { server, local });
         self.obey(commands)
     }
@@ -144,7 +144,7 @@ impl Service {
 /// `work` is what tasks run under. It must not be cancelled with `context`: a task that ended
 /// without being told to would count as failed.
 pub async fn serve(
-    hub: Hub,
+    control_db: ControlDb,
     me: Presence,
     registration: &Registration,
     worker: Arc<dyn Worker>,
@@ -155,14 +155,15 @@ pub async fn serve(
     let round_limit = me.lease() / 2;
     let mut service = Service {
         agent: Agent::new(me.clone()),
-        crew: Crew::new(worker, work),
+        tasks: Tasks::new(worker, work),
         context: context.clone(),
         started: Instant::now(),
         leaving_since: None,
-        has_news: false,
+        has_event: false,
     };
-    let mut link = Link { hub, me, announced: None };
-    let (mut writes, mut is_cut_off) = (Vec::new(), false);
+    let mut link = Link { control_db, me, announced: None };
+    let mut writes = Vec::new();
+    let mut is_cut_off = false;
     while service.leaving_since.is_none_or(|since| since.elapsed() < LEAVE_LIMIT) {
         heartbeat.rounds().last_tried = Instant::now();
         let round = tokio::time::timeout(round_limit, link.round(std::mem::take(&mut writes), &heartbeat));
@@ -181,7 +182,7 @@ pub async fn serve(
                 writes = service.step(&view, now);
                 heartbeat.rounds().last_answered = Some(Instant::now());
                 if was_leaving && writes.is_empty() && service.agent.holds_nothing() {
-                    return tokio::time::timeout(round_limit, link.hub.withdraw(&link.me))
+                    return tokio::time::timeout(round_limit, link.control_db.withdraw(&link.me))
                         .await
                         .unwrap_or(Ok(()));
                 }
@@ -190,7 +191,7 @@ pub async fn serve(
                 if !std::mem::replace(&mut is_cut_off, true) {
                     tracing::warn!(%error, "cannot use the control collections; trying on");
                 }
-                service.has_news = false;
+                service.has_event = false;
             }
         }
         if writes.is_empty() {

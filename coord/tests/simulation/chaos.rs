@@ -22,17 +22,17 @@ impl World {
     pub fn begin_storm(&mut self) {
         (0..self.shape.agents).for_each(|_| self.spawn());
         let backup = spec("backup", Style::PerSet, LEADER);
-        self.hub.put_job(Job::new("first".into(), backup.clone(), self.server_time()));
+        self.control_db.put_job(Job::new("first".into(), backup.clone(), self.server_time()));
         let periodic = if self.sets.len() < 10 && self.chance(0.5) {
             backup
         } else {
             spec("prune", Style::Repeatable, "prune")
         };
         let schedule = Schedule::new("often", "*/10 * * * * *", "UTC", periodic, self.server_time()).unwrap();
-        self.hub.first_slot = Some(schedule.next);
-        self.hub.edit().schedules.push(schedule);
+        self.control_db.first_slot = Some(schedule.next);
+        self.control_db.edit().schedules.push(schedule);
         if self.sets.len() > 10 || self.chance(0.5) {
-            self.hub.edit().follow = Some(String::new());
+            self.control_db.edit().follow = Some(String::new());
         }
         self.soon(0..2000, Event::Fault);
         self.soon(0..5000, Event::User);
@@ -44,9 +44,9 @@ impl World {
         }
         let (id, now) = (format!("job{}", self.next_serial()), self.server_time());
         match self.pick(0..7) {
-            0 | 1 => self.hub.put_job(Job::new(id, spec("backup", Style::PerSet, LEADER), now)),
-            2 | 3 => self.hub.put_job(Job::new(id, spec("restore", Style::Once, LEADER), now)),
-            4 => self.hub.put_job(Job::new(id, spec("verify", Style::Repeatable, "verify"), now)),
+            0 | 1 => self.control_db.put_job(Job::new(id, spec("backup", Style::PerSet, LEADER), now)),
+            2 | 3 => self.control_db.put_job(Job::new(id, spec("restore", Style::Once, LEADER), now)),
+            4 => self.control_db.put_job(Job::new(id, spec("verify", Style::Repeatable, "verify"), now)),
             _ => self.cancel_a_job(),
         }
         self.soon(0..10_000, Event::User);
@@ -54,9 +54,9 @@ impl World {
 
     /// The first job of a large cluster is spared, so that its one run has a backup to check.
     fn cancel_a_job(&mut self) {
-        let first = self.hub.view.jobs.first().filter(|job| self.sets.len() < 50 || job.id != "first");
+        let first = self.control_db.view.jobs.first().filter(|job| self.sets.len() < 50 || job.id != "first");
         if let Some(job) = first.and_then(|job| job.cancel(self.server_time())) {
-            self.hub.put_job(job);
+            self.control_db.put_job(job);
         }
     }
 
@@ -88,10 +88,11 @@ impl World {
                 ("partition", false)
             }
             _ => {
-                self.hub.down_until = now + self.pick(0..lease * 3 / 2);
-                self.hub.deposed = Some((Rc::clone(&self.hub.view), self.hub.down_until + lease / 2));
+                self.control_db.down_until = now + self.pick(0..lease * 3 / 2);
+                self.control_db.deposed =
+                    Some((Rc::clone(&self.control_db.view), self.control_db.down_until + lease / 2));
                 if self.clock_jumps {
-                    self.hub.skew_ms += self.pick(0..lease * 2) as i64 - lease as i64;
+                    self.control_db.skew_ms += self.pick(0..lease * 2) as i64 - lease as i64;
                 }
                 ("failover", false)
             }

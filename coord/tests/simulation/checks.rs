@@ -30,7 +30,7 @@ impl World {
     }
 
     pub fn check_job_write(&mut self, written: &Job) -> Verdict {
-        let stored = &self.hub.jobs[&written.id];
+        let stored = &self.control_db.jobs[&written.id];
         require(written.epoch >= stored.epoch && !stored.state.has_ended(), || {
             format!("two holders at {} ms: {written:?} was written over {stored:?}", self.now)
         })?;
@@ -46,7 +46,7 @@ impl World {
         require(!self.processes[index].tasks.contains_key(key), || format!("two tasks under {key:?}"))?;
         let is_awake = |process: &Process| process.is_alive && process.paused_until + 10 < self.now;
         let job_on_cluster = |task: &Running| {
-            let job = &self.hub.jobs[&task.run.as_ref()?.job];
+            let job = &self.control_db.jobs[&task.run.as_ref()?.job];
             let goes_on = job.is_run(task.run.as_ref()) && !job.state.has_ended();
             (goes_on && job.spec.lock == LEADER).then_some(&job.id)
         };
@@ -78,7 +78,7 @@ impl World {
 
     /// What a calm cluster has yet to do.
     pub fn unfinished(&self) -> Option<String> {
-        let (view, now) = (&self.hub.view, self.server_time());
+        let (view, now) = (&self.control_db.view, self.server_time());
         if view.follow.is_some() && !self.is_followed_evenly() {
             let holders: Vec<_> = view.follow_leases.values().map(|lock| &lock.agent).collect();
             return Some(format!("oplog capture is never spread evenly over all sets: {holders:?}"));
@@ -115,7 +115,7 @@ impl World {
 
     pub fn check_outcomes(&mut self) -> Verdict {
         let mut slots = Vec::new();
-        for job in self.hub.jobs.clone().values() {
+        for job in self.control_db.jobs.clone().values() {
             let effects = self.store.effects.get(&job.id).copied().unwrap_or(0);
             match job.spec.style {
                 Style::PerSet => require(effects == u32::from(job.state == JobState::Succeeded), || {
@@ -134,7 +134,7 @@ impl World {
                 (0..job.missed).for_each(|_| self.count("missed slot"));
             }
         }
-        let (first, next) = (self.hub.first_slot.unwrap(), self.hub.view.schedules[0].next);
+        let (first, next) = (self.control_db.first_slot.unwrap(), self.control_db.view.schedules[0].next);
         let passed = (next.timestamp_millis() - first.timestamp_millis()) / SLOT_MS;
         require(i64::from(slots.iter().sum::<u32>()) == passed, || {
             format!("{passed} slots passed, and jobs stand for {slots:?}")

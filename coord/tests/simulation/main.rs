@@ -1,10 +1,10 @@
-//! The agents' real decisions, run against a made-up hub, network, clock and store.
+//! The agents' real decisions, run against a made-up control database, network, clock and store.
 //!
 //! A seed fixes everything, so `SEED=17 cargo test --test simulation one_seed` replays a failure.
 
 mod chaos;
 mod checks;
-mod hub;
+mod control_db;
 mod process;
 mod work;
 mod world;

@@ -1,11 +1,11 @@
-//! An agent's process: the loop around its decisions, its own clock, and its line to the hub.
+//! An agent's process: the loop around its decisions, its own clock, and its line to the control database.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bson::DateTime;
-use tidemark_coord::{Agent, Clocks, Command, Fitness, LockKey, News, Presence, View};
+use tidemark_coord::{Agent, Clocks, Command, Fitness, LockKey, Presence, TaskEvent, View};
 
 use crate::work::Running;
 use crate::world::{Event, Flaw, Local, Verdict, World};
@@ -25,7 +25,7 @@ pub struct Process {
     announced: Option<(DateTime, Duration)>,
     /// The number of its rest, if it is between two rounds.
     resting: Option<u64>,
-    has_news: bool,
+    has_event: bool,
     alarm: Option<Duration>,
 }
 
@@ -57,7 +57,7 @@ impl World {
             skew_ms: self.pick(0..120_000) as i64 - 60_000,
             announced: None,
             resting: None,
-            has_news: false,
+            has_event: false,
             alarm: None,
         };
         self.processes.push(process);
@@ -87,23 +87,23 @@ impl World {
                 self.obey(index, commands)?;
                 self.set_alarm(index);
             }
-            Local::Hear(news) => self.hear(index, news),
+            Local::Hear(event) => self.hear(index, event),
             Local::Work(key, serial) => self.work(index, key, serial)?,
         }
         Ok(())
     }
 
-    pub fn hear(&mut self, index: usize, news: News) {
+    pub fn hear(&mut self, index: usize, event: TaskEvent) {
         let process = &mut self.processes[index];
-        process.agent.hear(news, process.local(self.now));
-        process.has_news = true;
+        process.agent.hear(event, process.local(self.now));
+        process.has_event = true;
         if process.resting.is_some() {
             self.read(index);
         }
     }
 
-    fn reaches_hub(&self, index: usize) -> bool {
-        self.now >= self.hub.down_until && self.now >= self.processes[index].cut_off_until
+    fn reaches_control_db(&self, index: usize) -> bool {
+        self.now >= self.control_db.down_until && self.now >= self.processes[index].cut_off_until
     }
 
     fn latency(&mut self) -> u64 {
@@ -114,14 +114,15 @@ impl World {
         let (local, lease) = (self.processes[index].local(self.now), self.processes[index].me.lease());
         self.processes[index].resting = None;
         let mut announced = self.processes[index].announced.filter(|(_, heard)| local - *heard < lease / 4);
-        let mut view = self.hub.deposed.clone().filter(|(_, until)| self.now < *until).map(|(view, _)| view);
-        if self.reaches_hub(index) {
+        let mut view =
+            self.control_db.deposed.clone().filter(|(_, until)| self.now < *until).map(|(view, _)| view);
+        if self.reaches_control_db(index) {
             if announced.is_none() {
                 self.announce(&self.processes[index].me.clone());
                 announced = Some((self.server_time(), local));
             }
             if view.is_none() || self.chance(0.7) {
-                view = Some(Rc::clone(&self.hub.view));
+                view = Some(Rc::clone(&self.control_db.view));
             }
         }
         self.processes[index].announced = announced;
@@ -140,7 +141,7 @@ impl World {
 
     fn step(&mut self, index: usize, view: Option<(Rc<View>, DateTime)>) -> Verdict {
         let process = &mut self.processes[index];
-        process.has_news = false;
+        process.has_event = false;
         let local = process.local(self.now);
         let commands =
             view.as_ref().map(|(view, server)| process.agent.step(view, Clocks { server: *server, local }));
@@ -155,7 +156,7 @@ impl World {
             process.is_alive = false;
         } else {
             process.resting = Some(rest);
-            let poll = if process.has_news { 0 } else { process.agent.poll().as_millis() as u64 };
+            let poll = if process.has_event { 0 } else { process.agent.poll().as_millis() as u64 };
             self.after(poll, Event::At(index, Local::Wake(rest)));
         }
         Ok(())
@@ -183,7 +184,7 @@ impl World {
                     let is_late = self.mishap(0.01);
                     let delay = if is_late { self.pick(0..self.shape.lease_ms * 3) } else { self.latency() };
                     written_by = written_by.max(Some(delay.min(self.shape.lease_ms / 2)));
-                    if self.reaches_hub(index) && !self.mishap(0.02) {
+                    if self.reaches_control_db(index) && !self.mishap(0.02) {
                         self.after(delay, Event::Arrive(index, write));
                     }
                 }
@@ -193,10 +194,10 @@ impl World {
                         () if self.mishap(0.1) => Fitness::LastResort,
                         () => Fitness::Fit,
                     };
-                    self.soon(1..30, Event::At(index, Local::Hear(News::Probed(set, fitness))));
+                    self.soon(1..30, Event::At(index, Local::Hear(TaskEvent::Probed(set, fitness))));
                 }
                 Command::Discover => {
-                    self.soon(1..30, Event::At(index, Local::Hear(News::Discovered(self.sets.clone()))));
+                    self.soon(1..30, Event::At(index, Local::Hear(TaskEvent::Discovered(self.sets.clone()))));
                 }
                 Command::Start(key, epoch, task) => self.start(index, key, epoch, task)?,
                 Command::SaveThrough(key, point) => self.ask(index, key, point),

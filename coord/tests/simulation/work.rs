@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tidemark_coord::{Done, Failure, Finding, LockKey, News, Plan, Proposal, Run, Style, Task};
+use tidemark_coord::{Done, Failure, Finding, LockKey, Plan, Proposal, Run, Style, Task, TaskEvent};
 use tidemark_model::{Error, Point};
 
 use crate::world::{Event, Flaw, LEADER, Local, Verdict, World};
@@ -41,7 +41,7 @@ pub fn is_unsafe(set: &str, point: Point) -> bool {
 
 impl World {
     pub fn start(&mut self, index: usize, key: LockKey, epoch: u64, task: Task) -> Verdict {
-        let run = self.hub.runs.get(&(key.clone(), epoch)).cloned();
+        let run = self.control_db.runs.get(&(key.clone(), epoch)).cloned();
         let duration = match &task {
             Task::Copy { .. } | Task::Run(_) => 100..4000,
             Task::Follow { .. } => 1000..60_000,
@@ -84,7 +84,7 @@ impl World {
         };
         let (task, run, epoch, is_stopping) =
             (running.task.clone(), running.run.clone(), running.epoch, running.is_stopping);
-        if self.hub.view.lock(key.lane, &key.name).is_some_and(|lock| lock.epoch > epoch) {
+        if self.control_db.view.lock(key.lane, &key.name).is_some_and(|lock| lock.epoch > epoch) {
             self.count("late task");
         }
         let job = run.map(|run| run.job).unwrap_or_default();
@@ -118,28 +118,28 @@ impl World {
                 Ok(Done::Planned(Plan { shards: self.sets[1..].to_vec(), detail: serial.to_string() }))
             }
             Task::Copy { plan, .. } => {
-                let news = self.propose(index, key, plan);
-                self.hear(index, news);
+                let event = self.propose(index, key, plan);
+                self.hear(index, event);
                 return Ok(());
             }
             Task::Follow { .. } => return Ok(()),
         };
         self.processes[index].tasks.remove(&key);
-        self.hear(index, News::Ended(key, outcome));
+        self.hear(index, TaskEvent::Ended(key, outcome));
         Ok(())
     }
 
-    fn propose(&mut self, index: usize, key: LockKey, plan: Plan) -> News {
+    fn propose(&mut self, index: usize, key: LockKey, plan: Plan) -> TaskEvent {
         let present = Point::new((self.now / 100 + self.pick(0..20)) as u32, 0);
         let name = self.next_serial().to_string();
         let running = self.processes[index].tasks.get_mut(&key).unwrap();
         let copy_end = *running.copy_end.get_or_insert(present);
         let Some(candidate) = running.candidate.take() else {
-            return News::Proposed(key, Proposal::copied(copy_end), None);
+            return TaskEvent::Proposed(key, Proposal::copied(copy_end), None);
         };
         if is_unsafe(&key.name, candidate) {
             self.count("later point");
-            return News::Proposed(
+            return TaskEvent::Proposed(
                 key,
                 Proposal::answered(candidate, Point::new(candidate.seconds() + 1, 0)),
                 None,
@@ -148,6 +148,6 @@ impl World {
         let saved_through = if self.has(Flaw::ConfirmsWithoutSaving) { copy_end } else { candidate };
         let receipt = Receipt { backup: plan.detail, set: key.name.clone(), copy_end, saved_through };
         self.store.receipts.insert(name.clone(), receipt);
-        News::Proposed(key, Proposal::answered(candidate, candidate), Some(name))
+        TaskEvent::Proposed(key, Proposal::answered(candidate, candidate), Some(name))
     }
 }

@@ -7,9 +7,9 @@ use std::rc::Rc;
 use bson::DateTime;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
-use tidemark_coord::{LockKey, News, View, Write};
+use tidemark_coord::{LockKey, TaskEvent, View, Write};
 
-use crate::hub::Hub;
+use crate::control_db::ControlDb;
 use crate::process::Process;
 use crate::work::Store;
 
@@ -46,7 +46,7 @@ pub enum Event {
     Fault,
     User,
     Spawn,
-    /// A write reaches the hub, whatever has become of its sender.
+    /// A write reaches the control database, whatever has become of its sender.
     Arrive(usize, Box<Write>),
     At(usize, Local),
 }
@@ -58,7 +58,7 @@ pub enum Local {
     Read,
     Viewed(Option<(Rc<View>, DateTime)>),
     Expire,
-    Hear(News),
+    Hear(TaskEvent),
     /// The task with this serial number gets further.
     Work(LockKey, u64),
 }
@@ -66,11 +66,11 @@ pub enum Local {
 pub struct World {
     pub shape: Shape,
     pub now: u64,
-    pub hub: Hub,
+    pub control_db: ControlDb,
     pub store: Store,
     pub processes: Vec<Process>,
     pub sets: Vec<String>,
-    /// Whether the hub's clock may jump, which lets a lease lapse before its holder expects it.
+    /// Whether the control database's clock may jump, which lets a lease lapse before its holder expects it.
     pub clock_jumps: bool,
     pub flaw: Option<Flaw>,
     tally: Tally,
@@ -86,7 +86,7 @@ impl World {
         Self {
             shape,
             now: 0,
-            hub: Hub::default(),
+            control_db: ControlDb::default(),
             store: Store::default(),
             processes: Vec::new(),
             sets: std::iter::once(LEADER.to_owned()).chain(shards).collect(),

@@ -5,7 +5,7 @@ use tidemark_model::{Batch, Result};
 use super::{DOCUMENTS_SUFFIX, METADATA_SUFFIX, PRELUDE};
 use crate::names::stem_of;
 use crate::output::{Folder, Output, cannot_write};
-use crate::{Entry, TOOL_VERSION, Writer, runs};
+use crate::{ExportedCollection, TOOL_VERSION, Writer, runs};
 
 pub struct DirectoryWriter {
     folder: Folder,
@@ -15,7 +15,7 @@ pub struct DirectoryWriter {
 impl DirectoryWriter {
     /// Writes every definition first: beside them, a missing file of documents gives away a dump
     /// whose writer was killed.
-    pub(crate) fn new(folder: Folder, server_version: &str, entries: &[Entry]) -> Result<Self> {
+    pub(crate) fn new(folder: Folder, server_version: &str, entries: &[ExportedCollection]) -> Result<Self> {
         let write = |database: &str, name: &str, text: String| {
             let mut file = folder.file(database, name)?;
             file.write_all(text.as_bytes()).map_err(cannot_write)?;
@@ -23,7 +23,7 @@ impl DirectoryWriter {
         };
         let prelude = serde_json::json!({ "ServerVersion": server_version, "ToolVersion": TOOL_VERSION });
         write("", PRELUDE, prelude.to_string())?;
-        for Entry { namespace, metadata } in entries {
+        for ExportedCollection { namespace, metadata } in entries {
             let name = stem_of(namespace.logical().collection()) + METADATA_SUFFIX;
             write(namespace.database(), &name, metadata.to_json()?)?;
         }
@@ -32,7 +32,7 @@ impl DirectoryWriter {
 }
 
 impl Writer for DirectoryWriter {
-    fn begin(&mut self, Entry { namespace, metadata }: &Entry) -> Result<()> {
+    fn begin(&mut self, ExportedCollection { namespace, metadata }: &ExportedCollection) -> Result<()> {
         if metadata.kind() != "view" {
             let name = stem_of(namespace.collection()) + DOCUMENTS_SUFFIX;
             self.current = Some(self.folder.file(namespace.database(), &name)?);
@@ -45,7 +45,7 @@ impl Writer for DirectoryWriter {
         runs(batch).try_for_each(|run| file.write_all(run)).map_err(cannot_write)
     }
 
-    fn end(&mut self, _: &Entry) -> Result<()> {
+    fn end(&mut self, _: &ExportedCollection) -> Result<()> {
         self.current.take().map_or(Ok(()), Output::finish)
     }
 

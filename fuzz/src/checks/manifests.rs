@@ -2,10 +2,11 @@
 
 use bson::{Bson, doc, rawdoc};
 use tidemark_model::{
-    Chunk, CollectionId, CollectionSpec, Namespace, OpTime, OplogSpan, Point, Selection, Sharding,
+    Chunk, CollectionId, CollectionSpec, Layout, Namespace, OpTime, OplogSpan, Point, Selection, SetRole,
+    Sharding,
 };
 use tidemark_storage::{
-    CollectionCopy, Consistency, FrameRef, Group, Layout, Manifest, Origin, SetCopy, SetOplog, SetRole,
+    CollectionCopy, Consistency, FrameRef, Group, Manifest, Origin, SetCopy, SetOplog,
     format::{keys::Key, object},
 };
 
@@ -31,7 +32,8 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let [min, max] = [Bson::MinKey, Bson::MaxKey].map(|end| (&doc! { "k": end }).try_into().unwrap());
     let chunks = vec![Chunk { min, max, shard: "a".into(), bytes: 5 }];
     let sharding = Some(Sharding { key: rawdoc! { "k": 1 }, unique: false, chunks, zones: Vec::new() });
-    let (point, time) = (Point::new(9, 1), OpTime::default());
+    let point = Point::new(9, 1);
+    let time = OpTime::default();
     let span = OplogSpan { after: time, last: time, settled: time };
     let manifest = Manifest {
         id: id.parse().unwrap(),

@@ -11,7 +11,9 @@ pub type Scramble<'a> = &'a dyn Fn(&mut Vec<u8>, usize);
 const GROWTH_BYTES: usize = 32;
 
 pub fn mutate(input: &[u8], seed: u64, scramble: Scramble<'_>) -> Vec<u8> {
-    let (mut random, mut documents, mut all) = (SmallRng::seed_from_u64(seed), documents(input), Vec::new());
+    let mut random = SmallRng::seed_from_u64(seed);
+    let mut documents = documents(input);
+    let mut all = Vec::new();
     if documents.iter().all(|document| is_framed(document)) {
         documents.iter().for_each(|document| gather(document, &mut all));
     }
@@ -55,7 +57,8 @@ fn substitute(
 ) -> Vec<u8> {
     let encode = |kind, name: &[u8], value: &[u8]| [&[kind], name, b"\0", value].concat();
     let Element { kind, name, value } = victim;
-    let (intact, length) = (encode(kind, name, value), |bytes: usize| (bytes as u32).to_le_bytes());
+    let intact = encode(kind, name, value);
+    let length = |bytes: usize| (bytes as u32).to_le_bytes();
     match (random.random_range(0..10), victim.as_str()) {
         (0, _) => Vec::new(),
         (1, _) => [intact, encode(donor.kind, donor.name, donor.value)].concat(),

@@ -1,13 +1,17 @@
 //! Oplog entries, captured and then folded into a small copy.
 
+use std::sync::LazyLock;
+
 use bson::{Document, Timestamp, doc, rawdoc};
 use tidemark_model::sort::Scratch;
 use tidemark_model::{Batch, CollectionId, CollectionSpec, Namespace, OpTime, Point, Result, Selection};
-use tidemark_oplog::{Bounds, Capture, Window, Yield};
+use tidemark_oplog::{Bounds, Capture, FoldOutput, Window};
 
 use super::{binary, documents, every_type, is_framed, stream};
 
 const MEMORY_BYTES: usize = 1 << 20;
+
+static SEEDS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(seeds);
 
 pub fn check(input: &[u8]) {
     let documents = documents(input);
@@ -24,6 +28,26 @@ pub fn check(input: &[u8]) {
     }
     for point in [Point::new(3, 1), Point::MAX] {
         let _ = fold(&entries, point, &mut |document| assert!(!is_sound || is_framed(document)));
+    }
+    // A fold that refused everything would pass the checks above.
+    if let Some(seed) = SEEDS.iter().position(|seed| seed == input) {
+        let mut arrays = Vec::new();
+        let mut visit = |document: &[u8]| {
+            let document = Document::from_reader(document).unwrap();
+            arrays.extend(document.get_array("a").ok().cloned());
+        };
+        fold(&entries, Point::MAX, &mut visit).expect("sound entries were refused");
+        arrays.sort_by_key(|array| array[0].as_i32());
+        assert_eq!(bson::bson!(arrays), arrays_after(seed), "seed {seed} was folded wrongly");
+    }
+}
+
+/// The field `a` of the copied documents after each seed.
+fn arrays_after(seed: usize) -> bson::Bson {
+    match seed {
+        0 | 1 => bson::bson!([[0], [1, 2]]),
+        2 => bson::bson!([[0], [1], [2]]),
+        _ => bson::bson!([]),
     }
 }
 
@@ -47,9 +71,9 @@ fn fold(entries: &Batch, point: Point, visit: &mut dyn FnMut(&[u8])) -> Result<(
             .iter()
             .chain([&collection.spec.options])
             .for_each(|part| visit(part.as_bytes()));
-        let mut fold = folded.fold(position, Yield::Present, MEMORY_BYTES)?;
+        let mut fold = folded.fold(position, FoldOutput::Present, MEMORY_BYTES)?;
         if collection.copy.is_some() {
-            fold.sift(copy.clone())?.documents().for_each(&mut *visit);
+            fold.pass_untouched(copy.clone())?.documents().for_each(&mut *visit);
         }
         let mut rest = fold.finish()?;
         while let Some(batch) = rest.next_batch()? {

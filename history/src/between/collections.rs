@@ -178,7 +178,8 @@ fn pairs(earlier: &State, later: &State) -> Vec<(Option<usize>, Option<usize>)> 
 
 /// Whether each replica set's part lives on, so that a document with no write since is unchanged.
 fn goes_on(earlier: &State, old: usize, later: &State, new: usize) -> bool {
-    let (old_sets, new_sets) = (earlier.sets(), later.sets());
+    let old_sets = earlier.sets();
+    let new_sets = later.sets();
     let id = earlier.collections()[old].spec.id;
     let is_one = id == later.collections()[new].spec.id;
     earlier.places(old).all(|place| {

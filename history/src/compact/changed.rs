@@ -56,10 +56,12 @@ impl Changed {
     }
 
     pub async fn find(sets: &Sets, place: Place, budget: &Budget, context: &Context) -> Result<Self> {
-        let (scratch, sorting) = (entries::scratch(&sets.repository, context)?, budget.part(1, 2));
+        let scratch = entries::scratch(&sets.repository, context)?;
+        let sorting = budget.part(1, 2);
         // A finished sort keeps half of its memory, so these three never hold more than all of it.
         let memory_bytes = sorting.bytes() / 2;
-        let (folded, keys_scratch) = (Arc::clone(&sets.folded[place.set]), scratch.clone());
+        let folded = Arc::clone(&sets.folded[place.set]);
+        let keys_scratch = scratch.clone();
         let written = move || Keys::written(&[(&*folded, place.position)], &keys_scratch, memory_bytes);
         let keys = Arc::new(blocking(written).await?);
 
@@ -76,10 +78,11 @@ impl Changed {
             let batch = batches.try_next().await?.ok_or_else(|| Error::failed("a frame was not read"))?;
             context.progress(0, batch.document_bytes() as u64);
             let keys = Arc::clone(&keys);
-            old = blocking(move || sift(&batch, frame, &keys, &mut old).map(|()| old)).await?;
+            old = blocking(move || pass_untouched(&batch, frame, &keys, &mut old).map(|()| old)).await?;
         }
 
-        let (folded, new) = (Arc::clone(&sets.folded[place.set]), Sorter::new(&scratch, memory_bytes));
+        let folded = Arc::clone(&sets.folded[place.set]);
+        let new = Sorter::new(&scratch, memory_bytes);
         let (kept, documents) = blocking(move || {
             let new = join(&folded, place, &keys, &old.finish()?, new)?;
             Ok((without(&frames, new.read(LOCATIONS)?)?, new.read(DOCUMENTS)?))
@@ -99,7 +102,7 @@ fn is_ordered(folded: &Folded, place: Place) -> bool {
 }
 
 /// Adds the documents of one frame that may have been written.
-fn sift(batch: &Batch, frame: u32, keys: &Keys, old: &mut Sorter) -> Result<()> {
+fn pass_untouched(batch: &Batch, frame: u32, keys: &Keys, old: &mut Sorter) -> Result<()> {
     let mut key = Vec::new();
     for (position, document) in (0..).zip(batch.documents()) {
         let Some(id) = raw::field(document, "_id")? else { continue };

@@ -16,7 +16,8 @@ use crate::state::sets::Sets;
 
 /// Returns the base itself if it is a full backup, and the wanted point is its own.
 pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context) -> Result<Manifest> {
-    let (started, everything) = (jiff::Timestamp::now(), Selection::default());
+    let started = jiff::Timestamp::now();
+    let everything = Selection::default();
     let open = async {
         let timeline = repository.timeline().await?;
         let (sets, plan, reading) =

@@ -6,8 +6,8 @@ use tidemark_oplog::{is_saved, no_op};
 use tidemark_storage::{BackupId, CollectionCopy, FrameRef, FrameWriter, Plan, SetCopy, SetOplog};
 
 use super::changed::Changed;
-use crate::state::entries;
 use crate::state::sets::{Place, Sets};
+use crate::state::{entries, fold_overflow};
 
 /// Smaller batches are joined, or each compaction would leave smaller frames than the one before.
 const FRAME_BYTES_MIN: usize = 1 << 20;
@@ -50,10 +50,16 @@ pub async fn write_sets(
     let writer = &sets.repository.frame_writer(id, context.budget().part(1, 4));
     let budget = context.budget().part(1, 2);
     let streams = (budget.bytes() / STREAM_BYTES_MIN).clamp(1, STREAMS_MAX);
-    let writes: Vec<_> = places
-        .into_iter()
-        .map(|place| write_collection(sets, place, extent, writer, budget.part(1, streams), context))
-        .collect();
+    // A stream that folds waits until there is room for its largest possible document too.
+    let room = &Budget::new(budget.bytes());
+    let streams_budget = &budget;
+    let write = move |place| async move {
+        let is_folded = sets.collection(place).tally.writes > 0;
+        let overflow = if is_folded { fold_overflow(sets.fold_bytes(place)) } else { 0 };
+        let _room = room.reserve(room.bytes() / streams + overflow).await;
+        write_collection(sets, place, extent, writer, streams_budget.part(1, streams), context).await
+    };
+    let writes: Vec<_> = places.into_iter().map(write).collect();
     let mut written: Vec<_> = stream::iter(writes).buffer_unordered(streams).try_collect().await?;
     written.sort_by(|(_, a), (_, b)| a.spec.namespace.cmp(&b.spec.namespace));
 
@@ -111,21 +117,21 @@ async fn write_oplog(
         segments.iter().filter(|segment| segment.span.last >= span.after).cloned().collect();
     let tail = sets.repository.read_frames(plan.tail(&set.name).to_vec(), budget.clone());
     let stored = entries::read(&sets.repository, set, &segments, budget).chain(tail);
-    let mut rest = Rest { last: span.after.point, has_begun: false, digest: None };
+    let mut later = LaterEntries { last: span.after.point, has_begun: false, digest: None };
     let batches = stored.map(Some).chain(stream::iter([None]));
-    let needed = batches.map(move |batch| rest.of(batch.transpose()?.as_ref()));
+    let needed = batches.map(move |batch| later.of(batch.transpose()?.as_ref()));
     Ok(Some(SetOplog { copy_start: point, span, frames: write_frames(needed.boxed(), writer).await? }))
 }
 
 /// Picks the entries after a point, each once. The last digest before them goes first, since the next
 /// backup proves by it that the server has the same history.
-struct Rest {
+struct LaterEntries {
     last: Point,
     has_begun: bool,
     digest: Option<(OpTime, EntryDigest)>,
 }
 
-impl Rest {
+impl LaterEntries {
     /// `None` ends the entries.
     fn of(&mut self, batch: Option<&Batch>) -> Result<Batch> {
         let mut out = Vec::new();

@@ -57,7 +57,8 @@ pub fn touched_documents(stretch: &Stretch) -> Result<HashMap<CollectionId, Vec<
             _ => continue,
         };
         let Some(collection) = operation.collection_id else { continue };
-        let (id, documents) = (operation.document_id()?, collections.entry(collection).or_default());
+        let id = operation.document_id()?;
+        let documents = collections.entry(collection).or_default();
         let write = Write { kind, object: operation.object, point: committed.point, set: *set, serial };
         key.clear();
         push_key(id, &mut key)?;
@@ -126,7 +127,8 @@ impl<'a> Touched<'a> {
 
     /// `document` after `updates`.
     pub fn updated<'u>(document: &[u8], updates: impl IntoIterator<Item = &'u [u8]>) -> Result<Vec<u8>> {
-        let (mut document, mut spare) = (document.to_vec(), Vec::new());
+        let mut document = document.to_vec();
+        let mut spare = Vec::new();
         for update in updates {
             spare.clear();
             apply_update(&document, update, &mut spare)?;

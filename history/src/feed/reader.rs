@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
-use tidemark_model::{Batch, Budget, Error, Point, Purpose, Result, Selection};
+use tidemark_model::{Batch, Budget, Error, Layout, Point, Purpose, Result, Selection};
 use tidemark_oplog::{Action, Command, Committed, CommittedOperation, Operation};
-use tidemark_storage::{Layout, Plan, Repository};
+use tidemark_storage::{Plan, Repository};
 
 use crate::routing::{DdlSpan, DdlSpans, MARKER_COLLECTIONS};
 use crate::state::entries;
@@ -114,11 +114,13 @@ impl Feed {
         budget: &Budget,
     ) -> Result<BTreeMap<String, (BoxStream<'static, Result<Batch>>, Point)>> {
         self.sets.retain(|name, _| plan.base.sets.iter().any(|set| set.name == *name));
-        let (mut streams, mut manifest) = (BTreeMap::new(), None);
+        let mut streams = BTreeMap::new();
+        let mut manifest = None;
         for set in &plan.base.sets {
             let committed =
                 self.sets.entry(set.name.clone()).or_insert_with(|| Committed::new(self.point, Point::MIN));
-            let (read, own_end) = (committed.read(), set.span.map_or(Point::MIN, |own| own.last.point));
+            let read = committed.read();
+            let own_end = set.span.map_or(Point::MIN, |own| own.last.point);
             let mut segments = plan.segments(&set.name).to_vec();
             let end = segments.iter().map(|segment| segment.span.last.point).fold(own_end, Point::max);
             segments.retain(|segment| segment.span.last.point > read);

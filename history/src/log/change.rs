@@ -124,7 +124,8 @@ impl Found {
         let Self { point, before, kind, namespace, id, command, renamed_to, fields, session, .. } = self;
         // An `_id` that is not UTF-8 has no form in JSON.
         let id = Document::try_from(id.as_ref()).ok().and_then(|mut holder| holder.remove("_id"));
-        let (id, before) = (id.map(bson::Bson::into_relaxed_extjson), unsafe_points.avoid(before));
+        let id = id.map(bson::Bson::into_relaxed_extjson);
+        let before = unsafe_points.avoid(before);
         let (session, transaction) = session.unzip();
         Change { point, before, op: kind, namespace, id, command, renamed_to, fields, session, transaction }
     }

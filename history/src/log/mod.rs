@@ -1,14 +1,16 @@
 //! Searches the saved oplog for the changes that users made.
 
 mod change;
+pub(crate) mod gone;
 mod search;
 mod summary;
 
+use derive_setters::Setters;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use tidemark_model::sort::{Cursor, Sorter};
-use tidemark_model::{Batch, Context, Error, Moment, Point, Result, Selection};
-use tidemark_storage::{BackupId, Layout, Plan, Repository, Timeline, Wanted};
+use tidemark_model::{Batch, Context, Error, Layout, Moment, Point, Result, Selection};
+use tidemark_storage::{BackupId, Plan, Repository, Timeline, Wanted};
 
 use crate::routing::DdlSpans;
 use crate::state::entries::{self, blocking};
@@ -25,7 +27,8 @@ const LOOK_BACK_SECONDS: u32 = 3600;
 const CHANGES_AT_ONCE: usize = 1024;
 
 /// Which changes a search of the oplog finds. The default is all of them.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct LogOptions {
@@ -147,9 +150,11 @@ pub(crate) async fn scan<S: Sink>(
         .begin_activity("log", stretches.iter().map(|(_, plan)| plan.base.id.clone()).collect())
         .await;
     context.phase("reading the oplog", 0);
-    let (budget, mut unsafe_points) = (context.budget().part(1, 4), Vec::new());
+    let budget = context.budget().part(1, 4);
+    let mut unsafe_points = Vec::new();
     for (after, plan) in stretches {
-        let (manifest, mut all_markers) = (repository.manifest(&plan.base.id).await?, Vec::new());
+        let manifest = repository.manifest(&plan.base.id).await?;
+        let mut all_markers = Vec::new();
         for set in &manifest.sets {
             let mut segments = plan.segments(&set.name);
             // Whether a point of a sharded cluster is safe depends on all that came before it.
@@ -162,7 +167,8 @@ pub(crate) async fn scan<S: Sink>(
                 markers.accept(batch)?;
                 search.accept(batch).map(|()| false)
             };
-            let (stored, markers) = (entries::read(repository, set, segments, &budget), Markers::new(set));
+            let stored = entries::read(repository, set, segments, &budget);
+            let markers = Markers::new(set);
             let read = entries::feed(stored, (search, markers), take, context).await?;
             search = read.0;
             all_markers.push(read.1);

@@ -187,8 +187,8 @@ impl Matcher {
     }
 
     fn is_of_wanted_document(&self, operation: &Operation<'_>) -> Result<bool> {
-        let (is_selected, mut key) =
-            (self.selection.contains_name(operation.database, operation.collection), Vec::new());
+        let is_selected = self.selection.contains_name(operation.database, operation.collection);
+        let mut key = Vec::new();
         if !is_selected || self.keys.is_empty() {
             return Ok(is_selected);
         }

@@ -71,7 +71,8 @@ impl CollectionRules {
                 None => error,
             })?;
         }
-        let (name, mut root) = (spec.namespace.logical(), Node::Fields(Vec::new()));
+        let name = spec.namespace.logical();
+        let mut root = Node::Fields(Vec::new());
         for (position, mask) in masks.iter().enumerate() {
             if let Some(other) = masks[..position].iter().find(|other| other.overlaps(&mask.path)) {
                 return Err(Error::refused(format!(
@@ -120,7 +121,8 @@ impl CollectionRules {
     /// Counts and checks as [`apply`](Self::apply) does, in less time. Returns how many documents pass,
     /// and their size before masking.
     pub fn count(&self, batch: Batch, counts: &mut Counts) -> Result<(usize, usize)> {
-        let (batch, mut unused) = (self.filter(batch, counts)?, Vec::new());
+        let batch = self.filter(batch, counts)?;
+        let mut unused = Vec::new();
         for document in batch.documents().filter(|_| self.has_masks()) {
             unused.clear();
             counts.masked += u64::from(self.rewrite(document, None, &mut unused)?);

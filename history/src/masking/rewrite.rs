@@ -108,7 +108,8 @@ impl Rewriter<'_> {
     /// Returns false if there is none.
     pub fn diff(&mut self, node: &Node, diff: &[u8], depth: usize) -> Result<bool> {
         check_depth(depth)?;
-        let (start, is_array) = (raw::open_document(self.out), is_array_diff(diff)?);
+        let start = raw::open_document(self.out);
+        let is_array = is_array_diff(diff)?;
         for part in raw::elements(diff) {
             let part = part?;
             match (part.name, is_array) {

@@ -56,7 +56,8 @@ impl Ownership {
 
     pub fn owns(&self, document: &[u8]) -> Result<bool> {
         // The borders before `start` are below the key, and those from `end` on are above it.
-        let (mut start, mut end) = (0, self.fields.first().map_or(0, |field| field.borders.len()));
+        let mut start = 0;
+        let mut end = self.fields.first().map_or(0, |field| field.borders.len());
         for field in &self.fields {
             if start == end {
                 break;

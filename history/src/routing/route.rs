@@ -54,7 +54,8 @@ impl Routing {
                 require_saved(sets, primary, database)?;
             }
         }
-        let (copies, mut routes) = (Copies::new(held), Routes::default());
+        let copies = Copies::new(held);
+        let mut routes = Routes::default();
         for (namespace, tracked) in self.tracked.iter().filter(|(name, _)| is_wanted(name)) {
             let layout = self.layout(namespace, tracked)?;
             for chunk in &layout.chunks {
@@ -178,7 +179,8 @@ fn common_indexes(
     owners: &[&Held<'_>],
     warnings: &mut Vec<String>,
 ) -> Vec<RawDocumentBuf> {
-    let (mut seen, mut common) = (HashSet::new(), Vec::new());
+    let mut seen = HashSet::new();
+    let mut common = Vec::new();
     for index in owners.iter().flat_map(|owner| &owner.spec.indexes) {
         let name = index.get_str("name").unwrap_or_default();
         if !seen.insert(name) {

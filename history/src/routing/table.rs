@@ -37,7 +37,7 @@ enum ChunkOwner {
 impl Routing {
     /// Takes one document of `config.<collection>`. Collections that say nothing of placement are ignored.
     pub fn add(&mut self, collection: &str, document: &[u8]) -> Result<()> {
-        let entry = Entry { collection, document };
+        let entry = ConfigEntry { collection, document };
         match collection {
             "databases" => {
                 self.primaries.insert(entry.text("_id")?.into(), entry.text("primary")?.into());
@@ -124,12 +124,12 @@ fn covers_every_key(chunks: &[Chunk]) -> Result<bool> {
         && chunks.last().is_some_and(|last| is_all(&last.max, kind::MAX_KEY)))
 }
 
-struct Entry<'a> {
+struct ConfigEntry<'a> {
     collection: &'a str,
     document: &'a [u8],
 }
 
-impl<'a> Entry<'a> {
+impl<'a> ConfigEntry<'a> {
     fn get<T>(&self, name: &str, read: impl FnOnce(Element<'a>) -> Option<T>) -> Result<T> {
         raw::field(self.document, name)?.and_then(read).ok_or_else(|| {
             Error::damaged(format!("an entry of config.{} has no valid {name}", self.collection))

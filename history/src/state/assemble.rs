@@ -3,9 +3,8 @@
 use std::sync::Arc;
 
 use futures::TryStreamExt;
-use tidemark_model::{CollectionSpec, Context, Purpose, Result, Selection, Sharding};
-use tidemark_oplog::Yield;
-use tidemark_storage::SetRole;
+use tidemark_model::{CollectionSpec, Context, Purpose, Result, Selection, SetRole, Sharding};
+use tidemark_oplog::FoldOutput;
 
 use super::StateCollection;
 use super::sets::{Place, Sets};
@@ -15,7 +14,7 @@ use crate::routing::{Held, Ownership, Routing};
 #[derive(Clone)]
 pub struct Share {
     pub place: Place,
-    pub wanted: Option<Yield>,
+    pub wanted: Option<FoldOutput>,
     pub ownership: Option<Arc<Ownership>>,
 }
 
@@ -80,7 +79,9 @@ async fn routed(
     omissions: &mut Vec<String>,
     context: &Context,
 ) -> Result<Vec<Found>> {
-    let (mut routing, mut places, mut held) = (Routing::default(), Vec::new(), Vec::new());
+    let mut routing = Routing::default();
+    let mut places = Vec::new();
+    let mut held = Vec::new();
     for place in sets.places() {
         let (spec, set) = (&sets.collection(place).spec, sets.set(place));
         match spec.purpose() {

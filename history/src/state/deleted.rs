@@ -47,7 +47,11 @@ pub fn read(
 ) -> BoxStream<'static, Result<Batch>> {
     let open = Walk::of_written(written, Vec::new(), sources, context.clone(), budget.clone());
     let pieces = walk::pieces(open, push_next, budget.part(1, 8));
-    pieces.and_then(|(piece, paid)| ready(Batch::from_stream(piece).map(|batch| batch.paid_by(paid)))).boxed()
+    pieces
+        .and_then(|(piece, reservation)| {
+            ready(Batch::from_stream(piece).map(|batch| batch.with_reservation(reservation)))
+        })
+        .boxed()
 }
 
 fn push_next(walk: &mut Walk, out: &mut Vec<u8>) -> Result<bool> {

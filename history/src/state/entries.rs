@@ -87,6 +87,23 @@ impl Cipher for Spill {
     }
 }
 
+/// Reads and decodes `frames`, and keeps nothing.
+pub(crate) async fn check_frames(
+    repository: &Repository,
+    frames: Vec<FrameRef>,
+    context: &Context,
+) -> Result<()> {
+    context.phase("checking", frames.iter().map(|frame| frame.bytes).sum());
+    let mut batches = repository.read_frames(frames, context.budget().part(1, 2));
+    let read = async {
+        while let Some(batch) = batches.try_next().await? {
+            context.progress(batch.len() as u64, batch.document_bytes() as u64);
+        }
+        Ok(())
+    };
+    context.interruptible(read).await
+}
+
 #[cfg(test)]
 mod tests {
     use tidemark_model::Point;
@@ -112,21 +129,4 @@ mod tests {
             digests.check(&stretch(&[(5, 51), (6, 60)])).unwrap_err().to_string().contains("two histories")
         );
     }
-}
-
-/// Reads and decodes `frames`, and keeps nothing.
-pub(crate) async fn check_frames(
-    repository: &Repository,
-    frames: Vec<FrameRef>,
-    context: &Context,
-) -> Result<()> {
-    context.phase("checking", frames.iter().map(|frame| frame.bytes).sum());
-    let mut batches = repository.read_frames(frames, context.budget().part(1, 2));
-    let read = async {
-        while let Some(batch) = batches.try_next().await? {
-            context.progress(batch.len() as u64, batch.document_bytes() as u64);
-        }
-        Ok(())
-    };
-    context.interruptible(read).await
 }

@@ -1,9 +1,9 @@
 //! Gathers, from a sharded cluster's copy and oplog, the marks of cluster-wide DDL operations.
 
 use futures::TryStreamExt;
-use tidemark_model::{Batch, Context, Point, Result, Selection};
+use tidemark_model::{Batch, Context, Point, Result, Selection, SetRole};
 use tidemark_oplog::{Action, Entry};
-use tidemark_storage::{Manifest, Repository, SetCopy, SetRole};
+use tidemark_storage::{Manifest, Repository, SetCopy};
 
 use crate::routing::{DdlSpans, MARKER_COLLECTIONS};
 

@@ -20,9 +20,11 @@ use tidemark_model::{
 use tidemark_oplog::{Keys, push_key};
 use tidemark_storage::{Activity, FrameRef, Manifest, Repository, Timeline, Wanted};
 
+use crate::log::gone;
 use assemble::Share;
 pub use part::Part;
 pub use repeats::RepeatedIds;
+pub use sets::fold_overflow;
 use sets::{Place, Sets};
 use walk::{Source, Walk};
 
@@ -109,10 +111,24 @@ impl State {
                     state.point(),
                     selection,
                 )?;
-                require_matches(selection, &state.0.collections, state.point())?;
+                state.require_matches(&timeline, selection).await?;
                 Ok(state)
             })
             .await
+    }
+
+    /// If an include matches nothing because of a drop, the refusal says when that was.
+    async fn require_matches(&self, timeline: &Timeline, selection: &Selection) -> Result<()> {
+        let Inner { sets, collections, context, .. } = &*self.0;
+        let Err(refusal) = require_matches(selection, collections, self.point()) else { return Ok(()) };
+        let include = selection.unmatched(collections.iter().map(|collection| &collection.spec.namespace));
+        let (Some(include), Some(point)) = (include, self.point()) else { return Err(refusal) };
+        let deployment = &sets.manifest.group.deployment;
+        match Box::pin(gone::explain(&sets.repository, timeline, deployment, point, &include, context)).await
+        {
+            Ok(Some(hint)) => Err(refusal.with_hint(hint)),
+            _ => Err(refusal),
+        }
     }
 
     /// For a copy that passes through every point: an include may match nothing by now, and a restore
@@ -181,7 +197,8 @@ impl State {
     pub async fn of_manifest(repository: &Repository, manifest: Manifest, context: &Context) -> Result<Self> {
         context
             .interruptible(async {
-                let (selection, manifest) = (Selection::default(), Arc::new(manifest));
+                let selection = Selection::default();
+                let manifest = Arc::new(manifest);
                 let sets = Sets::fold(repository, manifest, None, None, &selection, context).await?;
                 Ok(Self(Arc::new(Inner::assemble(String::new(), sets, &selection, None, context).await?)))
             })
@@ -252,7 +269,8 @@ impl State {
     ) -> BoxStream<'static, Result<Batch>> {
         let state = self.clone();
         let read_share = move |share: Share| {
-            let (sets, turn) = (&state.0.sets, (index + share.place.set) as u64);
+            let sets = &state.0.sets;
+            let turn = (index + share.place.set) as u64;
             let read = |budget| match part {
                 Some(part) => part.read(sets, share.place, share.wanted, turn, budget),
                 None => sets.read(share.place, share.wanted, budget),
@@ -322,11 +340,8 @@ impl State {
     /// All that a fold of the collection reads, and so a bound on any of its documents. `None` if it needs no fold.
     pub fn fold_bytes(&self, index: usize) -> Option<u64> {
         let shares = &self.0.shares[index];
-        let written = shares.iter().map(|share| self.0.sets.collection(share.place).tally.written_bytes);
-        shares
-            .iter()
-            .any(|share| share.wanted.is_some())
-            .then(|| written.chain(self.frames(index).map(|frame| frame.bytes)).sum())
+        let is_folded = shares.iter().any(|share| share.wanted.is_some());
+        is_folded.then(|| shares.iter().map(|share| self.0.sets.fold_bytes(share.place)).sum())
     }
 
     fn frames(&self, index: usize) -> impl Iterator<Item = &FrameRef> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures::stream::{BoxStream, StreamExt};
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Batch, Budget, Error, Result};
-use tidemark_oplog::Yield;
+use tidemark_oplog::FoldOutput;
 use tidemark_storage::FrameRef;
 
 use super::sets::{Place, Sets};
@@ -65,7 +65,7 @@ impl Part {
         self,
         sets: &Sets,
         place: Place,
-        wanted: Option<Yield>,
+        wanted: Option<FoldOutput>,
         turn: u64,
         budget: Budget,
     ) -> BoxStream<'static, Result<Batch>> {
@@ -73,11 +73,11 @@ impl Part {
         match wanted {
             None => stream::filled(sets.repository.read_frames(own, budget)),
             // A repeat can be in any frame.
-            Some(Yield::Distinct(_)) if self.gets(turn) => sets.read(place, wanted, budget),
-            Some(Yield::Distinct(_)) => futures::stream::empty().boxed(),
+            Some(FoldOutput::Distinct(_)) if self.gets(turn) => sets.read(place, wanted, budget),
+            Some(FoldOutput::Distinct(_)) => futures::stream::empty().boxed(),
             Some(_) => {
                 let copy = sets.repository.read_frames(own, budget.part(1, 4));
-                let wanted = Yield::Part { index: self.number - 1, count: self.count };
+                let wanted = FoldOutput::Part { index: self.number - 1, count: self.count };
                 stream::folded(copy, Arc::clone(&sets.folded[place.set]), place.position, wanted, &budget)
             }
         }

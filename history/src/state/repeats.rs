@@ -11,10 +11,10 @@ use futures::TryStreamExt;
 use futures::future::BoxFuture;
 use tidemark_model::json::describe;
 use tidemark_model::sort::{Scratch, Sorter};
-use tidemark_model::{Batch, CollectionSpec, Context, Error, Result, Selection, raw};
+use tidemark_model::{Batch, CollectionSpec, Context, Error, Layout, Result, Selection, SetRole, raw};
 use tidemark_oplog::push_key;
 use tidemark_storage::{
-    BackupId, Consistency, FrameRef, Inspection, Inspector, Layout, Manifest, Origin, Repository, SetRole,
+    BackupId, Consistency, FrameRef, Inspection, Inspector, Manifest, Origin, Repository,
 };
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -65,7 +65,9 @@ impl RepeatedIds<'_> {
         {
             return Ok(None);
         }
-        let (mut collections, mut numbers, mut suspects) = (Vec::new(), HashMap::new(), BTreeSet::new());
+        let mut collections = Vec::new();
+        let mut numbers = HashMap::new();
+        let mut suspects = BTreeSet::new();
         for (set, copies) in manifest.sets.iter().enumerate() {
             for (position, copy) in
                 copies.collections.iter().enumerate().filter(|(_, copy)| has_unique_ids(&copy.spec))
@@ -137,7 +139,8 @@ impl Search {
             return Ok(Vec::new());
         }
 
-        let (manifest, everything) = (Arc::clone(&self.manifest), Selection::default());
+        let manifest = Arc::clone(&self.manifest);
+        let everything = Selection::default();
         let sets = Sets::fold(&self.repository, manifest, None, None, &everything, &self.context).await?;
         let mut findings = Vec::new();
         for place in sets.places() {
@@ -170,7 +173,8 @@ impl Search {
             Ok((count, example))
         })
         .await?;
-        let (id, name) = (&self.manifest.id, sets.collection(place).spec.namespace.logical());
+        let id = &self.manifest.id;
+        let name = sets.collection(place).spec.namespace.logical();
         let documents = if count == 1 { "document repeats" } else { "documents repeat" };
         Ok(example.map(|example| {
             format!("in {name} of backup {id}, {count} {documents} an _id, such as {example}; the scan may have lost others")
@@ -194,7 +198,8 @@ fn for_each_id(documents: &Batch, mut take: impl FnMut(&[u8], raw::Element<'_>) 
 /// Gives the key and the value of each record whose key the one before it has too.
 fn for_each_repeat(records: Sorter, mut take: impl FnMut(&[u8], &[u8])) -> Result<()> {
     // No key is empty.
-    let (mut cursor, mut previous) = (records.finish()?.read(0)?, Vec::new());
+    let mut cursor = records.finish()?.read(0)?;
+    let mut previous = Vec::new();
     while let Some((key, value)) = cursor.record()? {
         if key == previous {
             take(key, value);

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use tidemark_model::{
-    Batch, Budget, CollectionId, Context, Error, Namespace, Point, Purpose, Reservation, Result, Selection,
+    Batch, Budget, CollectionId, Context, Error, Layout, Namespace, Point, Purpose, Reservation, Result,
+    Selection, SetRole, raw,
 };
-use tidemark_oplog::{Bounds, Folded, FoldedCollection, Window, Yield};
+use tidemark_oplog::{Bounds, FoldOutput, Folded, FoldedCollection, Window};
 use tidemark_storage::{
-    Activity, CollectionCopy, Consistency, FrameRef, Layout, Manifest, Origin, Plan, Repository, SetCopy,
-    SetRole, Timeline, Wanted,
+    Activity, CollectionCopy, Consistency, FrameRef, Manifest, Origin, Plan, Repository, SetCopy, Timeline,
+    Wanted,
 };
 
 use super::entries::{self, blocking};
@@ -18,6 +19,15 @@ use super::markers::{self, Markers};
 use crate::routing::DdlSpan;
 
 const SETS_AT_ONCE: usize = 8;
+/// How often a folded document is in memory: in the oplog's block, before and after an update, in its
+/// batch, and in the insert or frame being filled.
+const FOLD_COPIES: usize = 5;
+
+/// The memory beyond its buffers that a fold of `fold_bytes` can need. One huge document overflows
+/// every buffer, and updates can make any folded document that large.
+pub fn fold_overflow(fold_bytes: u64) -> usize {
+    FOLD_COPIES * fold_bytes.min(raw::DOCUMENT_BYTES_MAX as u64) as usize
+}
 
 pub struct Sets {
     pub repository: Repository,
@@ -90,8 +100,10 @@ impl Sets {
         selection: &Selection,
         context: &Context,
     ) -> Result<Self> {
-        let (point, count) = (plan.map_or(manifest.point, |plan| plan.point), manifest.sets.len());
-        let (scratch, budget) = (entries::scratch(repository, context)?, context.budget());
+        let point = plan.map_or(manifest.point, |plan| plan.point);
+        let count = manifest.sets.len();
+        let scratch = entries::scratch(repository, context)?;
+        let budget = context.budget();
         if manifest.sets.iter().any(|set| set.oplog.is_some()) {
             context.phase("reading the oplog", 0);
         }
@@ -215,31 +227,40 @@ impl Sets {
 
     /// The documents and their bytes: exact if nothing wrote to the collection.
     pub fn estimate(&self, place: Place) -> (u64, u64) {
-        let (frames, tally) = (self.frames(place), self.collection(place).tally);
+        let frames = self.frames(place);
+        let tally = self.collection(place).tally;
         let documents = frames.iter().map(|frame| frame.documents).sum::<u64>() + tally.inserts;
         let bytes = frames.iter().map(|frame| frame.bytes).sum::<u64>() + tally.inserted_bytes;
         let deleted = tally.deletes.min(documents);
         (documents - deleted, bytes - bytes / documents.max(1) * deleted)
     }
 
+    /// All that a fold of the collection reads: its copy, and what the oplog wrote to it.
+    pub fn fold_bytes(&self, place: Place) -> u64 {
+        let copied: u64 = self.frames(place).iter().map(|frame| frame.bytes).sum();
+        copied + self.collection(place).tally.written_bytes
+    }
+
     /// How to get the documents that exist at the point; `None` if the frames hold just those.
-    pub fn present(&self, place: Place) -> Option<Yield> {
-        let (collection, manifest) = (self.collection(place), &self.manifest);
+    pub fn present(&self, place: Place) -> Option<FoldOutput> {
+        let collection = self.collection(place);
+        let manifest = &self.manifest;
         // Across shards, and so in a dump too, two documents can rightly have one `_id`.
         let may_repeat = (manifest.consistency, manifest.origin) == (Consistency::None, Origin::Server)
             && manifest.layout != Layout::Sharded
             && !collection.spec.is_capped()
             && self.frames(place).len() > 1;
         match collection.tally.writes {
-            0 => may_repeat.then(|| Yield::Distinct(self.estimate(place).0)),
-            _ => Some(Yield::Present),
+            0 => may_repeat.then(|| FoldOutput::Distinct(self.estimate(place).0)),
+            _ => Some(FoldOutput::Present),
         }
     }
 
     /// Whether the collection can be read whole. It is an error if users' data or its routing cannot.
     pub fn is_whole(&self, place: Place, context: &Context) -> Result<bool> {
         let FoldedCollection { spec, is_missing: true, .. } = self.collection(place) else { return Ok(true) };
-        let (name, set) = (spec.namespace.logical(), self.set(place));
+        let name = spec.namespace.logical();
+        let set = self.set(place);
         let lack = format!(
             "the oplog of {} changes {name}, but backup {} does not hold it",
             set.name, self.manifest.id
@@ -260,7 +281,7 @@ impl Sets {
     pub fn read(
         &self,
         place: Place,
-        wanted: Option<Yield>,
+        wanted: Option<FoldOutput>,
         budget: Budget,
     ) -> BoxStream<'static, Result<Batch>> {
         let frames = self.frames(place).to_vec();

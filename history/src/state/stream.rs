@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::stream::{self, BoxStream, Stream, StreamExt, TryStreamExt};
 use tidemark_model::{Batch, Budget, Result};
-use tidemark_oplog::{Fold, Folded, Rest, Yield, retain};
+use tidemark_oplog::{Fold, FoldOutput, Folded, MergedDocuments, retain};
 
 use super::entries::blocking;
 use crate::routing::Ownership;
@@ -14,8 +14,8 @@ type Batches = BoxStream<'static, Result<Batch>>;
 
 enum Phase {
     Waiting(Batches, Arc<Folded>),
-    Sifting(Batches, Box<Fold>),
-    Joining(Rest),
+    Copying(Batches, Box<Fold>),
+    Joining(MergedDocuments),
 }
 
 /// Takes half of `budget` for sorting, and a quarter for what it yields.
@@ -23,7 +23,7 @@ pub fn folded(
     copy: Batches,
     folded: Arc<Folded>,
     position: usize,
-    wanted: Yield,
+    wanted: FoldOutput,
     budget: &Budget,
 ) -> Batches {
     let sorting = budget.part(1, 2);
@@ -31,11 +31,12 @@ pub fn folded(
         match phase {
             Phase::Waiting(copy, folded) => {
                 let fold = blocking(move || folded.fold(position, wanted, memory_bytes)).await?;
-                Ok(Some((Batch::default(), Phase::Sifting(copy, Box::new(fold)))))
+                Ok(Some((Batch::default(), Phase::Copying(copy, Box::new(fold)))))
             }
-            Phase::Sifting(mut copy, mut fold) => match copy.try_next().await? {
+            Phase::Copying(mut copy, mut fold) => match copy.try_next().await? {
                 Some(batch) => {
-                    blocking(move || Ok(Some((fold.sift(batch)?, Phase::Sifting(copy, fold))))).await
+                    blocking(move || Ok(Some((fold.pass_untouched(batch)?, Phase::Copying(copy, fold)))))
+                        .await
                 }
                 None => blocking(move || Ok(Some((Batch::default(), Phase::Joining(fold.finish()?))))).await,
             },
@@ -45,7 +46,7 @@ pub fn folded(
         }
     };
     let step = move |phase| advance(phase, sorting.bytes());
-    paid(filled(stream::try_unfold(Phase::Waiting(copy, folded), step)), budget.part(1, 4))
+    with_reservations(filled(stream::try_unfold(Phase::Waiting(copy, folded), step)), budget.part(1, 4))
 }
 
 /// Without orphans.
@@ -54,7 +55,7 @@ pub fn owned(batches: Batches, ownership: Arc<Ownership>, budget: Budget) -> Bat
         let ownership = Arc::clone(&ownership);
         blocking(move || retain(batch, |document| ownership.owns(document)))
     };
-    paid(filled(batches.and_then(keep)), budget)
+    with_reservations(filled(batches.and_then(keep)), budget)
 }
 
 /// Without empty batches.
@@ -62,13 +63,13 @@ pub fn filled(batches: impl Stream<Item = Result<Batch>> + Send + 'static) -> Ba
     batches.try_filter(|batch| ready(!batch.is_empty())).boxed()
 }
 
-fn paid(batches: Batches, budget: Budget) -> Batches {
-    let pay = move |batch: Batch| {
+fn with_reservations(batches: Batches, budget: Budget) -> Batches {
+    let reserve = move |batch: Batch| {
         let budget = budget.clone();
         async move {
             let reservation = budget.reserve(batch.document_bytes()).await;
-            Ok(batch.paid_by(reservation))
+            Ok(batch.with_reservation(reservation))
         }
     };
-    batches.and_then(pay).boxed()
+    batches.and_then(reserve).boxed()
 }

@@ -17,8 +17,8 @@ use super::entries::{self, blocking};
 use super::sets::{Place, Sets};
 use crate::routing::Ownership;
 
-/// Sifting is several times as fast as decoding, so a few threads keep up with all the decoders.
-const SIFTS_AT_ONCE: usize = 4;
+/// Filtering is several times as fast as decoding, so a few threads keep up with all the decoders.
+const FILTERS_AT_ONCE: usize = 4;
 /// With more keys, most frames' filters let one through by chance, and asking them saves little.
 const FILTERED_KEYS_MAX: u64 = 8192;
 const FILTERED_KEY_BYTES_MAX: u64 = 1 << 20;
@@ -46,13 +46,13 @@ impl Source {
     ) -> Result<BoxStream<'static, Result<Batch>>> {
         let frames = frames_holding(&self.sets, self.place, keys).await?;
         let keys = Arc::clone(keys);
-        let sift = move |batch| {
+        let filter = move |batch| {
             let keys = Arc::clone(&keys);
-            blocking(move || keys.sift(batch))
+            blocking(move || keys.candidates(batch))
         };
-        let sifted =
-            self.sets.repository.read_frames(frames, budget).map_ok(sift).try_buffered(SIFTS_AT_ONCE);
-        Ok(super::stream::filled(sifted))
+        let filtered =
+            self.sets.repository.read_frames(frames, budget).map_ok(filter).try_buffered(FILTERS_AT_ONCE);
+        Ok(super::stream::filled(filtered))
     }
 }
 
@@ -241,12 +241,12 @@ pub fn pieces<T: Send + 'static>(
         })
     };
     let filled = stream::once(open).and_then(move |source| ready(Ok(stream::try_unfold(source, fill))));
-    let pay = move |piece: Vec<u8>| {
+    let reserve = move |piece: Vec<u8>| {
         let budget = budget.clone();
         async move {
             let reservation = budget.reserve(piece.len()).await;
             Ok::<_, Error>((piece, reservation))
         }
     };
-    filled.try_flatten().and_then(pay).boxed()
+    filled.try_flatten().and_then(reserve).boxed()
 }

@@ -82,8 +82,10 @@ impl Expiry {
 
     /// The mongosh commands that turn it on after it was held off.
     pub fn commands(&self, namespace: &Namespace, server: Version) -> Result<Vec<String>> {
-        let (name, seconds) = (namespace.logical(), self.seconds);
-        let (database, collection) = (json!(name.database()), name.collection());
+        let name = namespace.logical();
+        let seconds = self.seconds;
+        let database = json!(name.database());
+        let collection = name.collection();
         let run = |command: String| format!("db.getSiblingDB({database}).runCommand({command})");
         Ok(match &self.index {
             None => vec![run(json!({ "collMod": collection, "expireAfterSeconds": seconds }).to_string())],

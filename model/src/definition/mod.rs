@@ -49,7 +49,8 @@ impl Definition {
         let mut indexes: Vec<Index> = Vec::new();
         for listed in &spec.indexes {
             let index = Index::new(listed, spec.option("collation").is_some(), &mut translator)?;
-            let (name, what) = (&index.name, format!("the index {}", index.name));
+            let name = &index.name;
+            let what = format!("the index {}", index.name);
             if name == "_id_" || index.is_set("clustered") {
                 continue;
             } else if index.key().any(|part| part.as_str() == Some("geoHaystack")) {

@@ -100,7 +100,8 @@ impl Translator {
         let mut kept = Vec::new();
         for field in raw::elements(listed) {
             let field = field?;
-            let (option, is_number) = (&*String::from_utf8_lossy(field.name), is_number(field));
+            let option = &*String::from_utf8_lossy(field.name);
+            let is_number = is_number(field);
             match option {
                 "key" => {
                     if key.as_bytes() != field.value {

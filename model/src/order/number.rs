@@ -128,8 +128,8 @@ impl Decimal {
         if double.is_infinite() {
             return self.signed(Ordering::Less);
         }
-        let (biased, fraction) =
-            ((double.to_bits() >> 52) as i32 & 0x7FF, double.to_bits() & ((1 << 52) - 1));
+        let biased = (double.to_bits() >> 52) as i32 & 0x7FF;
+        let fraction = double.to_bits() & ((1 << 52) - 1);
         let (mantissa, twos) =
             if biased == 0 { (fraction, -1074) } else { (fraction | 1 << 52, biased - 1075) };
         // Each side takes the other's negative powers, so that both stay whole.
@@ -146,7 +146,8 @@ impl Decimal {
         let magnitude = if self.exponent >= 0 {
             self.coefficient.saturating_mul(scale)
         } else {
-            let (whole, rest) = (self.coefficient / scale, self.coefficient % scale);
+            let whole = self.coefficient / scale;
+            let rest = self.coefficient % scale;
             whole + u128::from((rest * 2, whole % 2) > (scale, 0))
         };
         let magnitude = magnitude.min(1 << 63) as i128;

@@ -8,12 +8,12 @@ use crate::Result;
 use super::buffer::Buffer;
 use super::run::{Run, RunReader};
 
-enum Source {
+enum MergeInput {
     File(RunReader),
     Memory(Arc<Buffer>, Range<usize>),
 }
 
-impl Source {
+impl MergeInput {
     #[inline]
     fn key(&self) -> &[u8] {
         match self {
@@ -37,7 +37,7 @@ impl Source {
 /// Stands on one record of a group.
 pub struct Cursor {
     /// Oldest first.
-    sources: Vec<Source>,
+    sources: Vec<MergeInput>,
     /// The sources that have records left, by their next key and then by age.
     order: Vec<usize>,
     large_value: Vec<u8>,
@@ -47,11 +47,11 @@ impl Cursor {
     pub(super) fn new(runs: &[Arc<Run>], newest: &Arc<Buffer>, group: u32) -> Result<Self> {
         let mut sources = Vec::new();
         for run in runs {
-            sources.extend(RunReader::new(run, group)?.map(Source::File));
+            sources.extend(RunReader::new(run, group)?.map(MergeInput::File));
         }
         let positions = newest.positions(group);
         if !positions.is_empty() {
-            sources.push(Source::Memory(Arc::clone(newest), positions));
+            sources.push(MergeInput::Memory(Arc::clone(newest), positions));
         }
         let mut order: Vec<usize> = (0..sources.len()).collect();
         order.sort_by_key(|&source| sources[source].key());
@@ -69,8 +69,8 @@ impl Cursor {
     pub fn record(&mut self) -> Result<Option<(&[u8], &[u8])>> {
         Ok(match self.order.first().map(|&source| &self.sources[source]) {
             None => None,
-            Some(Source::File(reader)) => Some((reader.key(), reader.value(&mut self.large_value)?)),
-            Some(Source::Memory(buffer, positions)) => {
+            Some(MergeInput::File(reader)) => Some((reader.key(), reader.value(&mut self.large_value)?)),
+            Some(MergeInput::Memory(buffer, positions)) => {
                 let (_, key, value) = buffer.record(positions.start);
                 Some((key, value))
             }

@@ -59,7 +59,8 @@ impl Sorter {
 
     fn spill(&mut self) -> Result<()> {
         let (mut runs, spare) = self.wait()?;
-        let (mut full, scratch) = (std::mem::replace(&mut self.buffer, spare), self.scratch.clone());
+        let mut full = std::mem::replace(&mut self.buffer, spare);
+        let scratch = self.scratch.clone();
         let work = move || {
             full.sort();
             let mut writer = RunWriter::new(&scratch, 0)?;

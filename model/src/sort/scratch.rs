@@ -29,7 +29,7 @@ impl Scratch {
     }
 
     pub(super) fn create_file(&self) -> Result<File> {
-        tempfile::tempfile_in(&self.0.folder).map_err(|error| self.failure(&error))
+        tempfile::tempfile_in(&self.0.folder).map_err(|error| self.failure(&error).with_source(error))
     }
 
     /// Returns the serial number that [`open`](Self::open) needs.

@@ -9,7 +9,8 @@ use crate::{Command, Operation};
 
 /// Fails if `operation` could not be folded into any collection.
 pub(crate) fn check(command: Command<'_>, operation: &Operation<'_>) -> Result<()> {
-    let (namespace, options) = (operation.namespace(), RawDocumentBuf::new());
+    let namespace = operation.namespace();
+    let options = RawDocumentBuf::new();
     change(&mut CollectionSpec { namespace, id: None, options, indexes: Vec::new() }, command, operation)
 }
 
@@ -187,7 +188,8 @@ fn remove(document: &mut RawDocumentBuf, name: &[u8]) -> Result<()> {
 
 /// A field that is set keeps its place, if it has one.
 fn set_or_remove(document: &mut RawDocumentBuf, field: Element<'_>, is_set: bool) -> Result<()> {
-    let (mut out, mut pending) = (Vec::new(), is_set.then_some(field));
+    let mut out = Vec::new();
+    let mut pending = is_set.then_some(field);
     let start = raw::open_document(&mut out);
     for own in raw::elements(document.as_bytes()) {
         let own = own?;

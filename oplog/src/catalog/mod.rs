@@ -21,14 +21,14 @@ use views::Views;
 pub(crate) enum Start {
     /// The copy's collection at this position.
     Copy(usize),
-    /// Nowhere: the window holds its whole life.
+    /// Nowhere: it was created inside the window.
     Empty,
     /// The oplog names it, but the copy does not. Only a later drop makes that right.
     Missing,
 }
 
-/// One life of a collection. Its position in the catalog is the number under which its writes are kept.
-pub(crate) struct Life {
+/// A collection from its creation to its drop. Its position in the catalog is the number under which its writes are kept.
+pub(crate) struct CollectionVersion {
     pub spec: CollectionSpec,
     pub start: Start,
     pub is_dropped: bool,
@@ -39,9 +39,9 @@ pub(crate) struct Life {
 }
 
 pub(crate) struct Catalog {
-    lives: Vec<Life>,
+    versions: Vec<CollectionVersion>,
     living: HashMap<CollectionId, usize>,
-    /// The same lives by name. For a while, the catalog of a copy can give two of them one name.
+    /// The same versions by name. For a while, the catalog of a copy can give two of them one name.
     names: BTreeSet<(Namespace, usize)>,
     /// Most writes go to the same collection as the one before.
     recent: Option<(CollectionId, usize)>,
@@ -53,7 +53,7 @@ pub(crate) struct Catalog {
 impl Catalog {
     pub fn new<'a>(copy: impl IntoIterator<Item = &'a CollectionSpec>) -> Self {
         let mut catalog = Self {
-            lives: Vec::new(),
+            versions: Vec::new(),
             living: HashMap::new(),
             names: BTreeSet::new(),
             recent: None,
@@ -71,9 +71,9 @@ impl Catalog {
     }
 
     fn begin(&mut self, spec: CollectionSpec, start: Start) -> usize {
-        self.living.extend(spec.id.map(|id| (id, self.lives.len())));
-        self.names.insert((spec.namespace.clone(), self.lives.len()));
-        self.lives.push(Life {
+        self.living.extend(spec.id.map(|id| (id, self.versions.len())));
+        self.names.insert((spec.namespace.clone(), self.versions.len()));
+        self.versions.push(CollectionVersion {
             spec,
             start,
             is_dropped: false,
@@ -81,18 +81,18 @@ impl Catalog {
             began_after_mark: self.is_after_mark,
             is_written_after_mark: false,
         });
-        self.lives.len() - 1
+        self.versions.len() - 1
     }
 
     fn end(&mut self, number: usize) {
-        self.lives[number].is_dropped = true;
-        self.lives[number].spec.id.and_then(|id| self.living.remove(&id));
-        self.names.remove(&(self.lives[number].spec.namespace.clone(), number));
+        self.versions[number].is_dropped = true;
+        self.versions[number].spec.id.and_then(|id| self.living.remove(&id));
+        self.names.remove(&(self.versions[number].spec.namespace.clone(), number));
         self.recent = None;
     }
 
     fn set_name(&mut self, number: usize, name: Namespace) {
-        let old = std::mem::replace(&mut self.lives[number].spec.namespace, name.clone());
+        let old = std::mem::replace(&mut self.versions[number].spec.namespace, name.clone());
         self.names.remove(&(old, number));
         self.names.insert((name, number));
     }
@@ -119,7 +119,7 @@ impl Catalog {
             return self.begin(spec, Start::Missing);
         };
         if let Some(id) = id {
-            self.lives[number].spec.id = Some(id);
+            self.versions[number].spec.id = Some(id);
             self.living.insert(id, number);
         }
         number
@@ -128,7 +128,7 @@ impl Catalog {
     fn named(&self, namespace: &Namespace, fits: impl Fn(Option<CollectionId>) -> bool) -> Option<usize> {
         let find = |name: Namespace| {
             let named = self.names.range((name.clone(), 0)..=(name, usize::MAX));
-            named.rev().map(|&(_, number)| number).find(|&number| fits(self.lives[number].spec.id))
+            named.rev().map(|&(_, number)| number).find(|&number| fits(self.versions[number].spec.id))
         };
         // The oplog of a time series with no view does not use the name of its buckets.
         find(namespace.clone()).or_else(|| find(namespace.buckets()))
@@ -136,15 +136,15 @@ impl Catalog {
 
     #[inline]
     pub fn note_write(&mut self, number: usize) {
-        let life = &mut self.lives[number];
-        life.is_certain = true;
-        life.is_written_after_mark |= self.is_after_mark;
+        let version = &mut self.versions[number];
+        version.is_certain = true;
+        version.is_written_after_mark |= self.is_after_mark;
     }
 
     /// Notes that writes to the collection were passed over, so that it cannot be yielded short.
     pub fn mark_incomplete(&mut self, operation: &Operation<'_>) {
         let number = self.find(operation);
-        self.lives[number].start = Start::Missing;
+        self.versions[number].start = Start::Missing;
     }
 
     pub fn apply(&mut self, command: Command<'_>, operation: &Operation<'_>) -> Result<()> {
@@ -164,24 +164,24 @@ impl Catalog {
             return Ok(());
         }
         let number = self.find(operation);
-        self.lives[number].is_certain = true;
+        self.versions[number].is_certain = true;
         match command {
             Command::Drop => self.end(number),
             Command::Empty => {
                 self.end(number);
-                self.begin(self.lives[number].spec.clone(), Start::Empty);
+                self.begin(self.versions[number].spec.clone(), Start::Empty);
             }
             Command::Rename(database, collection) => {
                 self.rename(number, Namespace::new(database, collection), operation.object)?;
             }
-            // The life goes on under its number: a transaction's writes arrive before its commands.
+            // The version keeps its number: a transaction's writes arrive before its commands.
             Command::Create => {
-                self.lives[number].start = Start::Empty;
-                self.lives[number].began_after_mark = self.is_after_mark;
+                self.versions[number].start = Start::Empty;
+                self.versions[number].began_after_mark = self.is_after_mark;
                 self.set_name(number, operation.namespace());
-                definition::change(&mut self.lives[number].spec, command, operation)?;
+                definition::change(&mut self.versions[number].spec, command, operation)?;
             }
-            _ => definition::change(&mut self.lives[number].spec, command, operation)?,
+            _ => definition::change(&mut self.versions[number].spec, command, operation)?,
         }
         Ok(())
     }
@@ -197,7 +197,7 @@ impl Catalog {
             self.end(replaced);
         }
         self.set_name(number, to);
-        let spec = &mut self.lives[number].spec;
+        let spec = &mut self.versions[number].spec;
         if !raw::field(command, "stayTemp")?.is_some_and(|stay| stay.is_true()) {
             spec.options = raw::without(spec.options.as_bytes(), &["temp"])?;
         }
@@ -205,8 +205,10 @@ impl Catalog {
     }
 
     /// The collections that exist, with their numbers, and the views.
-    pub fn finish(self) -> (impl Iterator<Item = (usize, Life)>, impl Iterator<Item = CollectionSpec>) {
-        let lives = self.lives.into_iter().enumerate();
-        (lives.filter(|(_, life)| !life.is_dropped && life.is_certain), self.views.into_specs())
+    pub fn finish(
+        self,
+    ) -> (impl Iterator<Item = (usize, CollectionVersion)>, impl Iterator<Item = CollectionSpec>) {
+        let versions = self.versions.into_iter().enumerate();
+        (versions.filter(|(_, version)| !version.is_dropped && version.is_certain), self.views.into_specs())
     }
 }

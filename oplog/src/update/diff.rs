@@ -34,7 +34,8 @@ pub(super) fn apply_to_document(document: &[u8], diff: &[u8], out: &mut Vec<u8>,
     check_limits(out, depth)?;
     let mut few = [Change { section: Section::Delete, field: Element::NULL, position: 0, is_applied: false };
         FEW_CHANGES];
-    let (mut many, mut count) = (Vec::new(), 0);
+    let mut many = Vec::new();
+    let mut count = 0;
     for_each_change(diff, |section, field| {
         let change = Change { section, field, position: count, is_applied: false };
         match few.get_mut(count) {
@@ -155,8 +156,10 @@ fn descend(value: Option<Element<'_>>, diff: &[u8], out: &mut Vec<u8>, depth: us
 
 fn apply_to_array(array: &[u8], diff: &[u8], out: &mut Vec<u8>, depth: usize) -> Result<()> {
     check_limits(out, depth)?;
-    let (start, mut items, mut written, mut length) =
-        (raw::open_document(out), raw::elements(array), 0, None);
+    let start = raw::open_document(out);
+    let mut items = raw::elements(array);
+    let mut written = 0;
+    let mut length = None;
     for change in raw::elements(diff).skip(1) {
         let change = change?;
         let (is_nested, index) = match change.name {
@@ -176,7 +179,8 @@ fn apply_to_array(array: &[u8], diff: &[u8], out: &mut Vec<u8>, depth: usize) ->
             break;
         }
         copy_items(&mut items, written..index, out)?;
-        let (item, at) = (items.next().transpose()?, out.len());
+        let item = items.next().transpose()?;
+        let at = out.len();
         push_item_head(out, change.kind, index);
         if is_nested {
             out[at] = descend(item, change.value, out, depth)?;

@@ -44,7 +44,9 @@ fn change(
 ) -> Result<()> {
     const EMPTY: Element<'static> = Element { kind: kind::DOCUMENT, name: b"", value: &[5, 0, 0, 0, 0] };
     check_limits(out, depth)?;
-    let (name, rest, is_array) = (path[0], &path[1..], parent.kind == kind::ARRAY);
+    let name = path[0];
+    let rest = &path[1..];
+    let is_array = parent.kind == kind::ARRAY;
     let write = |old: Element<'_>, out: &mut Vec<u8>| {
         match value {
             _ if !rest.is_empty() && old.as_document().is_some() => {
@@ -59,7 +61,9 @@ fn change(
         }
         Ok(())
     };
-    let (start, mut count, mut is_found) = (raw::open_document(out), 0, false);
+    let start = raw::open_document(out);
+    let mut count = 0;
+    let mut is_found = false;
     for field in raw::elements(parent.value) {
         let field = field?;
         if field.name == name && !std::mem::replace(&mut is_found, true) {

@@ -5,7 +5,7 @@ use tidemark_model::sort::Sorter;
 use tidemark_model::{
     Batch, CollectionId, CollectionSpec, ErrorKind, Namespace, OpTime, Point, Result, Selection,
 };
-use tidemark_oplog::{Bounds, Capture, Keys, Yield, apply_update};
+use tidemark_oplog::{Bounds, Capture, FoldOutput, Keys, apply_update};
 
 use crate::{AMPLE_MEMORY, batch, between, fold_documents, fold_window, scratch, unpack};
 
@@ -49,7 +49,7 @@ pub fn oplog(entries: impl IntoIterator<Item = RawDocumentBuf>) -> Batch {
 
 fn fold(copy: &[RawDocumentBuf], entries: &Batch, copy_start: Point) -> Result<Vec<RawDocumentBuf>> {
     let folded = fold_window(&[spec(rawdoc! {})], entries, between(copy_start, Point::MAX))?;
-    fold_documents(&folded, 0, copy, Yield::Present)
+    fold_documents(&folded, 0, copy, FoldOutput::Present)
 }
 
 fn capture(selection: &Selection, entries: &Batch) -> (Capture, Vec<RawDocumentBuf>, Vec<String>) {

@@ -9,7 +9,7 @@ mod workload;
 use bson::RawDocumentBuf;
 use tidemark_model::sort::Scratch;
 use tidemark_model::{Batch, CollectionSpec, Point, Result, Selection};
-use tidemark_oplog::{Bounds, Folded, Window, Yield};
+use tidemark_oplog::{Bounds, FoldOutput, Folded, Window};
 
 const AMPLE_MEMORY: usize = 256 << 20;
 
@@ -35,11 +35,12 @@ fn fold_batches(
     folded: &Folded,
     position: usize,
     copy: &[Batch],
-    wanted: Yield,
+    wanted: FoldOutput,
     memory: usize,
 ) -> Result<Vec<Batch>> {
     let mut fold = folded.fold(position, wanted, memory)?;
-    let mut batches = copy.iter().map(|batch| fold.sift(batch.clone())).collect::<Result<Vec<_>>>()?;
+    let mut batches =
+        copy.iter().map(|batch| fold.pass_untouched(batch.clone())).collect::<Result<Vec<_>>>()?;
     let mut rest = fold.finish()?;
     while let Some(batch) = rest.next_batch()? {
         batches.push(batch);
@@ -56,7 +57,7 @@ fn fold_documents(
     folded: &Folded,
     position: usize,
     copy: &[RawDocumentBuf],
-    wanted: Yield,
+    wanted: FoldOutput,
 ) -> Result<Vec<RawDocumentBuf>> {
     Ok(unpack(&fold_batches(folded, position, &[batch(copy)], wanted, AMPLE_MEMORY)?))
 }

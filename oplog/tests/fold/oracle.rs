@@ -7,7 +7,7 @@ use mongodb::ClientSession;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tidemark_model::{Batch, CollectionSpec, OpTime, Point, Purpose, Selection};
-use tidemark_oplog::{Capture, Yield};
+use tidemark_oplog::{Capture, FoldOutput};
 use tidemark_testbed::{Deployment, documents};
 
 use crate::history::{Collection, Snapshot, smeared_copy};
@@ -58,7 +58,7 @@ fn assert_folds_to(copy: &[Collection], copy_start: Point, oplog: &Batch, wanted
         let wanted = wanted.remove(name).unwrap_or_else(|| panic!("{case}: {name} should not exist"));
         assert_eq!(definition(&found.spec), definition(&wanted.spec), "{case}: {name}");
         let copied = found.copy.map_or(&[][..], |at| &copy[at].documents);
-        let documents = fold_documents(&folded, position, copied, Yield::Present).expect(case);
+        let documents = fold_documents(&folded, position, copied, FoldOutput::Present).expect(case);
         let in_order = |documents| {
             if found.spec.is_capped() && !found.spec.is_clustered() { documents } else { sorted(documents) }
         };

@@ -7,7 +7,7 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tidemark_model::sort::{Cipher, Scratch};
 use tidemark_model::{Batch, Point, Result, Selection};
-use tidemark_oplog::{Window, Yield};
+use tidemark_oplog::{FoldOutput, Window};
 
 use crate::entries::{oplog, spec, update, write};
 use crate::{AMPLE_MEMORY, batch, between, fold_batches, fold_window, sorted, unpack};
@@ -78,8 +78,8 @@ fn a_spilled_fold_equals_one_in_memory() {
         let (spilled, held) = (window.finish().unwrap(), fold_window(&specs, &entries, bounds).unwrap());
         assert!(spilled.has_spilled() && !held.has_spilled());
 
-        let spilled = fold_batches(&spilled, 0, &copy, Yield::Present, SCANT_MEMORY).unwrap();
-        let held = fold_batches(&held, 0, &copy, Yield::Present, AMPLE_MEMORY).unwrap();
+        let spilled = fold_batches(&spilled, 0, &copy, FoldOutput::Present, SCANT_MEMORY).unwrap();
+        let held = fold_batches(&held, 0, &copy, FoldOutput::Present, AMPLE_MEMORY).unwrap();
         assert!(spilled.iter().map(Batch::as_stream).eq(held.iter().map(Batch::as_stream)));
         let in_order = |documents| if is_capped { documents } else { sorted(documents) };
         assert!(in_order(unpack(&spilled)) == in_order(wanted.clone()));
@@ -104,6 +104,6 @@ fn a_copy_with_no_oplog_yields_each_id_once() {
     let again: Vec<_> = (0..20_000).step_by(7).map(|id| document(id, 1, 0)).collect();
     // Too small a count fills the filter, so that false hits are put to the test too.
     let found =
-        fold_batches(&folded, 0, &[batch(&first), batch(&again)], Yield::Distinct(5000), SCANT_MEMORY);
+        fold_batches(&folded, 0, &[batch(&first), batch(&again)], FoldOutput::Distinct(5000), SCANT_MEMORY);
     assert!(sorted(unpack(&found.unwrap())) == sorted(first));
 }

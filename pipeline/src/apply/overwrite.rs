@@ -48,7 +48,8 @@ impl Writer {
         collection: usize,
         destination: &Destination,
     ) -> Result<Applied> {
-        let (mut total, mut clashes) = (Total::default(), self.retries()?);
+        let mut total = Total::default();
+        let mut clashes = self.retries()?;
         for kind in [Kind::Delete, Kind::Update] {
             self.send_all(changes, collection, kind, destination, &mut total, Some(&mut clashes)).await?;
         }
@@ -77,7 +78,8 @@ impl Writer {
         total: &mut Total,
         mut clashes: Option<&mut Spool>,
     ) -> Result<()> {
-        let (writer, destination) = (self.clone(), destination.clone());
+        let writer = self.clone();
+        let destination = destination.clone();
         let send = move |batch| send(writer.clone(), destination.clone(), kind, batch).boxed();
         let mut outcomes = self.each_batch(changes, collection, kind, send);
         while let Some(sent) = outcomes.try_next().await? {

@@ -118,7 +118,8 @@ impl Spool {
         old: Option<&[u8]>,
         new: Option<&[u8]>,
     ) -> Result<()> {
-        let (old, new) = (old.unwrap_or(ABSENT), new.unwrap_or(ABSENT));
+        let old = old.unwrap_or(ABSENT);
+        let new = new.unwrap_or(ABSENT);
         self.counts.entry(collection).or_default().count(kind);
         self.bytes += (old.len() + new.len()) as u64;
         // The sort is stable, so under one key the changes keep their order.
@@ -158,7 +159,8 @@ impl Spooled {
             let sorted = Arc::clone(&sorted);
             blocking(move || {
                 let mut cursor = cursor.map_or_else(|| sorted.read(group(collection, kind)), Ok)?;
-                let (mut bytes, mut count) = (Vec::new(), 0);
+                let mut bytes = Vec::new();
+                let mut count = 0;
                 while let Some((_, pair)) = cursor.record()? {
                     if count == BATCH_CHANGES_MAX || (count > 0 && bytes.len() + pair.len() > batch_bytes) {
                         break;

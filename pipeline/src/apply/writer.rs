@@ -68,7 +68,8 @@ impl Writer {
         let batch_bytes = (self.sending.bytes() / COPIES / self.writers).clamp(BATCH_BYTES.0, BATCH_BYTES.1);
         let budget = self.sending.clone();
         let start = move |batch: Batch| {
-            let (budget, bytes) = (budget.clone(), batch.document_bytes() * COPIES);
+            let budget = budget.clone();
+            let bytes = batch.document_bytes() * COPIES;
             let work = send(batch);
             // On the task, so that the memory comes back whether or not the stream is polled.
             let task = AbortOnDropHandle::new(tokio::spawn(async move {

@@ -3,8 +3,8 @@
 use bson::RawDocumentBuf;
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::scan::{Part, ReadAt, Size};
-use tidemark_model::{CollectionSpec, Point, Result, Sharding, raw};
-use tidemark_storage::{BackupId, CollectionCopy, FrameRef, Repository, SetOplog, SetRole};
+use tidemark_model::{CollectionSpec, Point, Result, SetRole, Sharding, raw};
+use tidemark_storage::{BackupId, CollectionCopy, FrameRef, Repository, SetOplog};
 
 /// Whole in itself, so that whoever reads it can go on from there.
 #[derive(Clone, Serialize, Deserialize)]
@@ -86,7 +86,8 @@ pub(super) fn prefix(set: usize) -> String {
 }
 
 pub(super) async fn newest(repository: &Repository, id: &BackupId, set: usize) -> Result<Option<Checkpoint>> {
-    let (names, prefix) = (repository.checkpoint_names(id).await?, prefix(set));
+    let names = repository.checkpoint_names(id).await?;
+    let prefix = prefix(set);
     match names.iter().filter(|name| name.starts_with(&prefix)).max() {
         Some(name) => repository.checkpoint(id, name).await,
         None => Ok(None),

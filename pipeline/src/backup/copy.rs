@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tidemark_cluster::scan::{self, Order, Part, Process, READ_BYTES_MAX, ReadAt, Reader, Size};
 use tidemark_cluster::{Member, ReplicaSet, catalog, code};
-use tidemark_model::{Batch, CollectionSpec, Error, ErrorKind, Result};
+use tidemark_model::{Batch, Cause, CollectionSpec, Error, ErrorKind, Result};
 use tidemark_storage::{FrameRef, PendingFrame};
 
 use super::Resources;
@@ -39,7 +39,9 @@ impl Copier {
 
     /// Copies all that is left, and returns the member that it ended on.
     pub async fn run(&self) -> Result<Member> {
-        let (mut backoff, mut host, mut furthest) = (self.set.connection().backoff(), None, (0, 0));
+        let mut backoff = self.set.connection().backoff();
+        let mut host = None;
+        let mut furthest = (0, 0);
         loop {
             let error = match self.run_on_one_member(&mut host).await {
                 Ok(member) => return Ok(member),
@@ -114,7 +116,9 @@ impl Copier {
 
     /// The largest collection comes first, so that no long scan is left to run alone at the end.
     fn parts_left(&self) -> (Vec<(usize, usize)>, u64) {
-        let (progress, mut parts, mut bytes) = (self.progress(), Vec::new(), 0);
+        let progress = self.progress();
+        let mut parts = Vec::new();
+        let mut bytes = 0;
         for (index, collection) in progress.collections.iter().enumerate() {
             let before = parts.len();
             let unfinished = collection.parts().enumerate().filter(|(_, part)| part.left.is_some());
@@ -154,10 +158,10 @@ impl Copier {
             }
             reservation.shrink_to(batch.held_bytes());
             self.resources.pay_for(batch.document_bytes()).await;
-            let pending = self.write(batch.paid_by(reservation)).await?;
+            let pending = self.write(batch.with_reservation(reservation)).await?;
             Ok((
                 seen,
-                vec![PartCopy { frames: self.settle(pending).await?.into_iter().collect(), left: None }],
+                vec![PartCopy { frames: self.await_frame(pending).await?.into_iter().collect(), left: None }],
             ))
         };
         let (size, parts) = self.keep_trying(&member, index, look).await?.unwrap_or_default();
@@ -201,7 +205,7 @@ impl Copier {
                 let batch = reader.next().await;
                 reservation.shrink_to(batch.iter().flatten().map(Batch::held_bytes).sum());
                 if let Some((pending, left)) = behind.take() {
-                    let mut frame = self.settle(pending).await?;
+                    let mut frame = self.await_frame(pending).await?;
                     record(&mut |part| {
                         part.frames.extend(frame.take());
                         part.left = left.clone();
@@ -221,7 +225,8 @@ impl Copier {
                 } else {
                     self.resources.pay_for(batch.document_bytes()).await;
                 }
-                behind = Some((self.write(batch.paid_by(reservation)).await?, reader.left().cloned()));
+                behind =
+                    Some((self.write(batch.with_reservation(reservation)).await?, reader.left().cloned()));
             }
         };
         if self.keep_trying(&member, index, read).await?.is_none() {
@@ -234,12 +239,12 @@ impl Copier {
         if batch.is_empty() {
             return Ok(None);
         }
-        self.resources.writer.write(batch).await.map(Some).map_err(past_retrying)
+        self.resources.writer.write(batch).await.map(Some).map_err(exhausted)
     }
 
-    async fn settle(&self, pending: Option<PendingFrame>) -> Result<Option<FrameRef>> {
+    async fn await_frame(&self, pending: Option<PendingFrame>) -> Result<Option<FrameRef>> {
         let Some(pending) = pending else { return Ok(None) };
-        let frame = pending.await.map_err(past_retrying)?;
+        let frame = pending.await.map_err(exhausted)?;
         self.resources.count(frame.documents, frame.bytes);
         Ok(Some(frame))
     }
@@ -251,7 +256,8 @@ impl Copier {
         index: usize,
         work: impl Fn() -> F,
     ) -> Result<Option<T>> {
-        let (mut backoff, read_at) = (member.connection.backoff(), self.progress().read_at);
+        let mut backoff = member.connection.backoff();
+        let read_at = self.progress().read_at;
         let spec = &self.progress().collections[index].spec.clone();
         let failure = loop {
             let error = match work().await {
@@ -278,7 +284,7 @@ impl Copier {
             // A cursor that is lost now and then in a long scan is no run of failures.
             backoff.forget_old_failures();
             if let Err(error) = backoff.wait(error).await {
-                break past_retrying(error);
+                break exhausted(error);
             }
         };
         Err(failure.context(format!("cannot copy {}", spec.namespace)))
@@ -301,8 +307,8 @@ const SNAPSHOT_HINT: &str = "a snapshot lasts for the server's minSnapshotHistor
                              collection or its indexes can end it; use --consistency oplog, or raise that parameter";
 
 /// Marks an error that has had its retries, as a store's has, so that it starts no new round.
-fn past_retrying(error: Error) -> Error {
-    if error.kind() == ErrorKind::Unavailable { error.with_kind(ErrorKind::Failed) } else { error }
+fn exhausted(error: Error) -> Error {
+    if error.is_retryable() { error.with_cause(Cause::RetriesExhausted) } else { error }
 }
 
 /// Runs each on a task of its own, in order. When this returns, none of them is still running.
@@ -310,7 +316,8 @@ async fn run_tasks(
     work: Vec<impl Future<Output = Result<()>> + Send + 'static>,
     at_once: usize,
 ) -> Result<()> {
-    let (mut waiting, mut running) = (work.into_iter(), tokio::task::JoinSet::new());
+    let mut waiting = work.into_iter();
+    let mut running = tokio::task::JoinSet::new();
     loop {
         while running.len() < at_once
             && let Some(next) = waiting.next()

@@ -2,13 +2,13 @@
 
 use bson::rawdoc;
 use tidemark_cluster::scan::ReadAt;
-use tidemark_cluster::{Connection, Member, ReplicaSet, Topology, catalog};
+use tidemark_cluster::{Connection, Member, ReplicaSet, catalog};
 use tidemark_history::routing::Routing;
 use tidemark_model::{
-    CollectionSpec, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection, is_server_database, raw,
+    CollectionSpec, Error, ErrorKind, Layout, Namespace, Point, Purpose, Result, Selection, SetRole,
+    is_server_database, raw,
 };
 use tidemark_oplog::is_saved;
-use tidemark_storage::SetRole;
 
 use super::checkpoint::{Checkpoint, Copying};
 use super::left_out;
@@ -153,7 +153,7 @@ pub(super) async fn at_snapshot(
 ) -> Result<Checkpoint> {
     let before = Listing::of_data(&member.connection, selection).await?;
     let point = set.now().await?;
-    if member.connection.layout() == Topology::ReplicaSet {
+    if member.connection.layout() == Layout::ReplicaSet {
         member.catch_up(point).await?;
     }
     let after = Listing::of_data(&member.connection, selection).await?;

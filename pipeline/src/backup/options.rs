@@ -1,11 +1,13 @@
 //! What a backup is asked for.
 
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, Result, Selection};
 use tidemark_storage::Consistency;
 
 /// What a backup copies, and how.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct BackupOptions {

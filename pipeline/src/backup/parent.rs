@@ -34,7 +34,8 @@ impl Parent {
             Ok(plan) => plan,
             Err(reason) => return none(reason),
         };
-        let (id, mut starts) = (plan.base.id.clone(), Vec::new());
+        let id = plan.base.id.clone();
+        let mut starts = Vec::new();
         for set in sets {
             match plan.span(&set.name) {
                 Some(span) if goes_on_from(set, span.settled).await? => starts.push(span.settled),

@@ -1,9 +1,9 @@
 //! What a backup will copy, and how exactly.
 
 use serde::{Deserialize, Serialize};
-use tidemark_cluster::{Source, SourceSet, Topology, catalog};
-use tidemark_model::{Context, Error, ErrorKind, Point, Result, Selection, is_server_database};
-use tidemark_storage::{BackupId, Consistency, Enrolled, Group, Layout, Repository, Timeline, checked_label};
+use tidemark_cluster::{Source, SourceSet, catalog};
+use tidemark_model::{Context, Error, ErrorKind, Layout, Point, Result, Selection, is_server_database};
+use tidemark_storage::{BackupId, Consistency, Enrolled, Group, Repository, Timeline, checked_label};
 
 use super::parent::Parent;
 use super::{BackupOptions, listing};
@@ -40,7 +40,8 @@ impl BackupPlan {
         options: &BackupOptions,
         context: &Context,
     ) -> Result<(Self, Timeline)> {
-        let (connection, started) = (source.connection(), jiff::Timestamp::now());
+        let connection = source.connection();
+        let started = jiff::Timestamp::now();
         options.validate()?;
         let note = checked_label(options.label.as_deref())?;
         let backoff = connection.backoff();
@@ -74,11 +75,7 @@ impl BackupPlan {
             id: BackupId::generate(),
             group,
             label: connection.label().to_owned(),
-            layout: match connection.layout() {
-                Topology::Standalone => Layout::Standalone,
-                Topology::ReplicaSet => Layout::ReplicaSet,
-                Topology::Sharded => Layout::Sharded,
-            },
+            layout: connection.layout(),
             consistency,
             server_version: connection.version().to_string(),
             started,
@@ -167,7 +164,7 @@ async fn require_readable(source: &Source, selection: &Selection) -> Result<()> 
 
 /// Where a backup with no point stands. A standalone has only its clock, which can be set back.
 async fn position(source: &Source, time: jiff::Timestamp, enrolled: &Enrolled) -> Result<Point> {
-    if source.connection().layout() != Topology::Standalone {
+    if source.connection().layout() != Layout::Standalone {
         return source.whole().members.now().await;
     }
     Ok(enrolled.timeline.position_after(&enrolled.deployment.id, time))
@@ -181,11 +178,11 @@ async fn choose_consistency(
     let layout = source.connection().layout();
     let without_oplog = |consistency| Ok((consistency, vec![source.whole()]));
     match asked {
-        None if layout == Topology::Standalone => {
+        None if layout == Layout::Standalone => {
             context.warn("a standalone server has no oplog, so the copy is not of one moment unless writes are stopped");
             without_oplog(Consistency::None)
         }
-        Some(Consistency::Snapshot) if layout == Topology::Standalone => Err(Error::refused(
+        Some(Consistency::Snapshot) if layout == Layout::Standalone => Err(Error::refused(
             "a standalone server has no snapshot reads",
         )
         .with_hint("use --consistency none, or restart it as a replica set of one member, with --replSet")),
@@ -196,12 +193,12 @@ async fn choose_consistency(
         None => {
             // One election must not weaken a backup, and shards behind a firewall must not stall it.
             let patience = match layout {
-                Topology::Sharded => tidemark_cluster::Backoff::for_up_to(std::time::Duration::from_secs(5)),
+                Layout::Sharded => tidemark_model::Backoff::for_up_to(std::time::Duration::from_secs(5)),
                 _ => source.connection().backoff(),
             };
             match patience.retry(|| source.readable_sets()).await {
                 Ok(sets) => Ok((Consistency::Oplog, sets)),
-                Err(error) if error.kind() == ErrorKind::Denied || layout == Topology::Sharded => {
+                Err(error) if error.kind() == ErrorKind::Denied || layout == Layout::Sharded => {
                     context.warn_with_hint(
                         format!("{error}. Using a snapshot read, which no saved oplog can continue"),
                         error.hint().map(|hint| format!("to save the oplog too, {hint}")),

@@ -27,7 +27,7 @@ pub struct Resources {
 struct Pace {
     bytes_per_second: u64,
     /// When all that has been read so far would have been read at the limit.
-    paid_until: Mutex<Instant>,
+    next_read_at: Mutex<Instant>,
 }
 
 impl Resources {
@@ -36,7 +36,7 @@ impl Resources {
         // The last eighth is for the oplog: its frames, and the replies of its cursors.
         let budget = context.budget();
         let pace = |rate: u64| {
-            Arc::new(Pace { bytes_per_second: rate.max(1), paid_until: Mutex::new(Instant::now()) })
+            Arc::new(Pace { bytes_per_second: rate.max(1), next_read_at: Mutex::new(Instant::now()) })
         };
         let writer = repository.frame_writer(id, budget.part(3, 8));
         Self {
@@ -66,10 +66,10 @@ impl Resources {
     /// Counts `bytes` that have just been read against the rate limit, and gives the time when it allows for them.
     pub(super) fn charge(&self, bytes: usize) -> Option<Instant> {
         let pace = self.pace.as_ref()?;
-        let mut paid_until = pace.paid_until.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut next_read_at = pace.next_read_at.lock().unwrap_or_else(PoisonError::into_inner);
         let cost = Duration::from_secs_f64(bytes as f64 / pace.bytes_per_second as f64);
-        *paid_until = Instant::now().max(*paid_until + cost);
-        Some(*paid_until)
+        *next_read_at = Instant::now().max(*next_read_at + cost);
+        Some(*next_read_at)
     }
 
     /// Waits until the rate limit allows for `bytes` that have just been read.

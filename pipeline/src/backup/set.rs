@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use tidemark_cluster::scan::ReadAt;
-use tidemark_cluster::{Connection, Member, SetKind, Source, SourceSet, Topology, code};
+use tidemark_cluster::{Connection, Member, Source, SourceSet, code};
 use tidemark_history::routing::{MARKER_COLLECTIONS, marks_ddl};
-use tidemark_model::{Error, ErrorKind, OplogSpan, Point, Result};
-use tidemark_storage::{Consistency, SetOplog, SetRole};
+use tidemark_model::{Error, ErrorKind, Layout, OplogSpan, Point, Result, SetRole};
+use tidemark_storage::{Consistency, SetOplog};
 
 use super::checkpoint::{self, Checkpoint};
 use super::copy::Copier;
@@ -77,11 +77,12 @@ impl SetBackup {
     pub async fn copy(&mut self) -> Result<Point> {
         let copier = self.copier.clone();
         let member = self.copy_collections().await?;
-        let (connection, read_at) = (&member.connection, copier.progress().read_at);
-        if connection.layout() == Topology::Sharded {
+        let connection = &member.connection;
+        let read_at = copier.progress().read_at;
+        if connection.layout() == Layout::Sharded {
             self.add_sharding(connection).await?;
         }
-        if self.set.kind == SetKind::Config {
+        if self.set.role == SetRole::Config {
             // A shard that was added after this set's oplog began is a break in it; this finds an earlier one.
             self.plan.find_set(&self.source, &self.set.name).await?;
         }
@@ -107,7 +108,8 @@ impl SetBackup {
                 member = self.copier.run() => member?,
                 Err(error) = self.save_checkpoints() => return Err(error),
             };
-            let (connection, read_at) = (&member.connection, self.copier.progress().read_at);
+            let connection = &member.connection;
+            let read_at = self.copier.progress().read_at;
             if matches!(read_at, ReadAt::MajorityAfter(_)) {
                 return Ok(member);
             }
@@ -171,7 +173,8 @@ impl SetBackup {
     /// Saves the oplog through `candidate` and returns it, or returns a later point to try instead.
     pub async fn save_through(&mut self, candidate: Point) -> Result<Point> {
         let Some(tail) = &self.tail else { return Ok(candidate) };
-        let (members, backoff) = (&self.set.members, self.set.members.connection().backoff());
+        let members = &self.set.members;
+        let backoff = self.set.members.connection().backoff();
         let push = async {
             loop {
                 backoff.retry(|| self.source.push_past(&self.set, candidate)).await?;
@@ -184,7 +187,7 @@ impl SetBackup {
             failure = push => failure,
         };
         reached?;
-        if self.set.kind == SetKind::Whole {
+        if self.set.role == SetRole::Whole {
             return Ok(candidate);
         }
         if !backoff.retry(|| self.is_inside_ddl(candidate)).await? {
@@ -275,11 +278,7 @@ async fn start(
         SetOplog { copy_start, span: OplogSpan { after, last: after, settled: after }, frames: Vec::new() };
     let tail = Tail::start(resources, members, &plan.group, oplog);
 
-    let role = match set.kind {
-        SetKind::Whole => SetRole::Whole,
-        SetKind::Shard => SetRole::Shard,
-        SetKind::Config => SetRole::Config,
-    };
+    let role = set.role;
     let listing = Listing::for_fold(connection, selection, role).await?;
     // The catalog has no majority reads: what it showed counts only once it cannot be rolled back.
     let shown = members.newest_write(&member).await?;

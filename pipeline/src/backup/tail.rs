@@ -31,7 +31,9 @@ impl Tail {
     pub fn start(resources: &Resources, set: &ReplicaSet, group: &Group, oplog: SetOplog) -> Self {
         let (report, settled) = watch::channel(Ok(oplog.span.settled.point));
         let held = Arc::new(Mutex::new(Held { resources: resources.clone(), oplog, entries: Vec::new() }));
-        let (set, group, shared) = (set.clone(), group.clone(), Arc::clone(&held));
+        let set = set.clone();
+        let group = group.clone();
+        let shared = Arc::clone(&held);
         let task = tokio::spawn(async move {
             let Err(error) = run(&set, &group, &shared, &report).await;
             report.send_modify(|settled| *settled = Err(error));
@@ -78,8 +80,8 @@ async fn run(
         let held = held.lock().await;
         (held.oplog.span, held.oplog.copy_start, held.resources.repository.clone())
     };
-    let (mut tailer, mut capture) =
-        (Tailer::new(set.clone(), start.settled), Capture::new(start.settled, &group.selection));
+    let mut tailer = Tailer::new(set.clone(), start.settled);
+    let mut capture = Capture::new(start.settled, &group.selection);
     let mut backoff = set.connection().backoff();
     loop {
         let batch = match tailer.next().await {
@@ -103,7 +105,8 @@ async fn run(
             }
         }
         drop(batch);
-        let (mut held, span) = (held.lock().await, capture.span());
+        let mut held = held.lock().await;
+        let span = capture.span();
         held.entries.append(&mut entries);
         held.oplog.span =
             OplogSpan { after: start.after, last: span.last.max(start.last), settled: span.settled };

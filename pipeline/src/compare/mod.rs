@@ -13,11 +13,11 @@ use bson::{RawDocumentBuf, Timestamp, rawdoc};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use tidemark_cluster::scan::ReadAt;
-use tidemark_cluster::{Connection, Cursor, Source, Topology, catalog, code};
+use tidemark_cluster::{Connection, Cursor, Source, catalog, code};
 use tidemark_history::state::State;
 use tidemark_model::{
-    Batch, Budget, CollectionSpec, Context, Error, ErrorKind, Namespace, Point, Purpose, Result, Selection,
-    Version, is_server_database, raw,
+    Batch, Budget, CollectionSpec, Context, Error, ErrorKind, Layout, Namespace, Point, Purpose, Result,
+    Selection, Version, is_server_database, raw,
 };
 use tidemark_storage::BackupId;
 
@@ -172,7 +172,7 @@ impl Comparer<'_> {
             Error::refused(format!("backup {} is not of one point", self.state.manifest().id))
                 .with_hint("leave out --at-point, and stop the writes")
         })?;
-        if self.connection.layout() == Topology::Standalone {
+        if self.connection.layout() == Layout::Standalone {
             return Err(Error::refused("a standalone server keeps no past states").with_hint(
                 "--at-point is for the deployment that was backed up; leave it out for a restored one",
             ));
@@ -212,7 +212,7 @@ impl Comparer<'_> {
     /// From 7.0 a snapshot outlives a change of the catalog, but mongos routes by the present one.
     fn reads_past_of_redefined(&self, is_same_collection: bool) -> bool {
         self.connection.version() >= Version::new(7, 0, 0)
-            && (is_same_collection || self.connection.layout() == Topology::ReplicaSet)
+            && (is_same_collection || self.connection.layout() == Layout::ReplicaSet)
     }
 
     fn is_selected(&self, name: &Namespace) -> bool {
@@ -232,7 +232,8 @@ impl Comparer<'_> {
         mut found: BTreeMap<Namespace, CollectionSpec>,
         redefined: &Redefined,
     ) -> Result<(Comparison, Vec<usize>)> {
-        let (mut compared, mut pairs) = (self.empty_comparison(), Vec::new());
+        let mut compared = self.empty_comparison();
+        let mut pairs = Vec::new();
         for (position, collection) in self.state.collections().iter().enumerate() {
             let (expected, name) = (&collection.spec, &collection.spec.namespace);
             if expected.purpose() != Purpose::Data {

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use tidemark_cluster::{Backoff, SetKind, Source, SourceSet, Tailed};
-use tidemark_model::{Context, Error, ErrorKind, OpTime, Point, Result, Selection};
+use tidemark_cluster::{Source, SourceSet, Tailed};
+use tidemark_model::{Backoff, Context, Error, ErrorKind, OpTime, Point, Result, Selection, SetRole};
 use tidemark_storage::{Group, Repository, Unsaved};
 use tokio::time::Instant;
 
@@ -67,7 +67,9 @@ impl Follower {
 
     async fn follow(&mut self) -> Result<()> {
         let context = self.context.clone();
-        let (mut tried, mut running, mut last_group) = (Tried::default(), None::<Stretch>, None);
+        let mut tried = Tried::default();
+        let mut running = None::<Stretch>;
+        let mut last_group = None;
         loop {
             let (group, unsaved, served) =
                 context.interruptible(self.patience().retry(|| self.review())).await?;
@@ -98,11 +100,11 @@ impl Follower {
 
     /// The group that the server belongs to now, what it lacks, and the selections of its backups.
     async fn review(&self) -> Result<(Group, Vec<Unsaved>, BTreeSet<Selection>)> {
-        let (asked, name) =
-            (Asked::for_oplog(std::slice::from_ref(&self.set)), self.options.deployment.as_deref());
+        let asked = Asked::for_oplog(std::slice::from_ref(&self.set));
+        let name = self.options.deployment.as_deref();
         let (enrolled, _) = enrol(&self.repository, &self.source, &asked, name, &self.context).await?;
-        let (group, timeline) =
-            (Group::of(&enrolled.deployment.id, &self.options.selection), enrolled.timeline);
+        let group = Group::of(&enrolled.deployment.id, &self.options.selection);
+        let timeline = enrolled.timeline;
         self.repository.record_group(&group, &timeline).await?;
         Ok((group.clone(), timeline.unsaved(&group, &self.set.name), timeline.continued_selections(&group)))
     }
@@ -122,9 +124,11 @@ impl Follower {
 
     /// Saves the stretch as it grows; with an `end`, only that far.
     async fn save_until(&mut self, stretch: &mut Stretch, end: Option<Point>) -> Result<Ended> {
-        let (context, interval) = (self.context.clone(), self.options.interval);
+        let context = self.context.clone();
+        let interval = self.options.interval;
         let review_after = interval.saturating_mul(REVIEW_INTERVALS).clamp(REVIEW_AFTER.0, REVIEW_AFTER.1);
-        let (started, mut backoff) = (Instant::now(), self.patience());
+        let started = Instant::now();
+        let mut backoff = self.patience();
         let mut due = started + interval;
         loop {
             let tailed = context.interruptible(self.read(stretch)).await;
@@ -150,7 +154,7 @@ impl Follower {
                 (None, Err(error)) => self.wait_out(&mut backoff, error).await?,
             }
             // A cluster can be restored only as far as its idlest set.
-            if is_due && interval < SERVER_NO_OP_INTERVAL && self.set.kind != SetKind::Whole {
+            if is_due && interval < SERVER_NO_OP_INTERVAL && self.set.role != SetRole::Whole {
                 let push = async {
                     self.source.push_past(&self.set, self.source.whole().members.now().await?).await
                 };

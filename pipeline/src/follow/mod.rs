@@ -8,8 +8,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
-use tidemark_cluster::{SetKind, Source, SourceSet};
-use tidemark_model::{Context, Error, ErrorKind, Point, Result};
+use tidemark_cluster::{Source, SourceSet};
+use tidemark_model::{Context, Error, ErrorKind, Point, Result, SetRole};
 use tidemark_storage::{Group, Repository};
 
 use self::follower::Follower;
@@ -43,7 +43,8 @@ pub async fn follow(
     let backoff = source.connection().backoff();
     let sets = context.interruptible(backoff.retry(|| source.readable_sets())).await?;
     // All sets are asked first, so that each follower finds a fork that only one of them shows.
-    let (asked, name) = (Asked::for_oplog(&sets), options.deployment.as_deref());
+    let asked = Asked::for_oplog(&sets);
+    let name = options.deployment.as_deref();
     let (enrolled, _) =
         context.interruptible(backoff.retry(|| enrol(repository, source, &asked, name, context))).await?;
     warn_of_name(&enrolled, name, context);
@@ -84,8 +85,11 @@ pub(crate) async fn follow_all(
     until: Option<Point>,
     context: &Context,
 ) -> Result<Followed> {
-    let (mut running, mut stops, mut total) = (FuturesUnordered::new(), HashMap::new(), Followed::default());
-    let (segment_bytes, is_sharded) = (segment_bytes(context, sets.len()), sets[0].kind != SetKind::Whole);
+    let mut running = FuturesUnordered::new();
+    let mut stops = HashMap::new();
+    let mut total = Followed::default();
+    let segment_bytes = segment_bytes(context, sets.len());
+    let is_sharded = sets[0].role != SetRole::Whole;
     loop {
         stops.retain(|name, stop: &mut Context| {
             let is_listed = sets.iter().any(|set| &set.name == name);

@@ -62,7 +62,8 @@ impl Stretch {
 
     /// Takes in all of the batch or, with an error, none of it.
     pub fn accept(&mut self, batch: &Batch) -> Result<()> {
-        let (held_before, kept_before) = (self.entries.len(), self.capture.kept());
+        let held_before = self.entries.len();
+        let kept_before = self.capture.kept();
         // Exactly, since a reply can be 16 MiB and a vector that doubles would take twice that.
         if batch.document_bytes() >= OPLOG_FRAME_BYTES {
             self.entries.reserve_exact(batch.document_bytes());

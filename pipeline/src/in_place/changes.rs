@@ -18,7 +18,8 @@ pub(crate) async fn read_changes(
     mut take: impl FnMut(usize, &ChangeBatch) -> Result<()>,
 ) -> Result<()> {
     context.phase("finding the changes", 0);
-    let (at_once, budget) = (indexes.len().clamp(1, COLLECTIONS_AT_ONCE), context.budget().part(1, 4));
+    let at_once = indexes.len().clamp(1, COLLECTIONS_AT_ONCE);
+    let budget = context.budget().part(1, 4);
     let between = between.clone();
     let read = move |(position, index): (usize, usize)| {
         between.read(index, budget.part(1, at_once)).map_ok(move |batch| (position, batch))

@@ -53,7 +53,8 @@ impl InPlace {
     /// Refuses any other deployment. `earlier` is the state that it is to go back to.
     pub async fn open(request: Request<'_>, earlier: &Wanted, selection: &Selection) -> Result<Self> {
         let Request { repository, target: source, database } = request;
-        let (connection, timeline) = (source.connection(), repository.timeline().await?);
+        let connection = source.connection();
+        let timeline = repository.timeline().await?;
         let target = Target::new(connection).await?;
         let sets =
             connection.backoff().retry(|| source.readable_sets()).await.map_err(|error| {

@@ -3,16 +3,12 @@
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_history::masking::Counts;
-use tidemark_history::state::{Part, State};
-use tidemark_model::{Batch, Budget, Context, Error, ErrorKind, Reservation, Result, raw};
+use tidemark_history::state::{Part, State, fold_overflow};
+use tidemark_model::{Batch, Budget, Context, Error, ErrorKind, Reservation, Result};
 
 use super::Transform;
 use super::step::Step;
 use super::tuning::{COLLECTIONS_AT_ONCE, Limits};
-
-/// How often a folded document is in memory: in the oplog's block, before and after an update, in its
-/// batch, and in the insert being filled.
-const FOLD_COPIES: usize = 5;
 
 pub(super) struct Documents {
     pub state: State,
@@ -26,9 +22,8 @@ impl Documents {
     /// The memory to hold while a collection is read and its inserts are filled.
     pub async fn reserve(&self, step: &Step) -> Reservation {
         let insert_bytes = self.bytes_read(step).min(self.limits.insert_bytes);
-        // One huge document overflows every buffer. Updates can make any folded document that large.
         let overflow = match self.state.fold_bytes(step.index) {
-            Some(_) => FOLD_COPIES * self.bytes_read(step).min(raw::DOCUMENT_BYTES_MAX),
+            Some(bytes) => fold_overflow(bytes),
             None => {
                 let stored = &self.state.collections()[step.index];
                 2 * (stored.bytes / stored.documents.max(1)) as usize

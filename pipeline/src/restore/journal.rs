@@ -25,11 +25,11 @@ pub(super) struct Record {
     /// Of its pseudonyms.
     #[serde(default)]
     pub salt: String,
-    pub collections: Vec<Entry>,
+    pub collections: Vec<JournalEntry>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Entry {
+pub(super) struct JournalEntry {
     pub namespace: Namespace,
     /// The UUID on the target.
     pub id: CollectionId,
@@ -83,7 +83,7 @@ pub(super) struct Journal {
     backup: BackupId,
     point: Option<Point>,
     salt: String,
-    entries: Mutex<BTreeMap<Namespace, Entry>>,
+    entries: Mutex<BTreeMap<Namespace, JournalEntry>>,
     /// Held while saving, so that an older record never lands after a newer one.
     saving: tokio::sync::Mutex<()>,
     is_saved: AtomicBool,
@@ -109,14 +109,14 @@ impl Journal {
         }
     }
 
-    fn entries(&self) -> MutexGuard<'_, BTreeMap<Namespace, Entry>> {
+    fn entries(&self) -> MutexGuard<'_, BTreeMap<Namespace, JournalEntry>> {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn add(&self, namespace: Namespace, id: CollectionId) {
         self.entries().insert(
             namespace.clone(),
-            Entry { namespace, id, stage: Stage::Loading, position: Position::default() },
+            JournalEntry { namespace, id, stage: Stage::Loading, position: Position::default() },
         );
     }
 
@@ -124,7 +124,7 @@ impl Journal {
         self.entries().get(namespace).map(|entry| entry.id)
     }
 
-    pub fn update(&self, namespace: &Namespace, change: impl FnOnce(&mut Entry)) {
+    pub fn update(&self, namespace: &Namespace, change: impl FnOnce(&mut JournalEntry)) {
         self.entries().get_mut(namespace).map(change);
     }
 

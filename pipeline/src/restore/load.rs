@@ -76,7 +76,8 @@ pub(super) async fn load(work: Arc<Loading>, step: Arc<Step>) -> Result<Loaded> 
 
 impl Load {
     async fn run(mut self, skipped: Position) -> Result<Loaded> {
-        let (mut batches, mut position) = (self.work.documents.of(&self.step), Position::default());
+        let mut batches = self.work.documents.of(&self.step);
+        let mut position = Position::default();
         let mut insert = self.begin_insert();
         let recorded = self.step.resumed().map_or(skipped, |entry| entry.position);
         let changed = || {
@@ -110,7 +111,7 @@ impl Load {
             self.send(insert.finish()?, position).await?;
         }
         while !self.under_way.is_empty() {
-            self.settle_oldest().await?;
+            self.await_oldest().await?;
         }
         self.find_repeats().await?;
         if self.is_whole() {
@@ -138,7 +139,7 @@ impl Load {
         let is_ordered = self.step.spec.is_capped() || (self.step.looks_first && self.step.may_repeat_ids);
         let writers = if is_ordered { 1 } else { self.work.documents.limits.writers };
         if self.under_way.len() == writers {
-            self.settle_oldest().await?;
+            self.await_oldest().await?;
         }
         let memory =
             self.work.documents.limits.inserting.reserve(insert.document_bytes() * Insert::COPIES).await;
@@ -148,7 +149,7 @@ impl Load {
         Ok(())
     }
 
-    async fn settle_oldest(&mut self) -> Result<()> {
+    async fn await_oldest(&mut self) -> Result<()> {
         let Some((task, end)) = self.under_way.pop_front() else { return Ok(()) };
         let Sent { loaded, refused, doubled, unproved } = task.await??;
         self.all.loaded.add(loaded);
@@ -233,7 +234,9 @@ async fn send(
     start: u64,
     _memory: Reservation,
 ) -> Result<Sent> {
-    let (count, bytes, mut sent) = (insert.count() as u64, insert.document_bytes() as u64, Sent::default());
+    let count = insert.count() as u64;
+    let bytes = insert.document_bytes() as u64;
+    let mut sent = Sent::default();
     if step.resumed().is_some() {
         insert.check_repeatable()?;
     }

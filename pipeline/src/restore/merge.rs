@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use futures::TryStreamExt;
+use tidemark_cluster::Rights;
 use tidemark_cluster::target::{Insert, Target};
-use tidemark_cluster::{Rights, Topology};
 use tidemark_history::encrypted;
 use tidemark_model::raw::{self, Element};
-use tidemark_model::{CollectionSpec, Error, Result};
+use tidemark_model::{CollectionSpec, Error, Layout, Result};
 use tidemark_oplog::push_key;
 
 use super::documents::Documents;
@@ -67,7 +67,7 @@ pub(super) async fn plan(
     if encrypted::is_encrypted(found) && found.id != step.spec.id {
         return refuse("it is another collection with Queryable Encryption, whose state would not fit them");
     }
-    step.looks_first = target.connection().layout() == Topology::Sharded
+    step.looks_first = target.connection().layout() == Layout::Sharded
         && !step.spec.is_time_series()
         && !target.keeps_ids_unique(step.namespace()).await?;
     require_read(step, may_read)

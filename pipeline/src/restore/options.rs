@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use bson::{RawDocument, RawDocumentBuf};
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_history::masking::Masking;
 use tidemark_history::state::Part;
@@ -14,7 +15,8 @@ use tidemark_storage::BackupId;
 use super::tuning::WRITERS_MAX;
 
 /// The default restores everything, as of the latest point, into collections that hold no documents.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct RestoreOptions {

@@ -17,7 +17,7 @@ use tidemark_history::state::{Part, State};
 use tidemark_model::{Context, Error, ErrorKind, Moment, Namespace, Point, Result};
 use tidemark_storage::{BackupId, Repository, Wanted};
 
-use super::journal::{self, Entry, Position, Record, Stage};
+use super::journal::{self, JournalEntry, Position, Record, Stage};
 use super::role::{Role, Task, replaced};
 use super::{PartReport, Request, Restore, RestoreOptions, RestoreReport, choose, resume};
 
@@ -64,14 +64,14 @@ enum Preparation {
 
 #[derive(Serialize, Deserialize)]
 struct Prepared {
-    collections: Vec<Entry>,
+    collections: Vec<JournalEntry>,
     counts: Vec<(Namespace, Counts)>,
     omissions: Vec<String>,
 }
 
 /// Keeps the backup from being pruned until the restore is finished.
 #[derive(Serialize, Deserialize)]
-struct Beat {
+struct Heartbeat {
     backup: BackupId,
     at: Timestamp,
 }
@@ -186,7 +186,8 @@ impl Parts<'_> {
 
     /// The prepared collections that the target no longer has.
     async fn lost(&self, prepared: &Prepared) -> Result<Vec<Namespace>> {
-        let (target, mut ids) = (Target::new(self.source.connection()).await?, BTreeSet::new());
+        let target = Target::new(self.source.connection()).await?;
+        let mut ids = BTreeSet::new();
         let databases: BTreeSet<_> =
             prepared.collections.iter().map(|entry| entry.namespace.database()).collect();
         for database in databases {
@@ -256,10 +257,14 @@ impl Parts<'_> {
     }
 
     async fn prepare(&mut self, agreement: &Agreement) -> Result<(Prepared, RestoreReport)> {
-        let (repository, name) = (self.repository, name_of(agreement, "beat"));
+        let repository = self.repository;
+        let name = name_of(agreement, "beat");
         let beat = async || {
             repository
-                .save_restore_record(&name, &Beat { backup: agreement.base.clone(), at: Timestamp::now() })
+                .save_restore_record(
+                    &name,
+                    &Heartbeat { backup: agreement.base.clone(), at: Timestamp::now() },
+                )
                 .await
         };
         beat().await?;
@@ -321,14 +326,16 @@ impl Parts<'_> {
     async fn wait_for_preparation(&self, agreement: &Agreement) -> Result<Preparation> {
         let preparer = agreement.preparer;
         self.context.notice(format!("Waiting for part {preparer} to prepare the target"));
-        let (mut pause, mut last_beat, mut heard) = (POLL_FIRST, None, Instant::now());
+        let mut pause = POLL_FIRST;
+        let mut last_beat = None;
+        let mut heard = Instant::now();
         loop {
             tokio::time::sleep(pause).await;
             pause = POLL_MAX.min(pause + pause / 4);
             if let Some(preparation) = self.read(agreement, "prepared").await? {
                 return Ok(preparation);
             }
-            let beat = self.read::<Beat>(agreement, "beat").await?.map(|beat| beat.at);
+            let beat = self.read::<Heartbeat>(agreement, "beat").await?.map(|beat| beat.at);
             if beat != last_beat {
                 (last_beat, heard) = (beat, Instant::now());
             } else if heard.elapsed() > SILENCE_MAX {
@@ -391,7 +398,7 @@ impl Parts<'_> {
             && (was_loaded
                 || self.repository.claim_restore_record(&name_of(agreement, "finisher"), 0, &true).await?);
         if is_finisher {
-            let indexing = |entry: &Entry| Entry { stage: Stage::Indexing, ..entry.clone() };
+            let indexing = |entry: &JournalEntry| JournalEntry { stage: Stage::Indexing, ..entry.clone() };
             let prepared = prepared.collections.iter().map(indexing).collect();
             let role = Role { task: Task::Finish, prepared, is_repeat: true, ..Role::default() };
             let (last, _) = self.plan(agreement, role).await?.run_task(self.context).await?;

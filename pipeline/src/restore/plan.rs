@@ -2,12 +2,12 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 use tidemark_cluster::target::Target;
-use tidemark_cluster::{Connection, Rights, Source, Topology};
+use tidemark_cluster::{Connection, Rights, Source};
 use tidemark_history::masking::{Counts, Rules, new_salt};
 use tidemark_history::state::State;
 use tidemark_history::{encrypted, naming};
 use tidemark_model::{
-    Account, Context, Definition, Error, ErrorKind, Purpose, Result, Sharding, Version, raw, text,
+    Account, Context, Definition, Error, ErrorKind, Layout, Purpose, Result, Sharding, Version, raw, text,
 };
 use tidemark_storage::{Consistency, Origin, Repository};
 
@@ -18,7 +18,7 @@ use super::step::{Start, Step};
 use super::survey::Survey;
 use super::tuning::{COLLECTIONS_AT_ONCE, Limits};
 use super::{RestoreOptions, RestoreReport, accounts, choose, eviction, merge, prove, some_of, undelete};
-use crate::spread::Spreader;
+use crate::presplit::Presplitter;
 
 /// More would bury the hint.
 const REFUSALS_SHOWN_MAX: usize = 20;
@@ -40,7 +40,7 @@ pub struct Restore {
     pub(super) target: Target,
     pub(super) options: RestoreOptions,
     pub(super) documents: Documents,
-    pub(super) spreader: Option<Spreader>,
+    pub(super) presplitter: Option<Presplitter>,
     /// Names its record in the repository; `None` if it keeps none.
     pub(super) key: Option<String>,
     pub(super) record: Record,
@@ -172,14 +172,15 @@ impl Restore {
             && role.only.is_none()
             && !options.merges()
             && options.transform.is_none();
-        let (repository, options) = (repository.clone(), options.clone());
+        let repository = repository.clone();
+        let options = options.clone();
         let mut plan = Self {
             marked: (!options.merges()).then(|| source.clone()),
             repository,
             target,
             options,
             documents,
-            spreader: None,
+            presplitter: None,
             key: role.journal.or(is_resumable.then_some(key)),
             record,
             task: role.task,
@@ -238,9 +239,10 @@ impl Restore {
 
     /// Leaves `sharding` only in the steps that will shard their collection.
     async fn plan_sharding(&mut self) -> Result<()> {
-        let (connection, omissions) = (self.target.connection(), &mut self.report.omissions);
+        let connection = self.target.connection();
+        let omissions = &mut self.report.omissions;
         self.steps.iter_mut().filter(|step| !step.is_defined_here()).for_each(|step| step.sharding = None);
-        for step in self.steps.iter_mut().filter(|_| connection.layout() == Topology::Sharded) {
+        for step in self.steps.iter_mut().filter(|_| connection.layout() == Layout::Sharded) {
             if let (Some(rules), Some(sharding)) = (&step.rules, &mut step.sharding) {
                 omissions.extend(rules.hide_bounds(sharding)?);
             }
@@ -254,19 +256,19 @@ impl Restore {
             return Ok(());
         }
         let prepare = async || {
-            let spreader = Spreader::new(connection).await?;
-            spreader.require_rights(&self.rights, &sharded).map(|()| spreader)
+            let presplitter = Presplitter::new(connection).await?;
+            presplitter.require_rights(&self.rights, &sharded).map(|()| presplitter)
         };
         let obstacle = match connection.layout() {
-            Topology::Sharded => match prepare().await {
-                Ok(spreader) => {
+            Layout::Sharded => match prepare().await {
+                Ok(presplitter) => {
                     for (name, sharding) in &sharded {
                         let describe = |zone| {
                             format!("the zone {zone} of {}: no shard of the target is in it", name.logical())
                         };
-                        omissions.extend(spreader.missing_zones(sharding).into_iter().map(describe));
+                        omissions.extend(presplitter.missing_zones(sharding).into_iter().map(describe));
                     }
-                    self.spreader = Some(spreader);
+                    self.presplitter = Some(presplitter);
                     return Ok(());
                 }
                 Err(error) if error.kind() == ErrorKind::Refused && self.options.skip_refused => {
@@ -393,7 +395,8 @@ fn steps_of(
     let is_by_id_alone = |sharding: &Sharding| {
         raw::elements(sharding.key.as_bytes()).flatten().all(|part| part.name == b"_id")
     };
-    let (mut steps, is_undelete) = (Vec::new(), options.deleted_between.is_some());
+    let mut steps = Vec::new();
+    let is_undelete = options.deleted_between.is_some();
     for ((index, collection), spec) in data().zip(renamed) {
         let is_empty = collection.spec.is_view() || (collection.is_count_exact && collection.documents == 0);
         let is_left_out = role.only.as_ref().is_some_and(|only| !only.contains(&collection.spec.namespace));
@@ -461,7 +464,8 @@ fn note_risks(state: &State, connection: &Connection, report: &mut RestoreReport
     if manifest.consistency == Consistency::None {
         context.notice("This backup is not of one moment: each document is as the copy found it");
     }
-    let (source, target) = (Version::parse(&manifest.server_version), connection.version());
+    let source = Version::parse(&manifest.server_version);
+    let target = connection.version();
     if (source.major, source.minor) > (target.major, target.minor) {
         report.warnings.push(format!("the backup is from MongoDB {source}, and the older {target} may refuse some documents or time series"));
     }

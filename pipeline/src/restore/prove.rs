@@ -66,7 +66,8 @@ pub(super) async fn try_definitions(
     for mut step in std::mem::take(steps) {
         let tried = outcomes.get(&step.definition.fingerprint()).filter(|_| needs_trial(&step));
         let Tried { refused, has_other_collation } = tried.cloned().unwrap_or_default();
-        let (name, mut is_kept) = (step.namespace().logical(), true);
+        let name = step.namespace().logical();
+        let mut is_kept = true;
         if has_other_collation {
             omissions.push(format!("the version of a collation of {name}: the target's own may order a few characters differently"));
         }

@@ -40,7 +40,9 @@ pub(super) async fn is_untouched(
     let Some(estimate) = target.estimate(step.namespace()).await? else { return Ok(None) };
     let _memory = documents.reserve(step).await;
     let following_max = (estimate.saturating_sub(position.documents) + UNDER_WAY_MAX).min(UNRECORDED_MAX);
-    let (mut recorded, mut following, mut batches) = (Sum::default(), Vec::new(), documents.of(step));
+    let mut recorded = Sum::default();
+    let mut following = Vec::new();
+    let mut batches = documents.of(step);
     while (following.len() as u64) < following_max
         && let Some(batch) = batches.try_next().await?
     {
@@ -52,7 +54,8 @@ pub(super) async fn is_untouched(
     following.sort_unstable();
 
     let scan = || async {
-        let (mut cursor, mut found) = (target.scan(step.namespace()).await?, Sum::default());
+        let mut cursor = target.scan(step.namespace()).await?;
+        let mut found = Sum::default();
         while let Some(batch) = cursor.next().await? {
             let hashes = batch.documents().map(xxh3_64);
             hashes.filter(|hash| following.binary_search(hash).is_err()).for_each(|hash| found.add(hash));

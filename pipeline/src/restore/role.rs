@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use tidemark_history::state::Part;
 use tidemark_model::{Error, Namespace, Result};
 
-use super::journal::Entry;
+use super::journal::JournalEntry;
 use super::step::{Start, Step};
 use super::survey::Survey;
 
@@ -30,7 +30,7 @@ pub(crate) struct Role {
     pub(super) only: Option<HashSet<Namespace>>,
     pub(super) task: Task,
     /// The collections that were prepared, each with how far this task has come.
-    pub(super) prepared: Vec<Entry>,
+    pub(super) prepared: Vec<JournalEntry>,
     /// Whether this task may have stored documents before.
     pub(super) is_repeat: bool,
     /// The name of a record for this task's progress.
@@ -43,8 +43,8 @@ impl Role {
     }
 
     /// Starts each step on its prepared collection, and returns the entries of those.
-    pub(super) fn place(&self, survey: &Survey, steps: &mut Vec<Step>) -> Result<Vec<Entry>> {
-        let entries: HashMap<&Namespace, &Entry> =
+    pub(super) fn place(&self, survey: &Survey, steps: &mut Vec<Step>) -> Result<Vec<JournalEntry>> {
+        let entries: HashMap<&Namespace, &JournalEntry> =
             self.prepared.iter().map(|entry| (&entry.namespace, entry)).collect();
         steps.retain(|step| self.task == Task::Finish || !step.spec.is_view());
         for step in steps {

@@ -27,12 +27,12 @@ use super::step::{Start, Step};
 use super::stretch::Stretch;
 use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, NAMES_PER_LISTING, creations_per_record};
 use super::{Restore, RestoreReport};
-use crate::spread::Spreader;
+use crate::presplit::Presplitter;
 
 /// What the tasks of one restore share.
 struct Work {
     loading: Arc<Loading>,
-    spreader: Option<Spreader>,
+    presplitter: Option<Presplitter>,
     /// Whether expiry is turned on even where it is due.
     expires: bool,
     task: Task,
@@ -73,7 +73,7 @@ impl Restore {
             target,
             options,
             documents,
-            spreader,
+            presplitter,
             record,
             key,
             task,
@@ -98,7 +98,7 @@ impl Restore {
         let journal = Journal::new(&repository, key, record, context);
         let work = Arc::new(Work {
             loading: Arc::new(Loading { documents, target, journal, context: context.clone() }),
-            spreader,
+            presplitter,
             expires: options.expire,
             task,
             outcome: Mutex::new(Outcome { report, unfinished: HashSet::new(), failure: None }),
@@ -192,7 +192,8 @@ impl Work {
             .context
             .phase("restoring", if self.loading.documents.transform.is_none() { total } else { 0 });
         let (created, to_load) = unbounded();
-        let (mut builds, turns) = (JoinSet::new(), Arc::new(Semaphore::new(BUILDS_AT_ONCE)));
+        let mut builds = JoinSet::new();
+        let turns = Arc::new(Semaphore::new(BUILDS_AT_ONCE));
         let ((), loaded) =
             try_join(self.create_all(steps, created), self.load_all(to_load, Some((&mut builds, &turns))))
                 .await?;
@@ -233,7 +234,8 @@ impl Work {
     }
 
     fn sum_up(&self, mut loaded: HashMap<Namespace, Loaded>) -> RestoreReport {
-        let (mut report, mut total) = (self.outcome().report.clone(), Loaded::default());
+        let mut report = self.outcome().report.clone();
+        let mut total = Loaded::default();
         for collection in &mut report.collections {
             let loaded = loaded.remove(&collection.namespace).unwrap_or_default();
             (collection.documents, collection.bytes) = (loaded.documents, loaded.bytes);
@@ -331,10 +333,10 @@ impl Work {
             self.outcome().unfinished.insert(name.clone());
             return Ok(None);
         }
-        if let (Some(spreader), Some(sharding)) = (&self.spreader, &step.sharding) {
+        if let (Some(presplitter), Some(sharding)) = (&self.presplitter, &step.sharding) {
             // Unsharded documents are better than none, and a resumed restore tries again.
             let omitted =
-                self.tolerate(spreader.spread(name, &step.spec, sharding, &self.loading.context).await)?;
+                self.tolerate(presplitter.presplit(name, &step.spec, sharding, &self.loading.context).await)?;
             self.outcome().report.omissions.extend(omitted.flatten());
         }
         Ok(Some(step))
@@ -388,8 +390,8 @@ impl Work {
                 AbortOnDropHandle::new(tokio::spawn(load(Arc::clone(&work.loading), Arc::clone(&step))));
             async move { (step, task.await) }
         };
-        let (mut loads, mut all) =
-            (steps.map(spawn).buffer_unordered(COLLECTIONS_AT_ONCE).boxed(), HashMap::new());
+        let mut loads = steps.map(spawn).buffer_unordered(COLLECTIONS_AT_ONCE).boxed();
+        let mut all = HashMap::new();
         while let Some((step, loaded)) = loads.next().await {
             let name = step.namespace().logical();
             let Some(loaded) =
@@ -440,8 +442,8 @@ impl Work {
         if added.is_empty() {
             return Ok(());
         }
-        let (_memory, mut batches) =
-            (self.loading.documents.reserve(step).await, self.loading.documents.of(step));
+        let _memory = self.loading.documents.reserve(step).await;
+        let mut batches = self.loading.documents.of(step);
         while let Some(batch) = batches.try_next().await? {
             added.iter().try_for_each(|expiry| expiry.observe(&batch))?;
         }
@@ -458,7 +460,8 @@ impl Work {
 
     /// Documents can have come due since the plan was made, so the clock is read again.
     async fn start_expiry(&self, step: &Step, turns: &Semaphore) -> Result<()> {
-        let (name, now) = (step.namespace(), self.loading.target.clock().await?);
+        let name = step.namespace();
+        let now = self.loading.target.clock().await?;
         let mut indexes = Vec::new();
         for expiry in &step.expiry {
             let is_held = expiry.is_due(now) && !self.expires;

@@ -8,7 +8,7 @@ use tidemark_cluster::target::Target;
 use tidemark_history::masking::{CollectionRules, Counts};
 use tidemark_model::{Batch, CollectionSpec, Definition, Expiry, Index, Namespace, Result, Sharding};
 
-use super::journal::Entry;
+use super::journal::JournalEntry;
 use super::tuning::{BUILDS_AT_ONCE, INDEXES_FIRST_DOCUMENTS_MAX, SEPARATE_BUILDS_DOCUMENTS_MIN};
 
 /// What the target has under the name, and so where the work begins.
@@ -23,7 +23,7 @@ pub(super) enum Start {
     InUse,
     /// An earlier run made it. If it could not be checked, that run's documents are sent again.
     Resume {
-        entry: Entry,
+        entry: JournalEntry,
         is_checked: bool,
     },
 }
@@ -82,7 +82,7 @@ impl Step {
     }
 
     /// How far an earlier run got.
-    pub fn resumed(&self) -> Option<&Entry> {
+    pub fn resumed(&self) -> Option<&JournalEntry> {
         match &self.start {
             Start::Resume { entry, .. } => Some(entry),
             _ => None,
@@ -138,7 +138,8 @@ impl Step {
     }
 
     pub fn require_rights(&self, target: &Target, rights: &Rights) -> Result<()> {
-        let (is_view, is_defined_here) = (self.spec.is_view(), self.is_defined_here());
+        let is_view = self.spec.is_view();
+        let is_defined_here = self.is_defined_here();
         if !is_view {
             target.require_on_documents(rights, "insert", self.namespace())?;
         }

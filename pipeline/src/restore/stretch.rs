@@ -1,8 +1,8 @@
 //! Records when a restore writes to a deployment that the repository is of, so that no later restore
 //! takes a half-loaded collection for the latest state.
 
-use tidemark_cluster::{Source, Topology};
-use tidemark_model::{Context, Error, Point, Result};
+use tidemark_cluster::Source;
+use tidemark_model::{Context, Error, Layout, Point, Result};
 use tidemark_storage::{Recognition, Repository, WriteStretch};
 
 use super::RestoreReport;
@@ -29,7 +29,7 @@ impl<'a> Stretch<'a> {
     ) -> Option<Self> {
         if matches!(task, Task::Load(_))
             || plan.collections.is_empty()
-            || target.connection().layout() == Topology::Standalone
+            || target.connection().layout() == Layout::Standalone
         {
             return None;
         }

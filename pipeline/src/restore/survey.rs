@@ -4,15 +4,15 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 use bson::rawdoc;
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_cluster::Topology;
 use tidemark_cluster::target::Target;
 use tidemark_history::{naming, views};
 use tidemark_model::{
-    CollectionSpec, Definition, Error, ErrorKind, Namespace, Purpose, Renames, Result, is_server_database,
+    CollectionSpec, Definition, Error, ErrorKind, Layout, Namespace, Purpose, Renames, Result,
+    is_server_database,
 };
 
 use super::documents::Documents;
-use super::journal::{Entry, Record};
+use super::journal::{JournalEntry, Record};
 use super::step::{Start, Step};
 use super::tuning::COLLECTIONS_AT_ONCE;
 use super::{RestoreOptions, resume, some_of};
@@ -74,11 +74,13 @@ impl Survey {
         earlier: Option<&Record>,
     ) -> Result<()> {
         let resumed = earlier.filter(|_| options.resume).map_or(&[][..], |record| &record.collections);
-        let entries: HashMap<&Namespace, &Entry> =
+        let entries: HashMap<&Namespace, &JournalEntry> =
             resumed.iter().map(|entry| (&entry.namespace, entry)).collect();
         let verdicts: Vec<_> = steps
             .iter()
-            .map(|step| self.judge(target, documents, step, options, entries.get(step.namespace()).copied()))
+            .map(|step| {
+                self.read_ahead(target, documents, step, options, entries.get(step.namespace()).copied())
+            })
             .collect();
         // Checking a resumed collection holds hashes and a reply beside the budget.
         let at_once = if options.resume { 1 } else { COLLECTIONS_AT_ONCE };
@@ -145,13 +147,13 @@ impl Survey {
         Ok(())
     }
 
-    async fn judge(
+    async fn read_ahead(
         &self,
         target: &Target,
         documents: &Documents,
         step: &Step,
         options: &RestoreOptions,
-        entry: Option<&Entry>,
+        entry: Option<&JournalEntry>,
     ) -> Result<Verdict> {
         let Some(found) = self.get(step.namespace()) else { return Ok(Ok(Start::Absent)) };
         if options.merges() {
@@ -201,7 +203,7 @@ fn check_droppable(target: &Target, steps: &[Step]) -> Result<()> {
         // `system.js` is emptied instead.
         .filter(|name| name.database() == "admin" && name.collection() != "system.js")
         .collect();
-    if stuck.is_empty() || target.connection().layout() != Topology::Sharded {
+    if stuck.is_empty() || target.connection().layout() != Layout::Sharded {
         return Ok(());
     }
     Err(Error::refused(format!("a sharded cluster cannot drop collections in admin: {}", some_of(&stuck)))

@@ -90,7 +90,8 @@ mod tests {
 
     #[test]
     fn the_default_memory_holds_three_inserts_of_huge_documents() {
-        let (memory, document_bytes) = (Budget::new(256 << 20), 15 << 20);
+        let memory = Budget::new(256 << 20);
+        let document_bytes = 15 << 20;
         let state = memory.part(1, 256);
         let state_bytes = state.bytes();
         let limits = Limits::for_documents_of(document_bytes, &memory, None);

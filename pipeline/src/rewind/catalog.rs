@@ -42,7 +42,8 @@ impl Kept {
     }
 
     fn rename(&self) -> Option<(Namespace, Namespace)> {
-        let (from, to) = (self.live.namespace.logical(), self.wanted.namespace.logical());
+        let from = self.live.namespace.logical();
+        let to = self.wanted.namespace.logical();
         (from != to).then_some((from, to))
     }
 }

@@ -1,5 +1,6 @@
 //! What a rewind is asked for, and what it reports.
 
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, Moment, Namespace, Point, Result, Selection};
 use tidemark_storage::{BackupId, Wanted};
@@ -7,7 +8,8 @@ use tidemark_storage::{BackupId, Wanted};
 use crate::apply::{Counts, Writer};
 
 /// Where a rewind goes. It needs `to`, `backup` or both.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct RewindOptions {

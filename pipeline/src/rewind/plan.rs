@@ -175,7 +175,8 @@ impl Rewind {
 
     fn describe(&mut self) {
         for (position, (kept, alteration)) in self.catalog.kept.iter().zip(&self.alterations).enumerate() {
-            let (namespace, counts) = (kept.wanted.namespace.logical(), self.changes.counts(position));
+            let namespace = kept.wanted.namespace.logical();
+            let counts = self.changes.counts(position);
             self.report.definitions.extend(alteration.steps.iter().cloned());
             if alteration.lists_defaults {
                 self.report.omissions.push(format!(
@@ -198,7 +199,8 @@ impl Rewind {
             place.require(&["renameCollectionSameDB"], name)?;
         }
         for (position, (kept, alteration)) in catalog.kept.iter().zip(&self.alterations).enumerate() {
-            let (mut actions, counts) = (alteration.actions(), self.changes.counts(position));
+            let mut actions = alteration.actions();
+            let counts = self.changes.counts(position);
             if counts.total() > 0 {
                 actions.extend(WRITES);
             }

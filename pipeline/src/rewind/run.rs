@@ -72,7 +72,8 @@ impl Rewind {
             self.report.problems.extend(applied.problems);
         }
         if let Some(reload) = self.reload.take() {
-            let (report, loaded) = (&mut self.report, Box::pin(reload.run(context)).await?);
+            let report = &mut self.report;
+            let loaded = Box::pin(reload.run(context)).await?;
             for collection in loaded.collections {
                 own.entry(collection.namespace).or_default().documents.inserted = collection.documents;
             }

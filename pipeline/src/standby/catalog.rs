@@ -66,8 +66,11 @@ pub(super) async fn after(
     source: &mut LazyState<'_>,
 ) -> Result<Option<Changed>> {
     let mut known: HashSet<CollectionId> = kept.iter().filter_map(|kept| kept.source.id).collect();
-    let (mut commands, mut emptied, mut named) = (Vec::new(), HashSet::new(), HashSet::<Namespace>::new());
-    let (mut strangers, mut needs_state) = (HashSet::new(), false);
+    let mut commands = Vec::new();
+    let mut emptied = HashSet::new();
+    let mut named = HashSet::<Namespace>::new();
+    let mut strangers = HashSet::new();
+    let mut needs_state = false;
     for operation in stretch.operations() {
         let operation = operation?;
         match (

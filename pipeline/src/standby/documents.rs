@@ -237,7 +237,8 @@ impl<'a> Documents<'a> {
         spool: &mut Spool,
         budget: &Budget,
     ) -> Result<()> {
-        let (state, name) = (source.get().await?, &self.kept.source.namespace);
+        let state = source.get().await?;
+        let name = &self.kept.source.namespace;
         let index = state.collections().iter().position(|collection| collection.spec.namespace == *name);
         let index = index
             .ok_or_else(|| Error::damaged(format!("the oplog writes to {name}, which the backup lacks")))?;
@@ -267,7 +268,8 @@ impl<'a> Documents<'a> {
     /// Inserts the new documents of a capped collection, in the source's order. Returns how many.
     pub async fn append(&mut self, target: &Target) -> Result<u64> {
         self.appended.sort_unstable_by_key(|(place, _)| *place);
-        let (name, mut rest) = (&self.destination.namespace, &self.appended[..]);
+        let name = &self.destination.namespace;
+        let mut rest = &self.appended[..];
         while !rest.is_empty() {
             let mut insert = target.begin_insert(name, self.destination.bypass_validation, 0);
             while let Some(((_, document), later)) = rest.split_first()

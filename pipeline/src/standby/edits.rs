@@ -42,7 +42,8 @@ impl Edits {
         is_repeated: bool,
     ) -> Result<Self> {
         let mut left: HashMap<_, _> = old.iter().map(|kept| (identity(kept), kept)).collect();
-        let (mut edits, mut renames) = (Self::default(), Vec::new());
+        let mut edits = Self::default();
+        let mut renames = Vec::new();
         for (position, now) in new.iter().enumerate() {
             let is_in = |ids: &HashSet<CollectionId>| now.source.id.is_some_and(|id| ids.contains(&id));
             let has_rules = rules.of(&now.source)?.is_some();

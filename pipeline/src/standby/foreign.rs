@@ -5,9 +5,9 @@
 use std::collections::{HashMap, HashSet};
 
 use bson::{RawArrayBuf, RawDocumentBuf, Timestamp, rawdoc};
-use tidemark_cluster::{Connection, Source, Topology};
+use tidemark_cluster::{Connection, Source};
 use tidemark_model::raw::Element;
-use tidemark_model::{Error, ErrorKind, Namespace, OpTime, Point, Purpose, Result};
+use tidemark_model::{Error, ErrorKind, Layout, Namespace, OpTime, Point, Purpose, Result};
 use tidemark_oplog::{Action, Command, Entry, Operation, push_key};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -45,7 +45,7 @@ impl Versions {
 
 impl Oplogs {
     pub async fn of(target: &Source) -> Result<Self> {
-        if target.connection().layout() == Topology::Standalone {
+        if target.connection().layout() == Layout::Standalone {
             return Ok(Self(Vec::new()));
         }
         let open = async {

@@ -5,13 +5,13 @@ use std::collections::HashSet;
 use tidemark_cluster::Rights;
 use tidemark_history::masking::new_salt;
 use tidemark_history::state::State;
-use tidemark_model::{Definition, Error, ErrorKind, Moment, Result, Version};
-use tidemark_storage::{Consistency, Layout, Manifest, Timeline, Wanted};
+use tidemark_model::{Definition, Error, ErrorKind, Layout, Moment, Result, Version};
+use tidemark_storage::{Consistency, Manifest, Timeline, Wanted};
 
 use super::StandbyReport;
 use super::catalog::{Kept, specs_of};
 use super::edits::alteration_to;
-use super::outlook::limit;
+use super::next_point::limit;
 use super::position::{Position, Stage, fingerprint};
 use super::setting::Setting;
 use crate::restore::{Restore, RestoreOptions};

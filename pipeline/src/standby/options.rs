@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use derive_setters::Setters;
 use serde::Serialize;
 use tidemark_history::masking::{AlteredCollection, Counts, Masking};
 use tidemark_model::{Error, Moment, Namespace, Point, Renames, Result, Selection};
@@ -9,7 +10,8 @@ use tidemark_model::{Error, Moment, Namespace, Point, Renames, Result, Selection
 use crate::restore::RestoreOptions;
 
 /// The default keeps everything at the latest point until it is cancelled.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct StandbyOptions {
     /// The name of the deployment, where the repository holds several.

@@ -7,8 +7,8 @@ use futures::future::try_join_all;
 use tidemark_cluster::target::Destination;
 use tidemark_history::feed::{Feed, Reach, Stretch, Touched, touched_documents};
 use tidemark_history::masking::Rules;
-use tidemark_model::{CollectionId, Definition, Error, Namespace, Renames, Result};
-use tidemark_storage::{Layout, Plan};
+use tidemark_model::{CollectionId, Definition, Error, Layout, Namespace, Renames, Result};
+use tidemark_storage::Plan;
 
 use super::StandbyReport;
 use super::catalog::{self, Kept};
@@ -197,8 +197,8 @@ impl<'a> Rounds<'a> {
         if !problems.is_empty() {
             return Ok(problems);
         }
-        let (changes, writer) =
-            (spool.finish().await?, Writer::new(repository, target, options.writers, context));
+        let changes = spool.finish().await?;
+        let writer = Writer::new(repository, target, options.writers, context);
         for group in collections.chunks(Writer::COLLECTIONS_AT_ONCE) {
             let writes: Vec<_> =
                 group.iter().map(|one| writer.overwrite(&changes, one.position, &one.destination)).collect();

@@ -3,16 +3,16 @@
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use tidemark_cluster::Source;
 use tidemark_cluster::target::{Control, Target};
-use tidemark_cluster::{Backoff, Source};
 use tidemark_history::feed::Reach;
 use tidemark_history::masking::new_salt;
-use tidemark_model::{Context, Error, ErrorKind, Point, Result};
+use tidemark_model::{Backoff, Context, Error, ErrorKind, Point, Result};
 use tidemark_storage::{BackupId, Repository, StandbyRecord, TimelineWatch, Wanted};
 
 use super::foreign::Oplogs;
 use super::lifecycle::{FirstLoad, first_state, promote};
-use super::outlook::{Outlook, limit};
+use super::next_point::{NextPoint, limit};
 use super::position::{Position, Stage};
 use super::round::Rounds;
 use super::setting::Setting;
@@ -122,7 +122,8 @@ impl Run<'_> {
         let Setting { options, context, target, .. } = self.setting;
         let mut patience =
             if options.is_once() { target.connection().backoff() } else { Backoff::for_up_to(Duration::MAX) };
-        let (mut has_looked_again, runs_until_stopped) = (false, !options.is_once() && options.to.is_none());
+        let mut has_looked_again = false;
+        let runs_until_stopped = !options.is_once() && options.to.is_none();
         loop {
             let progress = match Box::pin(self.step()).await {
                 Ok(progress) => progress,
@@ -207,7 +208,7 @@ impl Run<'_> {
             return Box::pin(self.step()).await;
         };
 
-        let Outlook { here, reach, obstacle } = Outlook::of(timeline, &rounds.position, options)?;
+        let NextPoint { here, reach, obstacle } = NextPoint::of(timeline, &rounds.position, options)?;
         let (point, next) = (rounds.position.point, rounds.position.next);
         self.report.deployment = here.deployment.clone();
         self.report.point = point;

@@ -92,7 +92,9 @@ impl Merger {
     pub async fn take_back(self: Arc<Self>, batch: Batch, pass: Pass) -> Result<(Tally, Vec<Clash>)> {
         let mut pending: Vec<Change<'_>> =
             pairs(&batch).map(|(after, before)| Change { before, after, sent: None, seen: None }).collect();
-        let (count, mut tally, mut clashes) = (pending.len() as u64, Tally::default(), Vec::new());
+        let count = pending.len() as u64;
+        let mut tally = Tally::default();
+        let mut clashes = Vec::new();
         for attempt in 0..=ATTEMPTS_MAX {
             if pending.is_empty() {
                 break;
@@ -239,7 +241,7 @@ impl Merger {
                 }
             }
         }
-        deletes.settle(target.delete(destination, &deletes.items).await?, &mut outcomes);
+        deletes.record_reply(target.delete(destination, &deletes.items).await?, &mut outcomes);
         let written = target.update(destination, &updates.items).await?;
         let repeats = written.refused.iter().filter(|(_, error)| error.server_code() == Some(REPEATED_FIELD));
         for &position in repeats.filter_map(|(at, _)| updates.positions.get(*at)) {
@@ -249,7 +251,7 @@ impl Merger {
                 exchanges.push((position, (versions.live.unwrap_or_default(), &new[..])));
             }
         }
-        updates.settle(written, &mut outcomes);
+        updates.record_reply(written, &mut outcomes);
         // A document that keeps changing would fail the transaction for all. It waits for a smaller one.
         let is_busy = |(position, (live, _)): &(usize, Replacement<'_>)| {
             planned[*position].change.seen.is_some_and(|seen| seen != xxh3_64(live))
@@ -339,7 +341,7 @@ impl<T> Queue<T> {
     }
 
     /// A reply says how many conditions held, and not which.
-    fn settle(&self, Written { count, refused }: Written, outcomes: &mut [Outcome]) {
+    fn record_reply(&self, Written { count, refused }: Written, outcomes: &mut [Outcome]) {
         if count as usize + refused.len() == self.items.len() {
             self.set_all(&Outcome::Done, outcomes);
         }

@@ -80,7 +80,8 @@ impl Live {
 
 impl Catalog {
     pub async fn new(between: &Between, place: &InPlace, options: &UndoOptions) -> Result<Self> {
-        let (live, mut catalog) = (Live::list(between, place).await?, Self::default());
+        let live = Live::list(between, place).await?;
+        let mut catalog = Self::default();
         let mut found = Vec::new();
         for (index, changed) in between.collections().iter().enumerate() {
             let (before, after) = (spec_of(&changed.before), spec_of(&changed.after));
@@ -198,8 +199,9 @@ impl Catalog {
     }
 
     fn merge_view(&mut self, changed: &ChangedCollection, live: &Live, options: &UndoOptions) {
-        let (before, after, name) =
-            (spec_of(&changed.before), spec_of(&changed.after), changed.namespace().logical());
+        let before = spec_of(&changed.before);
+        let after = spec_of(&changed.after);
+        let name = changed.namespace().logical();
         let found = live.by_name.get(&name);
         let is_live = |spec: Option<&CollectionSpec>| {
             spec.map(|spec| &spec.options) == found.map(|found| &found.options)

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 use tidemark_history::log::ChangeKind;
 use tidemark_model::query::Query;
@@ -11,7 +12,8 @@ use tidemark_model::{Error, Moment, Namespace, Point, Result, Selection};
 use crate::apply::Writer;
 
 /// Which changes an undo takes back. It needs `between`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct UndoOptions {

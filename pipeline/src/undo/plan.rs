@@ -138,7 +138,8 @@ impl Undo {
             warnings: notes.warnings,
             problems: catalog.problems.iter().cloned().chain(fixed_options(&catalog, &alterations)).collect(),
         };
-        let (options, report) = (options.clone(), outline.clone());
+        let options = options.clone();
+        let report = outline.clone();
         let plan = Self {
             place,
             options,
@@ -237,7 +238,8 @@ impl Undo {
     }
 
     async fn check_survey(&mut self, tallies: &[(usize, Tally)]) -> Result<()> {
-        let (now, mut due) = (self.place.target.clock().await?, Vec::new());
+        let now = self.place.target.clock().await?;
+        let mut due = Vec::new();
         for (position, tally) in tallies {
             let Merged { spec, expiries, .. } = &self.catalog.merged[*position];
             if spec.is_capped() && tally.reverted.inserted > 0 {
@@ -274,8 +276,8 @@ impl Undo {
         tallies.sort_by_key(|(position, _)| *position);
         for (position, tally) in tallies {
             let Counts { inserted, updated, deleted } = tally.reverted;
-            let (namespace, conflicts) =
-                (self.catalog.merged[position].spec.namespace.logical(), tally.conflicts);
+            let namespace = self.catalog.merged[position].spec.namespace.logical();
+            let conflicts = tally.conflicts;
             if tally.reverted.total() + conflicts > 0 {
                 report.collections.push(UndoneCollection {
                     namespace,
@@ -393,7 +395,8 @@ fn definitions(catalog: &Catalog, alterations: &[Alteration]) -> Vec<String> {
 
 fn fixed_options<'a>(catalog: &'a Catalog, alterations: &'a [Alteration]) -> impl Iterator<Item = String> {
     catalog.merged.iter().zip(alterations).filter_map(|(merged, alteration)| {
-        let (option, name) = (alteration.fixed_option.as_ref()?, merged.spec.namespace.logical());
+        let option = alteration.fixed_option.as_ref()?;
+        let name = merged.spec.namespace.logical();
         Some(format!("the option {option} of {name} cannot be set back in place; `tidemark rewind` loads the collection again"))
     })
 }

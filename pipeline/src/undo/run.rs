@@ -95,7 +95,8 @@ impl Undo {
         writer: &Writer,
         file: Option<&Arc<ConflictsFile>>,
     ) -> Result<((usize, Tally), Vec<String>)> {
-        let (merger, alteration) = (self.merger(position, writer, file), &self.alterations[position]);
+        let merger = self.merger(position, writer, file);
+        let alteration = &self.alterations[position];
         writer.target.begin_alteration(alteration).await?;
         let tally = documents::take_back(&merger, &self.changes, position).await;
         let tally = tally.map_err(|error| {

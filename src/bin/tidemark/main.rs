@@ -76,7 +76,7 @@ fn run(arguments: &[OsString]) -> Result<Outcome> {
     signals::watch(session.context().clone()).map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
         let outcome = cli.command.run(&session).await;
-        tokio::join!(Repository::settle(), session.notify(&outcome));
+        tokio::join!(Repository::wait_for_background(), session.notify(&outcome));
         outcome
     });
     session.clear_progress();

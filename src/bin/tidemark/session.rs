@@ -140,7 +140,8 @@ impl Session {
     }
 
     pub async fn connect(&self, uri: &str) -> Result<Deployment> {
-        let (globals, mut options) = (&self.globals, ConnectOptions::default());
+        let globals = &self.globals;
+        let mut options = ConnectOptions::default();
         options.node = globals.node.clone();
         options.hidden = globals.hidden;
         options.tags = globals.tag.iter().cloned().collect();

@@ -147,7 +147,8 @@ pub fn check(frame: &[u8]) -> Result<()> {
 /// Checks a whole frame and gives its content.
 pub fn decode(frame: &Bytes, place: Place<'_>) -> Result<Bytes> {
     check(frame)?;
-    let (content_bytes, codec) = (content_length(frame)?, frame[8]);
+    let content_bytes = content_length(frame)?;
+    let codec = frame[8];
     let mut body = frame.slice(HEADER_BYTES..frame.len() - CHECKSUM_BYTES);
     if let Some(cipher) = place.cipher {
         let mut opened = Buffer::with_capacity(body.len());

@@ -68,7 +68,8 @@ impl Envelope {
         if header[5] != u8::from(is_encrypted(secrets)) {
             return Err(Error::damaged("it is not encrypted as its repository is"));
         }
-        let (mut rest, mut frames) = (object.slice(HEADER_BYTES..checked.len()), Vec::new());
+        let mut rest = object.slice(HEADER_BYTES..checked.len());
+        let mut frames = Vec::new();
         while !rest.is_empty() {
             let length = frame::length(&rest)?.min(rest.len());
             frames.push(rest.split_to(length));

@@ -15,7 +15,7 @@ use filters::FilterRef;
 use superseded::Superseded;
 pub use write::{FrameWriter, PendingFrame};
 
-use crate::buffers::paid;
+use crate::buffers::with_reservation;
 use crate::format::cipher::{Cipher, Secrets};
 use crate::format::frame::{self, Place};
 
@@ -45,12 +45,12 @@ impl FrameRef {
         self.offset.saturating_add(self.stored_bytes)
     }
 
-    /// Checks `stored` against this reference. The documents keep `payment` while they live.
+    /// Checks `stored` against this reference. The documents keep `reservation` while they live.
     pub(crate) fn decode(
         &self,
         stored: &Bytes,
         cipher: Option<&Cipher>,
-        payment: impl Send + 'static,
+        reservation: impl Send + 'static,
     ) -> Result<Batch> {
         // The documents do not need their filter, so damage to it loses none.
         let stored = &stored.slice(..stored.len().saturating_sub(self.filter_bytes()));
@@ -61,8 +61,8 @@ impl FrameRef {
         }
         let content = frame::decode(stored, Place { cipher, serial: self.serial })?;
         let batch = Batch::from_stream(match &self.superseded {
-            None => paid(content, payment),
-            Some(superseded) => paid(superseded.remove_from(&content)?, payment),
+            None => with_reservation(content, reservation),
+            Some(superseded) => with_reservation(superseded.remove_from(&content)?, reservation),
         })?;
         if batch.len() as u64 != self.documents {
             return Err(Error::damaged("a frame does not hold as many documents as the manifest says"));

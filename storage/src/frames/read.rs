@@ -47,7 +47,8 @@ impl Repository {
     }
 
     async fn read_run(self, frames: Vec<FrameRef>, reservation: Reservation) -> Result<Vec<Batch>> {
-        let (pack, range) = (Arc::clone(&frames[0].pack), frames[0].offset..frames[frames.len() - 1].end());
+        let pack = Arc::clone(&frames[0].pack);
+        let range = frames[0].offset..frames[frames.len() - 1].end();
         let read = async {
             if !(1..=FRAME_BYTES_MAX as u64).contains(&(range.end - range.start)) {
                 return Err(Error::damaged("the manifest names a frame of an impossible length"));
@@ -56,11 +57,11 @@ impl Repository {
             if stored.len() as u64 != range.end - range.start {
                 return Err(Error::damaged("it is cut short"));
             }
-            let (cipher, payment) = (Arc::new(pack_cipher(&self.secrets, &pack)?), Arc::new(reservation));
+            let (cipher, reservation) = (Arc::new(pack_cipher(&self.secrets, &pack)?), Arc::new(reservation));
             let decode = |frame: FrameRef| {
                 let stored = stored.split_to(stored.len().min(frame.stored_bytes as usize));
-                let (cipher, payment) = (Arc::clone(&cipher), Arc::clone(&payment));
-                workers::run_bulk(move || frame.decode(&stored, Option::as_ref(&cipher), payment))
+                let (cipher, reservation) = (Arc::clone(&cipher), Arc::clone(&reservation));
+                workers::run_bulk(move || frame.decode(&stored, Option::as_ref(&cipher), reservation))
             };
             let decoding: Vec<_> = frames.into_iter().map(decode).collect();
             try_join_all(decoding).await
@@ -83,7 +84,8 @@ impl Repository {
         async move {
             let backups: BTreeSet<_> =
                 needed.keys().filter_map(|pack| Key::parse(pack)?.owner().cloned()).collect();
-            let (mut lengths, mut cold) = (HashMap::new(), Vec::new());
+            let mut lengths = HashMap::new();
+            let mut cold = Vec::new();
             for backup in backups {
                 for object in repository.list(&keys::data_of(&backup)).await? {
                     if object.info.may_be_archived && needed.contains_key(&*object.info.key) {

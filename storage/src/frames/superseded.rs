@@ -55,7 +55,8 @@ impl Superseded {
     /// The other documents of a frame's `content`.
     pub fn remove_from(&self, content: &[u8]) -> Result<Vec<u8>> {
         let kept_bytes = (content.len() as u64).saturating_sub(self.bytes) as usize;
-        let (mut kept, mut rest) = (Vec::with_capacity(kept_bytes), content);
+        let mut kept = Vec::with_capacity(kept_bytes);
+        let mut rest = content;
         let mut flags = self.flags();
         while !rest.is_empty() {
             let document;
@@ -93,7 +94,8 @@ impl FrameRef {
         let gone_bytes: u64 = gone.iter().map(|&(_, bytes)| bytes).sum();
         let earlier = self.superseded.clone().unwrap_or_default();
         let mut positions = gone.iter().map(|&(position, _)| position).peekable();
-        let (mut flags, mut given) = (Vec::new(), 0);
+        let mut flags = Vec::new();
+        let mut given = 0;
         for was_left_out in earlier.flags() {
             if given == self.documents && !was_left_out {
                 break;

@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::filters::{FilterRef, filter_of};
 use super::{FrameRef, pack_cipher};
-use crate::buffers::{Buffer, paid};
+use crate::buffers::{Buffer, with_reservation};
 use crate::format::cipher::Cipher;
 use crate::format::frame::{self, Place};
 use crate::format::keys::Key;
@@ -67,7 +67,8 @@ impl Repository {
     pub fn frame_writer(&self, backup: &BackupId, budget: Budget) -> FrameWriter {
         let frame_budget =
             if self.store.piece_bytes().is_some() { budget.part(1, 2) } else { budget.clone() };
-        let (backup, writer) = (backup.clone(), random_name());
+        let backup = backup.clone();
+        let writer = random_name();
         let key_of =
             move |number| Key::Pack { backup: backup.clone(), writer: writer.clone(), number }.to_string();
         let cipher = pack_cipher(&self.secrets, &key_of(0));
@@ -100,7 +101,8 @@ impl FrameWriter {
         let buffers = if batch.as_stream().is_some() { 1 } else { 2 };
         let mut reservation = self.budget.reserve(buffers * frame::bound(batch.document_bytes())).await;
         self.common.check()?;
-        let (common, packer) = (Arc::clone(&self.common), self.packer.clone());
+        let common = Arc::clone(&self.common);
+        let packer = self.packer.clone();
         let (reply, pending) = oneshot::channel();
         workers::start(self.priority, move || {
             // The filter takes the second.
@@ -111,7 +113,7 @@ impl FrameWriter {
                 Ok((frame, checksum, filter)) => {
                     reservation.shrink_to(frame.capacity());
                     let encoded = Encoded {
-                        frame: paid(frame, reservation),
+                        frame: with_reservation(frame, reservation),
                         serial,
                         checksum,
                         filter,

@@ -20,32 +20,32 @@ static CHANGES: AtomicU64 = AtomicU64::new(0);
 /// `store` itself, unless a failpoint is set.
 pub fn wrap(store: Arc<dyn Store>) -> Arc<dyn Store> {
     match std::env::var("TIDEMARK_FAILPOINT") {
-        Ok(failpoint) => Arc::new(Doomed { store, failpoint }),
+        Ok(failpoint) => Arc::new(FailingStore { store, failpoint }),
         Err(_) => store,
     }
 }
 
-struct Doomed {
+struct FailingStore {
     store: Arc<dyn Store>,
     failpoint: String,
 }
 
 /// One change to a store.
 #[derive(Clone)]
-struct Step {
+struct StoreChange {
     failpoint: String,
     number: u64,
     what: String,
 }
 
-impl Doomed {
-    fn step(&self, verb: &str, key: &str) -> Step {
+impl FailingStore {
+    fn step(&self, verb: &str, key: &str) -> StoreChange {
         let number = CHANGES.fetch_add(1, Ordering::Relaxed) + 1;
-        Step { failpoint: self.failpoint.clone(), number, what: format!("{verb} {key}") }
+        StoreChange { failpoint: self.failpoint.clone(), number, what: format!("{verb} {key}") }
     }
 }
 
-impl Step {
+impl StoreChange {
     fn pass(&self, side: &str) {
         if self.failpoint == format!("{side}:{}", self.number) {
             tracing::error!("failpoint {side} {}", self.what);
@@ -62,7 +62,7 @@ impl Step {
 }
 
 #[async_trait]
-impl Store for Doomed {
+impl Store for FailingStore {
     fn location(&self) -> &str {
         self.store.location()
     }

@@ -73,7 +73,8 @@ impl FolderStore {
         if key.starts_with('/') || key.split('/').any(|word| word == "..") {
             return Err(Error::damaged(format!("the key {key:?} leads out of the repository")));
         }
-        let (store, path) = (self.clone(), self.root.join(key));
+        let store = self.clone();
+        let path = self.root.join(key);
         let mut task = tokio::task::spawn_blocking(move || work(&store, &path));
         let result = match tokio::time::timeout(WARN_AFTER, &mut task).await {
             Ok(result) => result?,
@@ -88,7 +89,9 @@ impl FolderStore {
                 task.await?
             }
         };
-        result.map_err(|error| explain(&error).context(format!("{doing} {}/{key}", self.location)))
+        result.map_err(|error| {
+            explain(&error).with_source(error).context(format!("{doing} {}/{key}", self.location))
+        })
     }
 
     fn begin_file(&self) -> io::Result<NamedTempFile> {
@@ -183,7 +186,8 @@ impl Store for FolderStore {
     async fn read(&self, key: &str, range: Option<Range<u64>>) -> Result<Bytes> {
         self.on_path("reading", key, move |_, path| {
             let mut file = File::open(path)?;
-            let (range, file_bytes) = (range.unwrap_or(0..u64::MAX), file.metadata()?.len());
+            let range = range.unwrap_or(0..u64::MAX);
+            let file_bytes = file.metadata()?.len();
             let length = range.end.min(file_bytes).saturating_sub(range.start);
             let mut content = Buffer::with_capacity(length as usize);
             file.seek(io::SeekFrom::Start(range.start.min(file_bytes)))?;
@@ -336,7 +340,11 @@ mod tests {
     async fn a_mount_that_does_not_answer_is_no_damage() {
         let kinds = [io::ErrorKind::TimedOut, io::ErrorKind::StaleNetworkFileHandle].map(io::Error::from);
         for error in kinds.into_iter().chain([io::Error::from_raw_os_error(EIO)]) {
-            assert_eq!(failing_with(error).await.kind(), ErrorKind::Unavailable);
+            let kind = error.kind();
+            let error = failing_with(error).await;
+            assert_eq!(error.kind(), ErrorKind::Unavailable);
+            let source = std::error::Error::source(&error).unwrap();
+            assert_eq!(source.downcast_ref::<io::Error>().unwrap().kind(), kind);
         }
     }
 

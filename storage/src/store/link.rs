@@ -3,11 +3,9 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tidemark_model::{Error, ErrorKind, Result};
+use tidemark_model::{Backoff, Error, Result};
 use tokio::time::{Instant, sleep, timeout};
 
-const PAUSE_FIRST: Duration = Duration::from_millis(50);
-const PAUSE_MAX: Duration = Duration::from_secs(5);
 /// A server that has never answered is more likely a wrong address than an outage.
 const RETRY_UNANSWERED_FOR: Duration = Duration::from_secs(4);
 /// A request that is held up for less is not worth a warning.
@@ -86,7 +84,7 @@ impl Link {
     }
 
     pub fn attempts(&self) -> Attempts<'_> {
-        Attempts { link: self, began: Instant::now(), first_failure: None, pause: PAUSE_FIRST, timeouts: 0 }
+        Attempts { link: self, began: Instant::now(), backoff: Backoff::default(), timeouts: 0 }
     }
 
     /// Notes that the server has answered, if only with a refusal.
@@ -141,8 +139,7 @@ impl Drop for Uploading<'_> {
 pub struct Attempts<'a> {
     link: &'a Link,
     began: Instant,
-    first_failure: Option<Instant>,
-    pause: Duration,
+    backoff: Backoff,
     timeouts: u32,
 }
 
@@ -156,7 +153,9 @@ impl Attempts<'_> {
         request: impl Future<Output = Result<T, E>>,
         probe: impl Fn() -> P,
     ) -> Result<Result<T, E>> {
-        let (link, began, limit) = (self.link, Instant::now(), self.link.limits.timeout);
+        let link = self.link;
+        let began = Instant::now();
+        let limit = self.link.limits.timeout;
         let _uploading = (sent_bytes > 0).then(|| Uploading::on(link));
         let timeouts = self.timeouts;
         let overdue = async {
@@ -189,7 +188,7 @@ impl Attempts<'_> {
 
     #[cfg(feature = "s3")]
     pub fn is_first(&self) -> bool {
-        self.first_failure.is_none()
+        !self.backoff.is_failing()
     }
 
     /// Pauses before the next attempt, or gives `error` back if there is to be none.
@@ -198,16 +197,11 @@ impl Attempts<'_> {
             true => self.link.limits.retry_for,
             false => self.link.limits.retry_for.min(RETRY_UNANSWERED_FOR),
         };
-        let failing_for = self.first_failure.get_or_insert_with(Instant::now).elapsed();
-        if error.kind() != ErrorKind::Unavailable || failing_for >= retry_for {
-            return Err(error);
-        }
-        if self.began.elapsed() >= WARN_AFTER && !std::mem::replace(&mut self.link.state().is_held_up, true) {
+        self.backoff.set_limit(retry_for);
+        let is_slow = error.is_retryable() && self.began.elapsed() >= WARN_AFTER;
+        if is_slow && !std::mem::replace(&mut self.link.state().is_held_up, true) {
             tracing::warn!(%error, "{} is held up; trying on", self.link.location);
         }
-        tracing::debug!(%error, store = self.link.location, "trying again");
-        sleep(self.pause.mul_f64(rand::random_range(0.5..1.0))).await;
-        self.pause = PAUSE_MAX.min(self.pause * 2);
-        Ok(())
+        self.backoff.wait(error).await
     }
 }

@@ -93,7 +93,8 @@ impl<'a> RingWriter<'a> {
 }
 
 fn open_ring() -> io::Result<IoUring> {
-    let (ring, mut probe) = (IoUring::new(2 * PIECES_AT_ONCE as u32)?, Probe::new());
+    let ring = IoUring::new(2 * PIECES_AT_ONCE as u32)?;
+    let mut probe = Probe::new();
     ring.submitter().register_probe(&mut probe)?;
     if probe.is_supported(opcode::Write::CODE) { Ok(ring) } else { Err(io::ErrorKind::Unsupported.into()) }
 }

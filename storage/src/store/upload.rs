@@ -10,11 +10,11 @@ use tokio::task::JoinHandle;
 
 use super::Store;
 use crate::background;
-use crate::buffers::{Buffer, paid};
+use crate::buffers::{Buffer, with_reservation};
 
 /// An object that is being written. Dropped before [`finish`](Self::finish), it is not stored.
 pub(crate) struct Upload {
-    /// `None` ends the object. Unbounded, since every piece is paid for from a budget.
+    /// `None` ends the object. Unbounded, since every piece is reserved from a budget.
     pieces: mpsc::UnboundedSender<Option<Bytes>>,
     /// Left to run when dropped, so that the store can clean up.
     task: JoinHandle<Result<()>>,
@@ -33,7 +33,8 @@ impl Upload {
                 None => Some(Err(Error::failed("the upload was given up"))),
             })
         });
-        let (piece_bytes, store) = (store.piece_bytes(), Arc::clone(store));
+        let piece_bytes = store.piece_bytes();
+        let store = Arc::clone(store);
         let task = background::spawn(async move { store.upload(&key, stream.fuse().boxed()).await });
         Self { pieces, task, piece_bytes, budget, filling: None }
     }
@@ -54,7 +55,7 @@ impl Upload {
             let taken = bytes.split_to(bytes.len().min(piece_bytes - piece.len()));
             piece.extend_from_slice(&taken);
             if piece.len() == piece_bytes {
-                self.send(paid(piece, reservation)).await?;
+                self.send(with_reservation(piece, reservation)).await?;
             } else {
                 self.filling = Some((piece, reservation));
             }
@@ -74,7 +75,7 @@ impl Upload {
     pub fn finish(self) -> impl Future<Output = Result<()>> + Send + use<> {
         // A store that no longer listens has failed, and its task says why.
         if self.piece_bytes.is_some() {
-            let last = self.filling.map(|(piece, reservation)| paid(piece, reservation));
+            let last = self.filling.map(|(piece, reservation)| with_reservation(piece, reservation));
             let _ = self.pieces.send(Some(last.unwrap_or_default()));
         }
         let _ = self.pieces.send(None);

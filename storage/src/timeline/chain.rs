@@ -29,7 +29,8 @@ impl Chain {
 
     /// The fewest segments that carry `own` until `point` is settled, if any do.
     pub fn path(&self, mut own: OplogSpan, point: Point) -> Option<Vec<SegmentRef>> {
-        let (mut path, mut rest) = (Vec::new(), &self.segments[..]);
+        let mut path = Vec::new();
+        let mut rest = &self.segments[..];
         while own.settled.point < point {
             let (begun, later) =
                 rest.split_at(rest.partition_point(|next| next.span.after.point <= own.last.point));

@@ -152,7 +152,8 @@ impl<'a> Request<'a> {
 
     /// Where the newest state stands that a backup or the oplog shows, whether or not it can be restored.
     pub fn newest(&self) -> Option<Point> {
-        let (timeline, backups) = (self.timeline, self.known_backups().collect::<Vec<_>>());
+        let timeline = self.timeline;
+        let backups = self.known_backups().collect::<Vec<_>>();
         let ends = backups.iter().map(|backup| self.end_of(backup));
         let held: BTreeSet<_> = backups.iter().map(|backup| &backup.group.selection).collect();
         let matters = |selection: &Selection| {

@@ -143,7 +143,8 @@ impl Timeline {
     /// The segments that carry the newest good base before `backup`, apart from those that are
     /// `going`, to its point. Without `backup`, all that followed it rests on these.
     pub(crate) fn oplog_up_to(&self, backup: &BackupSummary, going: &BTreeSet<BackupId>) -> Vec<SegmentRef> {
-        let (mut segments, own) = (Vec::new(), &backup.group.selection);
+        let mut segments = Vec::new();
+        let own = &backup.group.selection;
         let followed = self.groups_of(&backup.group.deployment).filter(|group| self.has_oplog(group));
         for need in followed.map(|group| [own, &group.selection]).filter(|[own, part]| own.overlaps(&[part]))
         {

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use tidemark_model::{Point, Selection};
+use tidemark_model::{Layout, Point, Selection};
 
 use super::Timeline;
 use super::refusals::FILL_OR_BACK_UP;
 use super::standing::is_as_strong;
-use crate::{BackupSummary, Consistency, DeploymentRecord, Layout};
+use crate::{BackupSummary, Consistency, DeploymentRecord};
 
 /// The last good backup of one selection, and how far oplog carries it.
 pub struct Protection<'a> {

@@ -196,7 +196,8 @@ impl Request<'_> {
     }
 
     fn flags_until(&self, base: &BackupSummary, limit: Point) -> String {
-        let (end, selection) = (self.end_of(base).min(limit), &base.group.selection);
+        let end = self.end_of(base).min(limit);
+        let selection = &base.group.selection;
         match base.point {
             Some(_) => format!("--backup {} --to {end}  ({selection}, as of {})", base.id, end.utc()),
             None => format!("--backup {}  ({selection}, copied from {:.0} on)", base.id, base.time()),

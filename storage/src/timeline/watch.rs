@@ -30,7 +30,8 @@ pub struct TimelineWatch {
 impl TimelineWatch {
     pub async fn open(repository: &Repository) -> Result<Self> {
         let catalog = catalog_keys(repository).await?;
-        let (timeline, now) = (repository.timeline().await?, Instant::now());
+        let timeline = repository.timeline().await?;
+        let now = Instant::now();
         Ok(Self { repository: repository.clone(), timeline, catalog, catalog_listed: now, opened: now })
     }
 

@@ -10,9 +10,9 @@ use tidemark_model::{Budget, Context, Error, ErrorKind, Result};
 use tokio::sync::OnceCell;
 
 use super::PruneOptions;
+use super::checked_read::Pack;
 use super::deletions::Deletions;
 use super::examine::flaw_in;
-use super::sound::Pack;
 use super::survey::{PRUNE, Survey};
 use crate::format::keys::{self, Key};
 use crate::open::Marker;
@@ -119,7 +119,7 @@ impl Repository {
             for key in
                 self.list(keys::PASSWORDS).await?.into_iter().map(|object| object.key).chain([Key::Marker])
             {
-                mirror.create_object(&key, self.read_sound(&key).await?).await?;
+                mirror.create_object(&key, self.read_checked(&key).await?).await?;
             }
             context.notice(format!("Created a mirror at {}", mirror.location()));
         }
@@ -232,13 +232,13 @@ impl Copier<'_> {
             if was_given_up || self.mirror.find(&manifest).is_none() {
                 self.send(&manifest).await?;
             }
-            let (present, outcome) =
-                (self.to.check_present(packs.iter().flat_map(|pack| &pack.frames)), Key::Outcome(id.clone()));
+            let present = self.to.check_present(packs.iter().flat_map(|pack| &pack.frames));
+            let outcome = Key::Outcome(id.clone());
             present
                 .await
                 .map_err(|error| if error.kind() == ErrorKind::Damaged { again() } else { error })?;
             if was_given_up {
-                self.to.replace_object(&outcome, self.from.read_sound(&outcome).await?).await
+                self.to.replace_object(&outcome, self.from.read_checked(&outcome).await?).await
             } else if self.mirror.find(&outcome).is_some() || self.send(&outcome).await? {
                 Ok(())
             } else {
@@ -281,12 +281,12 @@ impl Copier<'_> {
     /// In order, so that a copy that is cut off leaves no hole in the mirror's oplog.
     async fn send_in_order(&self, segments: Vec<Listed>, budget: &Budget) -> Result<()> {
         let budget = budget.part(1, self.source.timeline.chains.len().min(REQUESTS_AT_ONCE));
-        let paid_for = stream::iter(segments).then(move |object| {
+        let reserved = stream::iter(segments).then(move |object| {
             let budget = budget.clone();
             async move { (budget.reserve(object.info.bytes as usize).await, object.key) }
         });
-        let read = |(memory, key): (_, Key)| async move { (self.from.read_sound(&key).await, key, memory) };
-        let mut reads = paid_for.map(read).buffered(REQUESTS_AT_ONCE).boxed();
+        let read = |(memory, key): (_, Key)| async move { (self.from.read_checked(&key).await, key, memory) };
+        let mut reads = reserved.map(read).buffered(REQUESTS_AT_ONCE).boxed();
         while let Some((content, key, _memory)) = reads.next().await {
             match content {
                 Ok(content) => {
@@ -336,7 +336,7 @@ impl Copier<'_> {
     }
 
     async fn send(&self, key: &Key) -> Result<bool> {
-        let content = self.from.read_sound(key).await?;
+        let content = self.from.read_checked(key).await?;
         self.count(content.len() as u64);
         self.context.progress(0, content.len() as u64);
         self.to.create_object(key, content).await

@@ -24,7 +24,8 @@ impl Repository {
         loop {
             let mirror = read_back.survey(self).await?;
             self.refuse_damage(source, &mirror)?;
-            let (timeline, resumable) = (&mirror.timeline, self.resumable_backups().await?);
+            let timeline = &mirror.timeline;
+            let resumable = self.resumable_backups().await?;
             let doomed = timeline.backups().iter().filter(|backup| source.is_deleted(&backup.id));
             let is_pinned = |backup: &BackupSummary| {
                 timeline.is_pinned(&backup.id)
@@ -32,7 +33,9 @@ impl Repository {
             };
             let mut going: BTreeSet<_> =
                 doomed.clone().filter(|backup| !is_pinned(backup)).map(|backup| backup.id.clone()).collect();
-            let (mut deletions, mut relied_on, mut reasons) = (Deletions::default(), Vec::new(), Vec::new());
+            let mut deletions = Deletions::default();
+            let mut relied_on = Vec::new();
+            let mut reasons = Vec::new();
             // Newest first, so that the one that is spared stands in for the older ones.
             for backup in doomed.rev() {
                 let replaced = match is_pinned(backup) {

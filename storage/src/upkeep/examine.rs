@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use tidemark_model::{Budget, Context, Error, ErrorKind, Result};
 
-use super::sound::Pack;
+use super::checked_read::Pack;
 use super::survey::Survey;
 use super::{Inspection, Inspector};
 use crate::damaged::mark_of;
@@ -54,7 +54,8 @@ enum Borrowed<'a> {
 impl Survey {
     /// Everything but the data that only waits to be removed.
     pub fn whole_scope(&self) -> Scope {
-        let (backups, unfinished) = (self.expected_backups(), self.unfinished());
+        let backups = self.expected_backups();
+        let unfinished = self.unfinished();
         let is_other = |object: &&Listed| match &object.key {
             Key::Outcome(id) => !backups.contains(id),
             Key::Segment { group, span, .. } => {
@@ -97,7 +98,7 @@ impl Repository {
     ) -> Result<Vec<Flaw>> {
         context.phase("verifying", survey.objects_in(scope).map(|object| object.info.bytes).sum());
         let mut flaws = Vec::from_iter(
-            flaw_in(self.read_sound(&Key::Marker).await)?.map(|error| Flaw::new(&Key::Marker, error, None)),
+            flaw_in(self.read_checked(&Key::Marker).await)?.map(|error| Flaw::new(&Key::Marker, error, None)),
         );
         if let Some(name) = self.key_file.as_deref()
             && survey.under(&Key::Password(name.into()).to_string()).is_empty()
@@ -143,7 +144,9 @@ impl Repository {
         context: &Context,
     ) -> Result<Vec<Flaw>> {
         let timeline = &survey.timeline;
-        let (mut firsts, mut layers, mut met) = (Vec::new(), Vec::new(), BTreeSet::new());
+        let mut firsts = Vec::new();
+        let mut layers = Vec::new();
+        let mut met = BTreeSet::new();
         let mut shallowest_first: Vec<_> = ids.iter().collect();
         shallowest_first.sort_by_key(|id| timeline.needs_of(id).count());
         for id in shallowest_first {
@@ -226,7 +229,8 @@ impl Repository {
         context: &Context,
     ) -> Result<Vec<Flaw>> {
         let id = &id;
-        let (mut flaws, mut unread) = (Vec::new(), survey.under(&keys::data_of(id)).to_vec());
+        let mut flaws = Vec::new();
+        let mut unread = survey.under(&keys::data_of(id)).to_vec();
         let mut take =
             |key: &Key| Some(unread.remove(unread.iter().position(|object| object.key == *key)?).info.bytes);
         let (manifest, packs) = self.packs_of(id).await;
@@ -304,7 +308,7 @@ impl Repository {
         }
         let _memory = budget.reserve(object.info.bytes as usize).await;
         context.progress(0, object.info.bytes);
-        flaw_in(self.read_sound(&object.key).await)
+        flaw_in(self.read_checked(&object.key).await)
     }
 
     pub(super) async fn examine_pack(
@@ -325,7 +329,7 @@ impl Repository {
         inspection: Option<Arc<dyn Inspection>>,
         context: &Context,
     ) -> Result<()> {
-        let mut parts = self.read_sound_pack(pack, length, budget, inspection).await?;
+        let mut parts = self.read_checked_pack(pack, length, budget, inspection).await?;
         while let Some(part) = parts.try_next().await? {
             context.progress(0, part.len() as u64);
         }

@@ -15,11 +15,13 @@ use crate::segments::Track;
 impl Survey {
     /// The stretches that are gone, as the segment after them or a record of their end shows.
     pub fn holes(&self) -> Vec<(Track, OplogSpan)> {
-        let (timeline, mut holes) = (&self.timeline, Vec::new());
+        let timeline = &self.timeline;
+        let mut holes = Vec::new();
         let tracks: BTreeSet<_> =
             timeline.chains.keys().chain(timeline.seen_ends().map(|(track, _)| track)).collect();
         for track in tracks {
-            let (chain, starts) = (timeline.chains.get(track), self.starts(track));
+            let chain = timeline.chains.get(track);
+            let starts = self.starts(track);
             let stretches = chain.map_or(&[][..], |chain| &chain.stretches);
             let unmarked = stretches.iter().map(|stretch| stretch.after).filter(|after| {
                 !starts.contains(after) && !timeline.catalog.is_trimmed(&track.group, after.point)
@@ -67,10 +69,12 @@ impl Survey {
 
     /// Where `follow` had to go on without the oplog after a backup or a segment.
     pub fn gaps(&self) -> Vec<Period> {
-        let (timeline, mut gaps) = (&self.timeline, BTreeSet::new());
+        let timeline = &self.timeline;
+        let mut gaps = BTreeSet::new();
         let ranges = timeline.ranges();
         for (track, chain) in &timeline.chains {
-            let (starts, group) = (self.starts(track), timeline.groups.get(&track.group));
+            let starts = self.starts(track);
+            let group = timeline.groups.get(&track.group);
             for after in
                 chain.stretches.iter().map(|stretch| stretch.after).filter(|after| starts.contains(after))
             {

@@ -102,7 +102,8 @@ impl ReadBack {
 
 impl Repository {
     async fn read_back(&self, survey: &Survey, id: &BackupId, context: &Context) -> Result<Option<Error>> {
-        let (started, scope) = (Instant::now(), Scope { backups: [id.clone()].into(), others: Vec::new() });
+        let started = Instant::now();
+        let scope = Scope { backups: [id.clone()].into(), others: Vec::new() };
         let mut flaws = self.examine(survey, &scope, context).await?;
         flaws.retain(|flaw| flaw.backups.contains(id));
         let damage = flaws.first().map(|flaw| flaw.error.clone());
@@ -137,7 +138,8 @@ pub(super) fn replacement<'a>(
     let others: Vec<_> =
         timeline.backups().iter().filter(stays).filter(|other| timeline.stands_in(other, backup)).collect();
     if others.is_empty() {
-        let (name, selection) = (timeline.name_of(&backup.group.deployment), &backup.group.selection);
+        let name = timeline.name_of(&backup.group.deployment);
+        let selection = &backup.group.selection;
         return Err(format!("no other good backup of {name} holds {selection} and is as strong"));
     }
     let followed = timeline.groups_of(&backup.group.deployment).filter(|_| timeline.is_current(backup));

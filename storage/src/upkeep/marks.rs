@@ -33,7 +33,8 @@ impl Repository {
             let Some(backup) = survey.timeline.backup(id).ok().filter(|_| !even_if_last) else {
                 break survey;
             };
-            let (going, resumable) = ([id.clone()].into(), self.resumable_backups().await?);
+            let going = [id.clone()].into();
+            let resumable = self.resumable_backups().await?;
             let other = replacement(&survey.timeline, backup, &going, &resumable, jiff::Timestamp::now());
             let other = other.map_err(|loss| {
                 Error::refused(format!("backup {id} was not deleted, since {loss}"))

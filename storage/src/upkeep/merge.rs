@@ -25,7 +25,8 @@ impl Survey {
         let day = |segment: &SegmentRef| segment.span.last.point.seconds() / 86_400;
         let mut runs: Vec<Vec<SegmentRef>> = Vec::new();
         for chain in self.timeline.chains.values() {
-            let (mut run, mut bytes) = (Vec::<SegmentRef>::new(), 0);
+            let mut run = Vec::<SegmentRef>::new();
+            let mut bytes = 0;
             for segment in chain.widest() {
                 let follows = |last: &SegmentRef| {
                     joins(last.span.last, segment.span.after)
@@ -49,7 +50,8 @@ impl Survey {
 impl Repository {
     /// Returns how many segments went into larger ones.
     pub(super) async fn merge_segments(&self, survey: &Survey, context: &Context) -> Result<u64> {
-        let (runs, mut merged) = (survey.merges(context), 0);
+        let runs = survey.merges(context);
+        let mut merged = 0;
         if !runs.is_empty() {
             context.phase("merging oplog", runs.iter().flatten().map(|segment| segment.stored_bytes).sum());
         }
@@ -72,7 +74,9 @@ impl Repository {
                 move || Ok(frame::encode(&entries, Place { cipher: None, serial: 0 })?.to_vec()),
             )
         };
-        let (mut frames, mut entries, mut newest) = (Vec::new(), Vec::new(), span.after.point);
+        let mut frames = Vec::new();
+        let mut entries = Vec::new();
+        let mut newest = span.after.point;
         let mut batches = self.read_segments(run.to_vec(), context.budget().part(1, 4));
         while let Some(batch) = batches.try_next().await? {
             for entry in batch.documents() {
@@ -90,7 +94,8 @@ impl Repository {
             frames.push(compress(entries).await?);
         }
         let key = run[0].track.segment(span);
-        let (name, secrets) = (key.to_string(), Arc::clone(&self.secrets));
+        let name = key.to_string();
+        let secrets = Arc::clone(&self.secrets);
         let content = workers::run_bulk(move || {
             let envelope = Envelope::new(&name, frames.len(), Some(&secrets))?;
             let sealed = frames

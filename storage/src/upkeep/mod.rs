@@ -1,5 +1,6 @@
 //! Keeping a repository sound: checking it, thinning it out, mirroring it and healing it.
 
+mod checked_read;
 mod copy;
 mod deletions;
 mod examine;
@@ -12,7 +13,6 @@ mod prune;
 mod prune_options;
 mod repair;
 mod retention;
-mod sound;
 mod survey;
 mod sweep;
 mod verify;

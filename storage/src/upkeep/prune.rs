@@ -62,19 +62,19 @@ impl Repository {
         context.phase("pruning", 0);
         let (mut survey, mut report, trims) = self.decide_prune(options, context).await?;
         if options.dry_run {
-            self.suppose(&mut survey, &report, trims);
+            self.simulate(&mut survey, &report, trims);
             report.merged_segments = survey.merges(context).iter().map(|run| run.len() as u64).sum();
             return Ok(report.with(self.sweep(&survey, options).await?));
         }
         let timeline = &survey.timeline;
-        let condemn = async |report: &mut PruneReport| {
+        let write_tombstones = async |report: &mut PruneReport| {
             self.record_implied(timeline, None).await?;
-            self.condemn(report, &trims).await
+            self.write_tombstones(report, &trims).await
         };
-        if condemn(&mut report).await.is_err() {
+        if write_tombstones(&mut report).await.is_err() {
             // The disk may be full, and what earlier prunes deleted may make room.
             report.freed_bytes = self.sweep(&survey, options).await?.freed_bytes;
-            condemn(&mut report).await?;
+            write_tombstones(&mut report).await?;
         }
         let survey = self.survey().await?;
         report = report.with(self.sweep(&survey, options).await?);
@@ -128,7 +128,11 @@ impl Repository {
     }
 
     /// Makes the verdicts final. No data is touched.
-    async fn condemn(&self, report: &mut PruneReport, trims: &BTreeMap<String, Point>) -> Result<()> {
+    async fn write_tombstones(
+        &self,
+        report: &mut PruneReport,
+        trims: &BTreeMap<String, Point>,
+    ) -> Result<()> {
         // One may have been pinned since it was judged.
         let pins = crate::catalog::pins(&self.list(keys::PINS).await?);
         let is_pinned = |verdict: &mut Verdict| pins.get(&verdict.id).is_some_and(|&(_, pinned)| pinned);
@@ -151,8 +155,8 @@ impl Repository {
         Ok(())
     }
 
-    /// Changes `survey` as [`condemn`](Self::condemn) would change the repository.
-    fn suppose(&self, survey: &mut Survey, report: &PruneReport, trims: BTreeMap<String, Point>) {
+    /// Changes `survey` as [`write_tombstones`](Self::condemn) would change the repository.
+    fn simulate(&self, survey: &mut Survey, report: &PruneReport, trims: BTreeMap<String, Point>) {
         let mut catalog = std::mem::take(&mut survey.timeline.catalog);
         catalog.deleted.extend(report.removed.iter().map(|verdict| (verdict.id.clone(), survey.now)));
         catalog.abandoned.extend(report.abandoned.iter().cloned());

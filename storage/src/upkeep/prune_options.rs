@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use derive_setters::Setters;
 use serde::{Deserialize, Serialize};
 
 use super::survey::SILENCE_MAX;
@@ -10,7 +11,8 @@ use super::survey::SILENCE_MAX;
 ///
 /// Rules add up, and periods are in UTC. A backup is counted along with those that can stand in for
 /// it: of its deployment, with all its collections, and as strong.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, Setters)]
+#[setters(prefix = "with_", strip_option)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct PruneOptions {

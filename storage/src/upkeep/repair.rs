@@ -7,9 +7,9 @@ use std::time::Instant;
 use serde::Serialize;
 use tidemark_model::{Break, Context, Error, ErrorKind, Result};
 
+use super::checked_read::Pack;
 use super::copy::not_a_mirror;
 use super::examine::{Flaw, flaw_in};
-use super::sound::Pack;
 use super::survey::Survey;
 use super::verify::Problem;
 use crate::format::keys::{self, Key};
@@ -87,7 +87,8 @@ impl Repository {
         inspector: Option<&dyn Inspector>,
         context: &Context,
     ) -> Result<RepairReport> {
-        let (started, mut report) = (Instant::now(), RepairReport::default());
+        let started = Instant::now();
+        let mut report = RepairReport::default();
         let mirror = match mirror {
             Some(store) => Some(self.mirror_on(store, false, context).await?),
             None => None,
@@ -178,7 +179,7 @@ impl Repository {
                 key if if_found(mirror.store.read(&key.to_string(), Some(0..1)).await)?.is_none() => {
                     return Ok(false);
                 }
-                key => self.replace_object(key, mirror.read_sound(key).await?).await?,
+                key => self.replace_object(key, mirror.read_checked(key).await?).await?,
             }
             Ok::<_, Error>(true)
         };
@@ -249,7 +250,7 @@ impl Repository {
                     _ => false,
                 };
                 if is_of_the_time && !here.contains(&object.info.key) {
-                    let content = mirror.read_sound(&object.key).await;
+                    let content = mirror.read_checked(&object.key).await;
                     if flaw_in(content.as_ref().map_err(Error::clone))?.is_none() {
                         self.create_object(&object.key, content?).await?;
                         healed.push(object.info.key);

@@ -72,7 +72,8 @@ impl<'a> Retention<'a> {
     }
 
     fn keep(&mut self, backup: &'a BackupSummary, reason: impl Into<String>) {
-        let (reasons, reason) = (self.reasons.entry(&backup.id).or_default(), reason.into());
+        let reasons = self.reasons.entry(&backup.id).or_default();
+        let reason = reason.into();
         if !reasons.contains(&reason) {
             reasons.push(reason);
         }

@@ -39,7 +39,7 @@ pub(super) struct Swept {
 }
 
 /// Knows, for one survey, which objects are garbage.
-struct Judge<'a> {
+struct GarbageRules<'a> {
     survey: &'a Survey,
     options: &'a PruneOptions,
     in_use: BTreeSet<&'a BackupId>,
@@ -62,9 +62,11 @@ struct Judge<'a> {
 impl Repository {
     /// The caller must have recorded itself as a prune before it took `survey`.
     pub(super) async fn sweep(&self, survey: &Survey, options: &PruneOptions) -> Result<Swept> {
-        let (judge, mut swept, mut garbage) = (self.judge_of(survey, options), Swept::default(), Vec::new());
+        let rules = self.garbage_rules(survey, options);
+        let mut swept = Swept::default();
+        let mut garbage = Vec::new();
         for object in &survey.objects {
-            match judge.may_go_now(object) {
+            match rules.may_go_now(object) {
                 Some(true) => garbage.push(object.clone()),
                 Some(false) => swept.waiting_bytes += object.info.bytes,
                 None => (),
@@ -78,8 +80,8 @@ impl Repository {
                 let covered = covered.iter().filter_map(|segment| survey.find(&segment.key()));
                 // Until the merged segment has been read back, the small ones are the only sure copy.
                 if is_ripe
-                    && !judge.is_read(&track.group)
-                    && flaw_in(self.read_sound(&cover.key()).await)?.is_none()
+                    && !rules.is_read(&track.group)
+                    && flaw_in(self.read_checked(&cover.key()).await)?.is_none()
                 {
                     garbage.extend(covered.cloned().collect::<Vec<_>>());
                 } else {
@@ -115,7 +117,7 @@ impl Repository {
         }
     }
 
-    fn judge_of<'a>(&self, survey: &'a Survey, options: &'a PruneOptions) -> Judge<'a> {
+    fn garbage_rules<'a>(&self, survey: &'a Survey, options: &'a PruneOptions) -> GarbageRules<'a> {
         let catalog = &survey.timeline.catalog;
         let in_use: BTreeSet<_> =
             survey.live_work(options.silence()).flat_map(|running| &running.backups).collect();
@@ -132,7 +134,7 @@ impl Repository {
         if options.grace.is_zero() {
             ripe_trims.extend(catalog.trims.iter().map(|(group, through)| (group.as_str(), *through)));
         }
-        let mut judge = Judge {
+        let mut rules = GarbageRules {
             all_in_use: survey.live_work(options.silence()).any(|running| running.backups.is_empty()),
             read_groups: (read.flat_map(|backup| survey.timeline.groups_of(&backup.group.deployment)))
                 .map(|group| survey.timeline.token(group))
@@ -149,13 +151,13 @@ impl Repository {
             ripe_trims,
         };
         let waiting =
-            catalog.published.values().filter(|layer| judge.deleted_may_go(&layer.id) == Some(false));
-        judge.awaited = waiting.flat_map(|layer| &layer.needs).collect();
-        judge
+            catalog.published.values().filter(|layer| rules.deleted_may_go(&layer.id) == Some(false));
+        rules.awaited = waiting.flat_map(|layer| &layer.needs).collect();
+        rules
     }
 }
 
-impl Judge<'_> {
+impl GarbageRules<'_> {
     /// `None` for an object that is needed, and `false` for garbage that must wait.
     fn may_go_now(&self, object: &Listed) -> Option<bool> {
         let Listed { key, info } = object;

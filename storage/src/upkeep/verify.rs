@@ -170,7 +170,8 @@ impl Repository {
         for id in flaws.iter().flat_map(|flaw| &flaw.backups) {
             catalog.published.remove(id);
         }
-        let (expected, left) = (whole.ranges(), self.timeline_of(catalog, &sound).ranges());
+        let expected = whole.ranges();
+        let left = self.timeline_of(catalog, &sound).ranges();
 
         let problem = |flaw: Flaw| {
             let given = flaw.backups.iter().filter_map(|id| whole.range_of(whole.backup(id).ok()?));
@@ -196,7 +197,8 @@ impl Repository {
 
 /// The parts of `range` that none of `left`, which is sorted by start, covers.
 pub(super) fn uncovered(range: &Range, left: &[Range]) -> Vec<Period> {
-    let (mut from, mut periods) = (range.from, Vec::new());
+    let mut from = range.from;
+    let mut periods = Vec::new();
     let holds_it = |other: &&Range| {
         other.group.deployment == range.group.deployment
             && other.group.selection.covers(&range.group.selection)

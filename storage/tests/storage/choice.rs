@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidemark_model::{Context, ErrorKind, Moment, Namespace, Point, Result, Selection};
+use tidemark_model::{Context, ErrorKind, Layout, Moment, Namespace, Point, Result, Selection};
 use tidemark_storage::{
-    BackupId, Consistency, Layout, Manifest, MemoryStore, Origin, Plan, PruneOptions, Repository, SetCopy,
-    Store, Wanted,
+    BackupId, Consistency, Manifest, MemoryStore, Origin, Plan, PruneOptions, Repository, SetCopy, Store,
+    Wanted,
 };
 
 use crate::rig::*;

@@ -9,7 +9,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use tidemark_model::{
-    Batch, Budget, CollectionSpec, Context, Namespace, OpTime, OplogSpan, Point, Result, Selection,
+    Batch, Budget, CollectionSpec, Context, Layout, Namespace, OpTime, OplogSpan, Point, Result, Selection,
+    SetRole,
 };
 use tidemark_storage::*;
 

@@ -115,7 +115,8 @@ async fn blobs(deployment: &Deployment, namespace: &str, count: usize, bytes: us
 pub async fn churn(deployment: &Deployment, writes: usize) {
     let mut random = SmallRng::seed_from_u64(7);
     for batch in 0..writes.div_ceil(1000) {
-        let (name, first) = (CHURN_COLLECTIONS[batch % 4], batch / 4 * 500);
+        let name = CHURN_COLLECTIONS[batch % 4];
+        let first = batch / 4 * 500;
         let (mut updates, mut deletes) = (RawArrayBuf::new(), RawArrayBuf::new());
         for n in first..first + 500 {
             updates.push(rawdoc! { "q": { "_id": n as i64 }, "u": numbered_order(n), "upsert": true });
@@ -123,7 +124,8 @@ pub async fn churn(deployment: &Deployment, writes: usize) {
                 deletes.push(rawdoc! { "q": { "_id": n as i64 }, "limit": 1 });
                 continue;
             }
-            let (id, status) = (n - random.random_range(0..=n.min(199)), STATUSES[random.random_range(0..6)]);
+            let id = n - random.random_range(0..=n.min(199));
+            let status = STATUSES[random.random_range(0..6)];
             if id % 5 != 4 {
                 let change = rawdoc! { "$set": { "status": status }, "$inc": { "revision": 1 } };
                 updates.push(rawdoc! { "q": { "_id": id as i64 }, "u": change });

@@ -121,7 +121,7 @@ impl Builder {
         let site = self.site();
         let server = site.mongod("standalone", Vec::new()).await;
         if let Some((name, password)) = site.security.root().filter(|_| !server.is_reused) {
-            create_user(&server.guest, name, Some(password), &["root"]).await;
+            create_user(&server.anonymous, name, Some(password), &["root"]).await;
         }
         Deployment::new(site, Some(server), Vec::new()).await
     }

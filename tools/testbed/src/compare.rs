@@ -82,8 +82,9 @@ pub async fn documents(
 
 async fn query(deployment: &Deployment, database: &str, first: Document) -> Vec<RawDocumentBuf> {
     let mut session = deployment.client().start_session().causal_consistency(false).await.unwrap();
-    let (database, mut command, mut found) =
-        (deployment.client().database(database), first.clone(), Vec::new());
+    let database = deployment.client().database(database);
+    let mut command = first.clone();
+    let mut found = Vec::new();
     loop {
         let reply = database.run_command(command).session(&mut session).as_raw().await;
         let reply = reply.unwrap_or_else(|error| panic!("{first} on {} failed: {error}", database.name()));

@@ -101,7 +101,8 @@ impl Deployment {
         let (database, name) = namespace.split_once('.').unwrap();
         let mut documents = documents.into_iter().peekable();
         while let Some(first) = documents.next() {
-            let (mut batch, mut count) = (RawArrayBuf::from_iter([first]), 1);
+            let mut batch = RawArrayBuf::from_iter([first]);
+            let mut count = 1;
             while let Some(next) =
                 documents.next_if(|next| batch.as_bytes().len() + next.as_bytes().len() < INSERT_BYTES_MAX)
             {

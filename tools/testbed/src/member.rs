@@ -22,7 +22,7 @@ pub struct Member {
     uri: String,
     client: Client,
     /// Not logged in, for the commands that come before the first user.
-    pub(crate) guest: Client,
+    pub(crate) anonymous: Client,
     /// Whether its folder held the data of an earlier run.
     pub(crate) is_reused: bool,
 }
@@ -50,7 +50,7 @@ impl Member {
         let member = Self {
             process: Mutex::new(Process::start(&program, |command| command.args(&arguments))),
             client: connect(&uri).await,
-            guest: connect(&direct(None)).await,
+            anonymous: connect(&direct(None)).await,
             is_reused: earlier.is_some(),
             program,
             arguments,
@@ -114,7 +114,7 @@ impl Member {
         if !self.process().is_running() {
             return false;
         }
-        let admin = self.guest.database("admin");
+        let admin = self.anonymous.database("admin");
         let hello = tokio::spawn(async move { admin.run_command(doc! { "hello": 1 }).await });
         let reply = tokio::time::timeout(Duration::from_secs(2), hello).await;
         matches!(reply, Ok(Ok(Ok(hello))) if hello.get_bool(flag).unwrap_or(false))

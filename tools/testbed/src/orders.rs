@@ -11,7 +11,8 @@ pub const STATUSES: [&str; 6] = ["placed", "paid", "packed", "shipped", "deliver
 const YEAR_2026_SECONDS: usize = 1_767_225_600;
 
 static WORDS: LazyLock<Vec<String>> = LazyLock::new(|| {
-    let (letters, mut random) = (b"etaoinshrdlucmfwyp", SmallRng::seed_from_u64(7));
+    let letters = b"etaoinshrdlucmfwyp";
+    let mut random = SmallRng::seed_from_u64(7);
     let mut word = || {
         let length = random.random_range(3..=9);
         (0..length).map(|_| char::from(letters[random.random_range(0..letters.len())])).collect()
@@ -34,7 +35,8 @@ pub fn numbered_order(n: usize) -> RawDocumentBuf {
 
 /// At least `bytes` of words, which compress as an order's note does.
 pub fn prose(seed: usize, bytes: usize) -> String {
-    let (mut dice, mut text) = (Dice(seed as u64), String::with_capacity(bytes + 10));
+    let mut dice = Dice(seed as u64);
+    let mut text = String::with_capacity(bytes + 10);
     while text.len() < bytes {
         text.push_str(dice.word());
         text.push(' ');
@@ -43,7 +45,8 @@ pub fn prose(seed: usize, bytes: usize) -> String {
 }
 
 fn build(n: usize, id_head: &[u8], id: &[u8]) -> RawDocumentBuf {
-    let (mut dice, mut out) = (Dice((n as u64) << 32), Encoder(Vec::with_capacity(800)));
+    let mut dice = Dice((n as u64) << 32);
+    let mut out = Encoder(Vec::with_capacity(800));
     let customer = dice.below(CUSTOMERS);
     out.document(b"", |out| {
         out.put(id_head, id);

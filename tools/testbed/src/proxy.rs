@@ -72,8 +72,9 @@ impl Proxy {
     pub async fn start(server: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let host = listener.local_addr().unwrap().to_string();
-        let (rules, link, cuts) =
-            (Arc::<Mutex<Rules>>::default(), watch::Sender::new(Link::Up), watch::Sender::new(()));
+        let rules = Arc::<Mutex<Rules>>::default();
+        let link = watch::Sender::new(Link::Up);
+        let cuts = watch::Sender::new(());
         let shared = (server.to_owned(), rules.clone(), link.clone(), cuts.clone());
         let task = tokio::spawn(async move {
             let (server, rules, link, cuts) = shared;
@@ -205,13 +206,14 @@ impl Connection {
             if length == 0 || link.wait_for(|&link| link != Link::Stalled).await.is_err() {
                 return Ok(None);
             }
-            let (chunk, passed) = (&buffer[..length], self.count(direction, length));
+            let chunk = &buffer[..length];
+            let passed = self.count(direction, length);
             if direction == Direction::ToServer && passed == 0 {
                 let delay = self.rules.lock().unwrap().delay;
                 if !delay.is_zero() {
                     tokio::time::sleep(delay).await;
                 }
-                if let Some(status) = self.judge_request(chunk) {
+                if let Some(status) = self.injected_status(chunk) {
                     return Ok(Some(status));
                 }
             }
@@ -252,7 +254,7 @@ impl Connection {
         exchange[direction as usize] - bytes
     }
 
-    fn judge_request(&self, start: &[u8]) -> Option<u16> {
+    fn injected_status(&self, start: &[u8]) -> Option<u16> {
         let mut head =
             start.split(|&byte| byte == b'\n').map_while(|line| str::from_utf8(line).ok()).map(str::trim);
         let request = head.next()?.strip_suffix(" HTTP/1.1")?;

@@ -110,14 +110,14 @@ async fn initiate(name: &str, members: &[Member], security: &Security) {
     let settings = doc! { "electionTimeoutMillis": 4000, "heartbeatIntervalMillis": 500 };
     let config = doc! { "_id": name, "members": listed.collect::<Vec<_>>(), "settings": settings };
     let first = &members[0];
-    admin(&first.guest, doc! { "replSetInitiate": config }).await;
+    admin(&first.anonymous, doc! { "replSetInitiate": config }).await;
     wait_until("the first election", || async {
         // Spares the election timeout. It is refused until the others have the configuration.
-        let _ = first.guest.database("admin").run_command(doc! { "replSetStepUp": 1 }).await;
+        let _ = first.anonymous.database("admin").run_command(doc! { "replSetStepUp": 1 }).await;
         join_all(members.iter().map(Member::is_primary)).await.contains(&true)
     })
     .await;
     if let Some((name, password)) = security.root() {
-        create_user(&primary(members).await.guest, name, Some(password), &["root"]).await;
+        create_user(&primary(members).await.anonymous, name, Some(password), &["root"]).await;
     }
 }

@@ -21,7 +21,8 @@ impl S3Server {
     pub const REGION: &str = "us-east-1";
 
     pub async fn start() -> Self {
-        let (port, folder) = (Port::reserve(), Folder::create());
+        let port = Port::reserve();
+        let folder = Folder::create();
         let data = folder.path().join("data");
         std::fs::create_dir_all(data.join(Self::BUCKET)).unwrap();
         let mut process = Process::start("minio", |command| {

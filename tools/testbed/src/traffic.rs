@@ -110,7 +110,8 @@ pub fn start(deployment: &Deployment, kinds: &[Kind]) -> Running {
     static STARTED: AtomicU64 = AtomicU64::new(0);
     let stopping = Arc::new(AtomicBool::new(false));
     let writers = kinds.iter().map(|&kind| {
-        let (stopping, accepted) = (stopping.clone(), Arc::new(AtomicU64::new(0)));
+        let stopping = stopping.clone();
+        let accepted = Arc::new(AtomicU64::new(0));
         let mut writer = Writer {
             client: deployment.client().clone(),
             random: SmallRng::seed_from_u64(STARTED.fetch_add(1, Relaxed)),
@@ -215,7 +216,9 @@ impl Writer {
         let among = if random.random_bool(0.7) { 50 } else { PROFILES };
         let n = random.random_range(0..among);
         let chosen = doc! { "_id": n, "region": n % REGIONS };
-        let (at, other, new) = (path(random), path(random), value(random, 0));
+        let at = path(random);
+        let other = path(random);
+        let new = value(random, 0);
         let update = match random.random_range(0..13) {
             0 => return profiles.delete_one(chosen).await.map(drop),
             1 | 2 => return profiles.replace_one(chosen, profile(random, n)).upsert(true).await.map(drop),
@@ -241,7 +244,8 @@ impl Writer {
     }
 
     async fn reading(&mut self) -> Result<()> {
-        let (sensor, level) = (self.random.random_range(0..3), self.random.random_range(0..500));
+        let sensor = self.random.random_range(0..3);
+        let level = self.random.random_range(0..500);
         let reading = doc! { "at": DateTime::now(), "sensor": sensor, "level": f64::from(level) / 4.0 };
         self.collection("app", "readings").insert_one(reading).await?;
         self.collection("app", "recent")

@@ -20,7 +20,8 @@ pub struct Args {
 impl Args {
     pub async fn run(self, session: &Session) -> Result<Outcome> {
         let deployment = session.source().await?;
-        let (queue, id) = (deployment.queue(), self.job.trim());
+        let queue = deployment.queue();
+        let id = self.job.trim();
         let mut job = queue.cancel(id, None).await?;
         if !job.state.has_ended() {
             // Whoever cancels needs no access to the repository; with it, a hung agent is shut out too.

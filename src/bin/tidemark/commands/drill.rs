@@ -38,7 +38,8 @@ impl Args {
     }
 
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let (options, repository) = (self.options()?, session.repository().await?);
+        let options = self.options()?;
+        let repository = session.repository().await?;
         let target = match session.given_target_uri()? {
             Some(uri) => Some(session.connect(&uri).await?),
             None => None,

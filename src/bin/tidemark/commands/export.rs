@@ -75,7 +75,8 @@ impl Args {
     }
 
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let (options, is_stdout) = (self.options()?, self.out.as_os_str() == STANDARD_STREAM);
+        let options = self.options()?;
+        let is_stdout = self.out.as_os_str() == STANDARD_STREAM;
         let target = if is_stdout { self.stdout(session)? } else { ExportTarget::Path(self.out) };
         let report = session.repository().await?.export(target, &options, session.context()).await?;
         if !is_stdout {

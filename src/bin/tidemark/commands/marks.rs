@@ -25,7 +25,8 @@ pub struct DeleteArgs {
 
 impl DeleteArgs {
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let (repository, id) = (session.repository().await?, &self.backup.id);
+        let repository = session.repository().await?;
+        let id = &self.backup.id;
         let report = match self.yes {
             true => repository.delete_even_if_last(id, session.context()).await?,
             false => repository.delete(id, session.context()).await?,

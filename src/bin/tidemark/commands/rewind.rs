@@ -54,7 +54,8 @@ impl Args {
     }
 
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let (options, context) = (self.options()?, session.context());
+        let options = self.options()?;
+        let context = session.context();
         let target = session.target().await?;
         let repository = session.repository().await?;
         let report = if options.dry_run || self.yes {

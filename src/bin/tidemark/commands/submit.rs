@@ -21,7 +21,8 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let (mut work, context) = (self.command.work(session)?, session.context());
+        let mut work = self.command.work(session)?;
+        let context = session.context();
         let deployment = match &self.command {
             work::Command::Restore(args) => {
                 let target = session.target().await?;

@@ -30,11 +30,11 @@ struct Account {
     token_url: String,
     service_account_impersonation_url: Option<String>,
     workforce_pool_user_project: Option<String>,
-    credential_source: Source,
+    credential_source: CredentialSource,
 }
 
 #[derive(Deserialize)]
-struct Source {
+struct CredentialSource {
     file: Option<String>,
     url: Option<String>,
     /// Only for AWS, whose `url` gives keys and no token.
@@ -122,7 +122,8 @@ impl Federation {
     }
 
     async fn log_in(&self) -> Result<(String, Timestamp), Failure> {
-        let (account, subject_token) = (&self.account, self.subject_token().await?);
+        let account = &self.account;
+        let subject_token = self.subject_token().await?;
         let project = account.workforce_pool_user_project.as_ref();
         let options = project.map(|project| json!({ "userProject": project }).to_string());
         let fields = [

@@ -15,7 +15,7 @@ use object_store::path::Path;
 use object_store::{
     ClientConfigKey, GetOptions, GetRange, MultipartId, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
 };
-use tidemark_model::{Error, ErrorKind, Result};
+use tidemark_model::{Cause, Error, ErrorKind, Result};
 
 use self::retry::without_queries;
 use super::link::{Attempts, Limits, Link};
@@ -176,7 +176,7 @@ impl CloudStore {
         loop {
             let had = download.content.len();
             let error = match self.get_rest(key, &mut download, &mut attempts).await {
-                Err(error) if error.server_code() != Some(retry::PAST_THE_END) => error,
+                Err(error) if !error.cause_is(Cause::PastTheEnd) => error,
                 _ => return Ok(download.content.freeze()),
             };
             if error.kind() == ErrorKind::AlreadyExists {
@@ -192,7 +192,8 @@ impl CloudStore {
     }
 
     async fn get_rest(&self, key: &str, download: &mut Download, attempts: &mut Attempts<'_>) -> Result<()> {
-        let (path, had) = (self.path(key), download.content.len() as u64);
+        let path = self.path(key);
+        let had = download.content.len() as u64;
         let range = match &download.range {
             Some(range) if range.start + had >= range.end => return Ok(()),
             Some(range) => Some(GetRange::Bounded(range.start + had..range.end)),

@@ -1,14 +1,12 @@
 //! Which of Google's and Azure's failures are tried again, and what the others mean.
 
 use object_store::ObjectStoreExt;
-use tidemark_model::{Error, ErrorKind, Result};
+use tidemark_model::{Cause, Error, ErrorKind, Result};
 
 use super::CloudStore;
 use crate::format::keys::Key;
 use crate::store::link::Attempts;
 
-/// The status for a range that starts at or past an object's end.
-pub const PAST_THE_END: i32 = 416;
 /// Azure's deletes go in a batch, whose answer keeps the reason and drops the code.
 const RETAINED: [&str; 3] = ["is immutable", "RetentionPolicyNotMet", "ObjectUnderActiveHold"];
 
@@ -52,9 +50,9 @@ impl CloudStore {
             }
             // The library's own refusal of an empty answer.
             None if said.contains("Wanted range starting at") => {
-                of(ErrorKind::Failed).with_server_code(PAST_THE_END)
+                of(ErrorKind::Failed).with_cause(Cause::PastTheEnd)
             }
-            Some(PAST_THE_END) => of(ErrorKind::Failed).with_server_code(PAST_THE_END),
+            Some(416) => of(ErrorKind::Failed).with_cause(Cause::PastTheEnd),
             Some(401 | 403) => {
                 of(ErrorKind::Denied).with_hint(format!("check {}, and the rights of that login", self.login))
             }

@@ -17,7 +17,7 @@ use aws_sdk_s3::types::{ObjectLockLegalHoldStatus, ObjectStorageClass};
 use bytes::Bytes;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use jiff::Timestamp;
-use tidemark_model::{Error, ErrorKind, Result};
+use tidemark_model::{Cause, Error, ErrorKind, Result};
 
 use self::client::Client;
 pub(super) use self::location::Location;
@@ -95,8 +95,7 @@ impl S3Store {
             let had = download.content.len();
             match self.get_rest(key, &mut download, &mut attempts).await {
                 Ok(()) => break,
-                // The range starts at or past the end.
-                Err(error) if error.server_code() == Some(416) => break,
+                Err(error) if error.cause_is(Cause::PastTheEnd) => break,
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {
                     (download.version, download.content) = (None, Buffer::with_capacity(0));
                     attempts

@@ -2,7 +2,7 @@
 
 use aws_sdk_s3::config::http::HttpResponse;
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
-use tidemark_model::{Error, ErrorKind, Result};
+use tidemark_model::{Cause, Error, ErrorKind, Result};
 
 use super::S3Store;
 use crate::format::keys::Key;
@@ -102,7 +102,8 @@ fn explain<E: std::error::Error + ProvideErrorMetadata + 'static>(
             link.unreachable(causes)
         };
     };
-    let (status, code) = (refusal.raw().status().as_u16(), error.code().unwrap_or_default());
+    let status = refusal.raw().status().as_u16();
+    let code = error.code().unwrap_or_default();
     let said = format!("S3 answered {status} {code} {}", error.message().unwrap_or_default());
     let of = |kind| Error::new(kind, said.trim_end());
     let region = refusal.raw().headers().get("x-amz-bucket-region").unwrap_or("the bucket's region");
@@ -121,7 +122,7 @@ fn explain<E: std::error::Error + ProvideErrorMetadata + 'static>(
         ),
         (404, _) => of(ErrorKind::NotFound),
         (412, _) => of(ErrorKind::AlreadyExists),
-        (416, _) => of(ErrorKind::Failed).with_server_code(416),
+        (416, _) => of(ErrorKind::Failed).with_cause(Cause::PastTheEnd),
         (501, _) => of(ErrorKind::Failed)
             .with_hint("this server lacks a feature: check ?sse=, or try ?checksums=false or ?conditional_writes=false"),
         (507, _) => of(ErrorKind::Failed).with_hint("free some space on the server, for example with `tidemark prune`"),

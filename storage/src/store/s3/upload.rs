@@ -44,7 +44,8 @@ impl S3Store {
 
     /// Says whether the bucket keeps versions.
     pub(super) async fn put(&self, key: &str, content: Bytes, only_if_absent: bool) -> Result<bool> {
-        let (location, md5) = (&self.0.location, self.md5(&content).await?);
+        let location = &self.0.location;
+        let md5 = self.md5(&content).await?;
         let request = || {
             let request = (self.client().put_object().bucket(&location.bucket).key(self.path(key)))
                 .set_if_none_match(only_if_absent.then(|| "*".into()))
@@ -105,8 +106,11 @@ impl S3Store {
     }
 
     async fn put_parts(&self, key: &str, id: &str, first: Bytes, mut pieces: Pieces) -> Result<()> {
-        let (mut sending, mut parts, mut length) = (JoinSet::new(), Vec::new(), 0);
-        let (mut next, mut number) = (Some(first), 0);
+        let mut sending = JoinSet::new();
+        let mut parts = Vec::new();
+        let mut length = 0;
+        let mut next = Some(first);
+        let mut number = 0;
         while let Some(piece) = next {
             (number, length) = (number + 1, length + piece.len() as i64);
             if !piece.is_empty() {

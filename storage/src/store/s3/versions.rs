@@ -31,7 +31,8 @@ impl S3Store {
 
     /// The last content of each small object under `prefix` that a delete marker hides.
     pub(super) async fn hidden(&self, prefix: &str) -> Result<Vec<(String, Bytes)>> {
-        let (mut deleted, mut newest) = (Vec::new(), std::collections::BTreeMap::new());
+        let mut deleted = Vec::new();
+        let mut newest = std::collections::BTreeMap::new();
         let mut after = (None, None);
         loop {
             let request = || {

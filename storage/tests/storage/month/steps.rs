@@ -7,7 +7,9 @@ use std::time::Duration;
 use bson::rawdoc;
 use rand::RngExt;
 use rand::seq::IndexedRandom;
-use tidemark_model::{Batch, CollectionSpec, Context, Namespace, OpTime, OplogSpan, Point, Selection};
+use tidemark_model::{
+    Batch, CollectionSpec, Context, Layout, Namespace, OpTime, OplogSpan, Point, Selection, SetRole,
+};
 use tidemark_storage::*;
 
 use super::clock::{ClockedStore, time};

@@ -34,8 +34,8 @@ pub fn draw(findings: &[Finding]) -> String {
         for row in &race.rows {
             let (start, _, colour) =
                 KINDS.iter().find(|(start, ..)| row.contender.starts_with(start)).unwrap();
-            let (width, ratio) =
-                (BAR_WIDTH_MAX * row.seconds() / longest, row.seconds() / race.rows[0].seconds());
+            let width = BAR_WIDTH_MAX * row.seconds() / longest;
+            let ratio = row.seconds() / race.rows[0].seconds();
             let against = if *start == "mongo" { format!(", {ratio:.1}× as long") } else { String::new() };
             parts.push(bar(BARS_LEFT, top, width, colour));
             parts.push(text(

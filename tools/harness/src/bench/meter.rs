@@ -34,7 +34,8 @@ pub struct Sample {
 pub fn pipeline(commands: Vec<Command>, servers: &[u32]) -> (Sample, String) {
     tokio::task::block_in_place(|| {
         let meter = Meter::start(CHILDREN_TIME, servers);
-        let (mut children, mut output) = (Vec::<(Command, Child)>::new(), None);
+        let mut children = Vec::<(Command, Child)>::new();
+        let mut output = None;
         for mut command in commands {
             let input = output.take().map_or_else(Stdio::null, Stdio::from);
             let child = command.stdin(input).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
@@ -50,7 +51,8 @@ pub fn pipeline(commands: Vec<Command>, servers: &[u32]) -> (Sample, String) {
             let memory = scope.spawn(|| watch_memory(&ids, &ended));
             let waits =
                 children.into_iter().map(|(command, child)| scope.spawn(move || failure(&command, child)));
-            let (waits, mut text) = (waits.collect::<Vec<_>>(), String::new());
+            let waits = waits.collect::<Vec<_>>();
+            let mut text = String::new();
             output.unwrap().read_to_string(&mut text).unwrap();
             let failures: String = waits.into_iter().filter_map(|wait| wait.join().unwrap()).collect();
             let sample = meter.stop();

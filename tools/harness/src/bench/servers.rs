@@ -43,7 +43,8 @@ pub fn kept_folder(bench: &Bench, dataset: Dataset) -> PathBuf {
 /// A deployment that holds `dataset`, from an earlier run if there was one. Callers leave its data as it is.
 pub async fn loaded(bench: &Bench, dataset: Dataset) -> Deployment {
     let folder = kept_folder(bench, dataset);
-    let (builder, marker) = (settings().kept_in(&folder).option("oplogSize", "200"), folder.join("loaded"));
+    let builder = settings().kept_in(&folder).option("oplogSize", "200");
+    let marker = folder.join("loaded");
     if marker.exists() {
         return start(builder, dataset).await;
     }
@@ -51,7 +52,8 @@ pub async fn loaded(bench: &Bench, dataset: Dataset) -> Deployment {
         fs::remove_dir_all(&folder).unwrap();
     }
     eprintln!("Loading {} into {}", name(&dataset), folder.display());
-    let (started, source) = (Instant::now(), start(builder, dataset).await);
+    let started = Instant::now();
+    let source = start(builder, dataset).await;
     dataset.load(&source, bench.scale()).await;
     source.admin(doc! { "fsync": 1 }).await;
     fs::write(marker, "").unwrap();

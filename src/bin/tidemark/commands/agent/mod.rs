@@ -49,7 +49,8 @@ impl Args {
             let notifier = session.notifier().clone();
             let context = session.context().clone();
             move |job| {
-                let (notifier, context) = (notifier.clone(), context.clone());
+                let notifier = notifier.clone();
+                let context = context.clone();
                 tasks.spawn(async move { notifier.send(&Notice::of_job(job), &context).await });
             }
         };

@@ -58,7 +58,8 @@ impl Args {
     }
 
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let (options, context) = (self.options()?, session.context());
+        let options = self.options()?;
+        let context = session.context();
         let repository = session.repository().await?;
         if self.summary {
             let intervals = repository.log_summary(&options, context).await?;

@@ -99,7 +99,8 @@ impl Args {
     }
 
     pub async fn run(self, session: &Session) -> Result<Outcome> {
-        let (options, context) = (self.options()?, session.context());
+        let options = self.options()?;
+        let context = session.context();
         if options.part.is_some() && options.drop && !options.dry_run && !self.yes {
             return Err(Error::refused("the parts of a restore cannot ask before they drop")
                 .with_hint("see what would go with --dry-run, then add --yes"));

@@ -20,7 +20,8 @@ const IDLE_TIME: Duration = Duration::from_secs(10);
 const ORDERS_SHARE: f64 = 0.1;
 
 pub async fn run(bench: &Bench) {
-    let (source, cli) = (servers::empty(Dataset::Orders).await, bench.cli());
+    let source = servers::empty(Dataset::Orders).await;
+    let cli = bench.cli();
     Dataset::Orders.load(&source, ORDERS_SHARE * bench.scale()).await;
     let cli = cli.env("TIDEMARK_URI", source.uri());
     let mut agents: Vec<_> = (0..2).map(|_| cli.spawn(&["agent", "--lease", LEASE])).collect();

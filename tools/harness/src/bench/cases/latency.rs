@@ -32,8 +32,10 @@ pub async fn run(bench: &Bench) {
     workload(&application, tokio::time::sleep(Duration::from_secs(1))).await;
 
     let mut finding = Finding::new("latency of 200 indexed reads and 200 writes a second");
-    let (mut quiet, mut busy) = (Vec::new(), BACKUPS.map(|_| Vec::new()));
-    let (started, stolen) = (Instant::now(), meter::stolen_seconds());
+    let mut quiet = Vec::new();
+    let mut busy = BACKUPS.map(|_| Vec::new());
+    let started = Instant::now();
+    let stolen = meter::stolen_seconds();
     let back_up = |flags: &[&str]| {
         let cli = bench.cli();
         let command = bench.command(&cli, &[&["backup", "--uri", source.uri()], flags].concat());
@@ -50,7 +52,8 @@ pub async fn run(bench: &Bench) {
             all.extend(latencies);
         }
     }
-    let (seconds, stolen) = (started.elapsed().as_secs_f64(), meter::stolen_seconds() - stolen);
+    let seconds = started.elapsed().as_secs_f64();
+    let stolen = meter::stolen_seconds() - stolen;
     application.database("visits").drop().await.unwrap();
     source.stop().await;
 
@@ -78,7 +81,9 @@ fn percentiles(latencies: &[Latencies]) -> String {
 
 /// The latencies of all requests that were due while `during` ran. A slow answer does not hold up the next request.
 async fn workload<T>(application: &Client, during: impl Future<Output = T>) -> (Vec<Latencies>, T) {
-    let (mut during, mut ticks, mut requests) = (pin!(during), tokio::time::interval(PAUSE), Vec::new());
+    let mut during = pin!(during);
+    let mut ticks = tokio::time::interval(PAUSE);
+    let mut requests = Vec::new();
     let output = loop {
         tokio::select! {
             output = &mut during => break output,

@@ -33,7 +33,8 @@ pub async fn run(bench: &Bench) {
     };
 
     let orders = back_up("full", &layered, &[])["documents"].as_u64().unwrap() as usize;
-    let (mut sizes, mut random) = (vec![folder_bytes(&layered.repo())], SmallRng::seed_from_u64(7));
+    let mut sizes = vec![folder_bytes(&layered.repo())];
+    let mut random = SmallRng::seed_from_u64(7);
     for _ in 0..LAYERS {
         change_one_in_a_hundred(&source, orders, &mut random).await;
         let report = back_up("incremental, after a change of 1%", &layered, &["--incremental"]);

@@ -41,7 +41,8 @@ pub async fn run(bench: &Bench) {
         source.insert(&format!("shop.grown{number}"), (0..3).map(|id| rawdoc! { "_id": id })).await;
     }
     source.run("shop", doc! { "create": "pages" }).await;
-    let (cli, uri) = (bench.cli(), source.uri());
+    let cli = bench.cli();
+    let uri = source.uri();
     let mut finding = Finding::new("memory");
     let mut measure = |name: &str, arguments: &[&str]| {
         finding.add(name, meter::pipeline(vec![bench.command(&cli, arguments)], &[]).0);

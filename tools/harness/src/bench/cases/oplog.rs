@@ -18,7 +18,8 @@ use crate::{
 
 /// A replica set whose collections exist and are empty, and a repository with a backup of it.
 async fn backed_up(bench: &Bench, database: &str, collections: &[&str]) -> (Deployment, Cli) {
-    let (source, cli) = (servers::settings().option("oplogSize", "50000").replica_set(1).await, bench.cli());
+    let source = servers::settings().option("oplogSize", "50000").replica_set(1).await;
+    let cli = bench.cli();
     create(&source, database, collections).await;
     cli.text(&["backup", "--uri", source.uri()]).await;
     (source, cli)
@@ -46,7 +47,8 @@ pub async fn churn(bench: &Bench) {
     let start = cli.json(&["list"]).await["backups"][0]["point"].as_str().unwrap().to_owned();
     datasets::churn(&source, scaled(200_000, bench.scale())).await;
     cli.text(&["follow", "--once", "--uri", source.uri()]).await;
-    let (expected, mut entries) = (totals(&source).await, documents(&source, "local.oplog.rs", None).await);
+    let expected = totals(&source).await;
+    let mut entries = documents(&source, "local.oplog.rs", None).await;
     entries.retain(|entry| entry.get_str("ns").unwrap().starts_with("live.orders"));
     drop(source);
 
@@ -85,7 +87,8 @@ pub async fn follow(bench: &Bench) {
     let (source, cli) = backed_up(bench, "shop", &["orders"]).await;
     let mut follower = cli.spawn(&bench.with_extra(&["follow", "--uri", source.uri(), "--interval", "1s"]));
     let writer = meter::inline(ReadyMade::send_all(vec![inserts], &source), &[]).await;
-    let (ended, last) = (Instant::now(), source.now().await);
+    let ended = Instant::now();
+    let last = source.now().await;
     wait_until("the last write to be restorable", || {
         follower.assert_running();
         cli.covers(last)
@@ -121,7 +124,8 @@ pub async fn window(bench: &Bench) {
     bench.record(finding);
 
     if bench.measures(Half::Restore) {
-        let (mut finding, expected) = (Finding::new("window: restore"), totals(&source).await);
+        let mut finding = Finding::new("window: restore");
+        let expected = totals(&source).await;
         drop(source);
         restore_latest(bench, &cli, expected, &mut finding).await;
         bench.record(finding);

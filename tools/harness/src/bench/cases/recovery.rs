@@ -26,7 +26,8 @@ const PARTS_ORDERS_SHARE: f64 = 0.2;
 /// kept data set must stay as it is.
 pub async fn catch_up(bench: &Bench, dataset: Dataset) {
     let count = scaled(if dataset == Dataset::Orders { 2_000_000 } else { 20_000_000 }, bench.scale());
-    let (kept, first) = (servers::loaded(bench, dataset).await, bench.cli());
+    let kept = servers::loaded(bench, dataset).await;
+    let first = bench.cli();
     first.text(&["backup", "--uri", kept.uri()]).await;
     kept.stop().await;
     let mut finding = Finding::new(format!("standby: {}", name(&dataset)));
@@ -35,7 +36,8 @@ pub async fn catch_up(bench: &Bench, dataset: Dataset) {
     finding.add("restore", meter::pipeline(vec![restore], &process_ids(&source)).0);
     drop(first);
 
-    let (target, cli) = (servers::empty(dataset).await, bench.cli());
+    let target = servers::empty(dataset).await;
+    let cli = bench.cli();
     cli.text(&["backup", "--uri", source.uri()]).await;
     let standby = |flag| {
         let command = bench.command(&cli, &["standby", "--uri", target.uri(), flag]);
@@ -74,7 +76,8 @@ async fn ship(source: &Deployment, numbers: impl Iterator<Item = usize>, revisio
 /// How old the standby's newest write is, sampled all through a steady load of updates and inserts.
 pub async fn lag(bench: &Bench) {
     let (source, target) = tokio::join!(servers::empty(Dataset::Orders), servers::empty(Dataset::Orders));
-    let (cli, count) = (bench.cli(), scaled(2_000_000, 0.1 * bench.scale()));
+    let cli = bench.cli();
+    let count = scaled(2_000_000, 0.1 * bench.scale());
     Dataset::Orders.load(&source, 0.1 * bench.scale()).await;
     source.insert("shop.clock", [rawdoc! { "_id": 0, "at": DateTime::now() }]).await;
     cli.text(&["backup", "--uri", source.uri()]).await;
@@ -84,16 +87,19 @@ pub async fn lag(bench: &Bench) {
     let clock = target.client().database("shop").collection::<bson::Document>("clock");
     let shown = async || *clock.find_one(doc! {}).await.unwrap().unwrap().get_datetime("at").unwrap();
     let stamp = async || {
-        let (now, each) = (DateTime::now(), doc! {});
+        let now = DateTime::now();
+        let each = doc! {};
         source.run("shop", doc! { "update": "clock", "updates": [{ "q": each, "u": { "at": now } }] }).await;
         now
     };
     let first = stamp().await;
     wait_until("the standby to start", || async { shown().await == first }).await;
 
-    let (mut ticks, mut lags) =
-        (tokio::time::interval(Duration::from_secs(1) / TICKS_A_SECOND as u32), Vec::new());
-    let (started, half, mut last) = (Instant::now(), WRITES_A_SECOND / TICKS_A_SECOND / 2, first);
+    let mut ticks = tokio::time::interval(Duration::from_secs(1) / TICKS_A_SECOND as u32);
+    let mut lags = Vec::new();
+    let started = Instant::now();
+    let half = WRITES_A_SECOND / TICKS_A_SECOND / 2;
+    let mut last = first;
     for tick in 0..LOAD_SECONDS * TICKS_A_SECOND {
         ticks.tick().await;
         let numbers = tick * half..(tick + 1) * half;
@@ -124,7 +130,8 @@ pub async fn lag(bench: &Bench) {
 
 /// One part and three, each behind a link of its own.
 pub async fn parts(bench: &Bench) {
-    let (source, cli) = (servers::empty(Dataset::Orders).await, bench.cli());
+    let source = servers::empty(Dataset::Orders).await;
+    let cli = bench.cli();
     Dataset::Orders.load(&source, PARTS_ORDERS_SHARE * bench.scale()).await;
     cli.text(&["backup", "--uri", source.uri()]).await;
     let expected = totals(&source).await;
@@ -162,7 +169,8 @@ pub async fn masks(bench: &Bench) {
         "--mask",
         "shop.orders:address.zip=remove",
     ];
-    let (source, cli) = (servers::loaded(bench, Dataset::Orders).await, bench.cli());
+    let source = servers::loaded(bench, Dataset::Orders).await;
+    let cli = bench.cli();
     cli.text(&["backup", "--uri", source.uri()]).await;
     let documents = totals(&source).await[0];
     source.stop().await;

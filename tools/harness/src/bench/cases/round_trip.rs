@@ -61,7 +61,8 @@ impl RoundTrip<'_> {
 
     async fn race_backups(&self, source: &Deployment, contenders: &mut [Contender]) {
         let mut finding = Finding::new(format!("{}: backup", self.title));
-        let (servers, namespaces) = (process_ids(source), namespaces(source).await);
+        let servers = process_ids(source);
+        let namespaces = namespaces(source).await;
         // Fills the server's cache, so that the first contender does not pay for it.
         floor::drain(source, &namespaces).await;
         let bytes = totals(source).await[1] as f64;
@@ -108,8 +109,8 @@ impl RoundTrip<'_> {
     }
 
     async fn race_restores(&self, source: &Deployment, contenders: &[Contender]) {
-        let (mut finding, expected) =
-            (Finding::new(format!("{}: restore", self.title)), totals(source).await);
+        let mut finding = Finding::new(format!("{}: restore", self.title));
+        let expected = totals(source).await;
         for run in self.bench.runs() {
             for contender in contenders.iter().filter(|contender| contender.takes_part(self.bench, run)) {
                 // A new server each time: a used one still has the last contender's checkpoint to write.

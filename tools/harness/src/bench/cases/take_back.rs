@@ -60,7 +60,8 @@ pub async fn run(bench: &Bench) {
 impl Run<'_> {
     /// Spoils an indexed field of the documents with `ids`, and measures `command` as it repairs them.
     async fn measure(&self, command: &str, collection: &str, ids: &[Bson], finding: &mut Finding) {
-        let (server, before) = (self.server, format_point(self.server.now().await));
+        let server = self.server;
+        let before = format_point(self.server.now().await);
         let update =
             doc! { "q": { "_id": { "$in": ids } }, "u": { "$set": { "status": SPOILT } }, "multi": true };
         let reply = server.run("shop", doc! { "update": collection, "updates": [update] }).await;

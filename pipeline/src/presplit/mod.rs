@@ -21,28 +21,28 @@ const RIGHTS_HINT: &str =
     r#"sharding needs one more role: db.getSiblingDB("admin").grantRolesToUser("USER", ["clusterManager"])"#;
 
 /// A sharded target. Make one only if some collection is to be sharded, since it needs more rights.
-pub struct Spreader {
+pub struct Presplitter {
     connection: Connection,
     shards: Vec<Shard>,
     /// A shard takes part in one migration at a time.
     moving: Mutex<()>,
 }
 
-impl Spreader {
+impl Presplitter {
     /// Reads the target's shards and zones, and changes nothing.
     pub async fn new(connection: &Connection) -> Result<Self> {
-        let mut spreader =
+        let mut presplitter =
             Self { connection: connection.clone(), shards: Vec::new(), moving: Mutex::default() };
-        for entry in spreader.find("shards", rawdoc! {}).await.map_err(refuse_if_denied)? {
+        for entry in presplitter.find("shards", rawdoc! {}).await.map_err(refuse_if_denied)? {
             if entry.get_bool("draining").unwrap_or(false) {
                 continue;
             }
             let zones = entry.get_array("tags").into_iter().flatten();
             let zones = zones.filter_map(|zone| Some(zone.ok()?.as_str()?.to_owned())).collect();
-            spreader.shards.push(Shard { name: entry.get_str("_id")?.into(), zones });
+            presplitter.shards.push(Shard { name: entry.get_str("_id")?.into(), zones });
         }
-        spreader.shards.sort_by(|a, b| a.name.cmp(&b.name));
-        Ok(spreader)
+        presplitter.shards.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(presplitter)
     }
 
     /// Refuses unless the user may shard, split and move each of `collections`, under its name on the target.
@@ -84,7 +84,7 @@ impl Spreader {
     /// Shards `namespace`, which exists and is empty, as `sharding` says. One that is sharded already
     /// keeps its chunks, and gets the zones if it has the same key and no others. Returns what the
     /// target does not get.
-    pub async fn spread(
+    pub async fn presplit(
         &self,
         namespace: &Namespace,
         spec: &CollectionSpec,
@@ -195,7 +195,8 @@ impl Spreader {
 
     /// How the target has the collection now; `None` if it is not sharded.
     async fn layout(&self, namespace: &Namespace) -> Result<Option<Sharding>> {
-        let (name, mut routing) = (namespace.to_string(), Routing::default());
+        let name = namespace.to_string();
+        let mut routing = Routing::default();
         let Some(entry) = self.find("collections", rawdoc! { "_id": &*name }).await?.pop() else {
             return Ok(None);
         };

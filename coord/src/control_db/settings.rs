@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tidemark_model::{Error, Result};
 
-use super::{Hub, SETTINGS};
+use super::{ControlDb, SETTINGS};
 
 /// Of all the control collections.
 const FORMAT: i32 = 1;
@@ -29,7 +29,7 @@ impl Registration {
     }
 }
 
-impl Hub {
+impl ControlDb {
     /// The registration, and the options of oplog capture if it is on. Reads once, with no retry.
     pub async fn settings(&self) -> Result<(Option<Registration>, Option<String>)> {
         let (mut registration, mut follow) = (None, None);
@@ -57,7 +57,7 @@ impl Hub {
     }
 
     pub async fn registration(&self) -> Result<Option<Registration>> {
-        Ok(self.patiently(|| self.settings()).await?.0)
+        Ok(self.with_retry(|| self.settings()).await?.0)
     }
 
     /// Registers `repository` if none is registered or with `replace`, and returns the one that is.
@@ -72,7 +72,7 @@ impl Hub {
             } else {
                 doc! { "$setOnInsert": fields }
             };
-            self.patiently(|| self.update(SETTINGS, doc! { "_id": REPOSITORY }, update.clone(), true))
+            self.with_retry(|| self.update(SETTINGS, doc! { "_id": REPOSITORY }, update.clone(), true))
                 .await?;
         }
         self.registration().await?.ok_or_else(|| Error::failed("the registration was removed as it was made"))

@@ -11,7 +11,7 @@ use tidemark_model::{Context, Error, Event, Point, Result};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tracing::Instrument;
 
-use crate::{Command, Done, Fitness, LockKey, News, Progress, Proposal, Task, Write};
+use crate::{Command, Done, Fitness, LockKey, Progress, Proposal, Task, TaskEvent, Write};
 
 /// A task that has not ended this long after it was told to is dropped.
 const STOP_LIMIT: Duration = Duration::from_secs(5);
@@ -33,13 +33,13 @@ pub struct Assignment {
     pub context: Context,
     key: LockKey,
     candidates: UnboundedReceiver<Point>,
-    news: UnboundedSender<News>,
+    event: UnboundedSender<TaskEvent>,
 }
 
 impl Assignment {
     /// Makes a proposal, and waits for the next candidate to answer. `None` means stop.
     pub async fn propose(&mut self, proposal: Proposal, receipt: Option<String>) -> Option<Point> {
-        self.news.send(News::Proposed(self.key.clone(), proposal, receipt)).ok()?;
+        self.event.send(TaskEvent::Proposed(self.key.clone(), proposal, receipt)).ok()?;
         self.candidates.recv().await
     }
 }
@@ -57,35 +57,36 @@ impl Drop for Running {
     }
 }
 
-pub(super) struct Crew {
+pub(super) struct Tasks {
     worker: Arc<dyn Worker>,
     context: Context,
     running: BTreeMap<LockKey, Running>,
-    news: UnboundedSender<News>,
-    inbox: UnboundedReceiver<News>,
+    event: UnboundedSender<TaskEvent>,
+    inbox: UnboundedReceiver<TaskEvent>,
 }
 
-impl Crew {
+impl Tasks {
     pub fn new(worker: Arc<dyn Worker>, context: Context) -> Self {
-        let (news, inbox) = unbounded_channel();
-        Self { worker, context, running: BTreeMap::new(), news, inbox }
+        let (event, inbox) = unbounded_channel();
+        Self { worker, context, running: BTreeMap::new(), event, inbox }
     }
 
     /// Carries out any command but a write, which it hands back.
     pub fn obey(&mut self, command: Command) -> Option<Write> {
-        let (worker, news) = (Arc::clone(&self.worker), self.news.clone());
+        let worker = Arc::clone(&self.worker);
+        let event = self.event.clone();
         match command {
             Command::Write(write) => return Some(*write),
             Command::Probe(set) => {
                 tokio::spawn(async move {
                     let fitness = worker.probe(&set).await;
-                    news.send(News::Probed(set, fitness)).ok();
+                    event.send(TaskEvent::Probed(set, fitness)).ok();
                 });
             }
             Command::Discover => {
                 tokio::spawn(async move {
                     match worker.sets().await {
-                        Ok(sets) => drop(news.send(News::Discovered(sets))),
+                        Ok(sets) => drop(event.send(TaskEvent::Discovered(sets))),
                         Err(error) => tracing::warn!(%error, "cannot list the replica sets"),
                     }
                 });
@@ -103,7 +104,8 @@ impl Crew {
     fn start(&mut self, key: LockKey, epoch: u64, task: Task) {
         let span = tracing::info_span!("task", task = task.name(), lock = key.name, epoch);
         let progress = Arc::<Mutex<Progress>>::default();
-        let (heard, heard_in) = (Arc::clone(&progress), span.clone());
+        let heard = Arc::clone(&progress);
+        let heard_in = span.clone();
         // `--memory` is for each task.
         let context = self
             .context
@@ -113,9 +115,15 @@ impl Crew {
         let (sender, candidates) = unbounded_channel();
         self.running.insert(key.clone(), Running { context: context.clone(), candidates: sender, progress });
 
-        let (worker, news) = (Arc::clone(&self.worker), self.news.clone());
-        let assignment =
-            Assignment { epoch, context: context.clone(), key: key.clone(), candidates, news: news.clone() };
+        let worker = Arc::clone(&self.worker);
+        let event = self.event.clone();
+        let assignment = Assignment {
+            epoch,
+            context: context.clone(),
+            key: key.clone(),
+            candidates,
+            event: event.clone(),
+        };
         let run = async move {
             tracing::info!("began");
             let overdue = async {
@@ -134,22 +142,22 @@ impl Crew {
                 }
                 _ => tracing::info!("ended"),
             }
-            news.send(News::Ended(key, outcome.map_err(Into::into))).ok();
+            event.send(TaskEvent::Ended(key, outcome.map_err(Into::into))).ok();
         };
         tokio::spawn(run.instrument(span));
     }
 
-    pub async fn next_news(&mut self) -> News {
-        let news = self.inbox.recv().await.expect("the crew holds a sender");
-        if let News::Ended(key, _) = &news {
+    pub async fn next_event(&mut self) -> TaskEvent {
+        let event = self.inbox.recv().await.expect("a sender is kept beside the receiver");
+        if let TaskEvent::Ended(key, _) = &event {
             self.running.remove(key);
         }
-        news
+        event
     }
 
-    pub fn progress(&self) -> impl Iterator<Item = News> {
+    pub fn progress(&self) -> impl Iterator<Item = TaskEvent> {
         self.running.iter().map(|(key, task)| {
-            News::Progressed(
+            TaskEvent::Progressed(
                 key.clone(),
                 task.progress.lock().unwrap_or_else(PoisonError::into_inner).clone(),
             )

@@ -1,20 +1,28 @@
-//! Trying again, for a while, what failed for a passing reason.
+//! Retries of requests to a server or a store that failed for a temporary reason.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tidemark_model::{Error, ErrorKind, Result};
+use backon::{BackoffBuilder, ExponentialBuilder};
+use tokio::time::Instant;
+
+use crate::{Error, Result};
 
 /// Long enough for an election or a restart.
 const LIMIT_DEFAULT: Duration = Duration::from_secs(90);
-const PAUSE_FIRST: Duration = Duration::from_millis(20);
+/// With its jitter, no pause is longer than this.
 const PAUSE_MAX: Duration = Duration::from_secs(2);
+const PAUSES: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(20))
+    .with_max_delay(Duration::from_secs(1))
+    .with_jitter()
+    .without_max_times();
 
-/// The patience left for one run of failures.
+/// Pauses between the tries of one request, and gives up when it has failed for too long.
 #[derive(Clone, Copy, Debug)]
 pub struct Backoff {
     limit: Duration,
     failing_since: Option<Instant>,
-    pause: Duration,
+    failures: u8,
     last_try: Option<Instant>,
 }
 
@@ -26,16 +34,20 @@ impl Default for Backoff {
 
 impl Backoff {
     pub fn for_up_to(limit: Duration) -> Self {
-        Self { limit, failing_since: None, pause: PAUSE_FIRST, last_try: None }
+        Self { limit, failing_since: None, failures: 0, last_try: None }
     }
 
     pub fn limit(&self) -> Duration {
         self.limit
     }
 
+    pub fn set_limit(&mut self, limit: Duration) {
+        self.limit = limit;
+    }
+
     /// Pauses before the next try, or returns `error` if it will not pass or has lasted too long.
     pub async fn wait(&mut self, error: Error) -> Result<()> {
-        if error.kind() != ErrorKind::Unavailable {
+        if !error.is_retryable() || self.limit.is_zero() {
             return Err(error);
         }
         let failing_for = self.failing_since.get_or_insert_with(Instant::now).elapsed();
@@ -43,8 +55,8 @@ impl Backoff {
             return Err(error.context(format!("gave up after {} s", failing_for.as_secs())));
         }
         tracing::debug!(%error, "trying again");
-        tokio::time::sleep(self.pause).await;
-        self.pause = (self.pause * 2).min(PAUSE_MAX);
+        tokio::time::sleep(PAUSES.build().nth(self.failures.into()).unwrap_or(PAUSE_MAX)).await;
+        self.failures = self.failures.saturating_add(1);
         self.last_try = Some(Instant::now());
         Ok(())
     }

@@ -45,20 +45,20 @@ pub fn place(sharding: &Sharding, shards: &[Shard], present: &[Chunk]) -> Result
     let target = Target { shards, present };
 
     if key.iter().any(|part| part.name != b"_id")
-        && let Some(teams) = target.teams(&ranges)
+        && let Some(shards_by_zone) = target.shards_by_zone(&ranges)
     {
         let mut cut = Vec::new();
         for (position, range) in ranges.iter().enumerate() {
-            let parts = if is_hashed { teams[range.source].len() } else { 1 };
+            let parts = if is_hashed { shards_by_zone[range.source].len() } else { 1 };
             cut.extend(cut_by_hash(range, ranges.get(position + 1), parts)?);
         }
-        let placements = target.deal(&cut, Some(&teams));
+        let placements = target.assign(&cut, Some(&shards_by_zone));
         if placements.len() <= RANGES_MAX {
             return Ok(placements);
         }
     }
     // The server has spread a hashed key evenly by itself.
-    Ok(if shards.len() < 2 || (is_hashed && !has_zones) { Vec::new() } else { target.deal(&ranges, None) })
+    Ok(if shards.len() < 2 || (is_hashed && !has_zones) { Vec::new() } else { target.assign(&ranges, None) })
 }
 
 /// The shard of the placement that holds `key`.
@@ -119,7 +119,8 @@ fn ranges<'a>(sharding: &'a Sharding, shards: &[Shard]) -> Vec<Range<'a>> {
 /// Cuts a range of a key that starts with a hash into equal parts.
 fn cut_by_hash<'a>(range: &Range<'a>, next: Option<&Range<'_>>, parts: usize) -> Result<Vec<Range<'a>>> {
     let hash_of = |range: &Range<'_>| raw::elements(range.min.as_bytes()).next()?.ok()?.as_integer();
-    let (from, to) = (hash_of(range).unwrap_or(i64::MIN), next.and_then(hash_of).unwrap_or(i64::MAX));
+    let from = hash_of(range).unwrap_or(i64::MIN);
+    let to = next.and_then(hash_of).unwrap_or(i64::MAX);
     let step = (i128::from(to) - i128::from(from)) / parts as i128;
     let mut cut = vec![Range { bytes: range.bytes / parts as u64 + 1, ..range.clone() }];
     for part in (1..parts).filter(|_| step > 0) {
@@ -138,7 +139,7 @@ fn cut_by_hash<'a>(range: &Range<'a>, next: Option<&Range<'_>>, parts: usize) ->
 }
 
 /// For each shard of the backup, the shards of the target that share its documents.
-type Teams<'a> = BTreeMap<&'a str, Vec<&'a Shard>>;
+type ShardsByZone<'a> = BTreeMap<&'a str, Vec<&'a Shard>>;
 
 struct Target<'a> {
     shards: &'a [Shard],
@@ -151,7 +152,7 @@ impl<'a> Target<'a> {
     }
 
     /// `None` if the backup has one shard, or more than the target.
-    fn teams(&self, ranges: &[Range<'a>]) -> Option<Teams<'a>> {
+    fn shards_by_zone(&self, ranges: &[Range<'a>]) -> Option<ShardsByZone<'a>> {
         let mut bytes = BTreeMap::<&str, u64>::new();
         ranges.iter().for_each(|range| *bytes.entry(range.source).or_default() += range.bytes);
         if !(2..=self.shards.len()).contains(&bytes.len()) {
@@ -166,39 +167,43 @@ impl<'a> Target<'a> {
         let mut pairs: Vec<_> =
             bytes.keys().flat_map(|&source| self.shards.iter().map(move |shard| (source, shard))).collect();
         pairs.sort_by_cached_key(|&(source, shard)| Reverse(fit(source, shard)));
-        let (mut teams, mut spare) = (Teams::new(), self.shards.iter().collect::<Vec<_>>());
+        let mut shards_by_zone = ShardsByZone::new();
+        let mut spare = self.shards.iter().collect::<Vec<_>>();
         for (source, shard) in pairs {
             let free = spare.iter().position(|other| other.name == shard.name);
-            if let Some(position) = free.filter(|_| !teams.contains_key(source)) {
-                teams.insert(source, vec![spare.remove(position)]);
+            if let Some(position) = free.filter(|_| !shards_by_zone.contains_key(source)) {
+                shards_by_zone.insert(source, vec![spare.remove(position)]);
             }
         }
         for shard in spare {
-            let neediest = teams
+            let neediest = shards_by_zone
                 .iter_mut()
                 .max_by_key(|(source, team)| (fit(source, shard).0, bytes[*source] / team.len() as u64));
             neediest?.1.push(shard);
         }
-        Some(teams)
+        Some(shards_by_zone)
     }
 
     /// Gives the ranges of each team and zone to its shards, in runs of about equal size.
-    fn deal(&self, ranges: &[Range<'a>], teams: Option<&Teams<'a>>) -> Vec<Placement> {
+    fn assign(&self, ranges: &[Range<'a>], shards_by_zone: Option<&ShardsByZone<'a>>) -> Vec<Placement> {
         let mut groups = BTreeMap::<_, Vec<usize>>::new();
         for (position, range) in ranges.iter().enumerate() {
-            groups.entry((teams.map(|_| range.source), range.zone)).or_default().push(position);
+            groups.entry((shards_by_zone.map(|_| range.source), range.zone)).or_default().push(position);
         }
         let mut homes = vec![""; ranges.len()];
         for ((source, zone), members) in groups {
-            let team = source.zip(teams).map_or(&[][..], |(source, teams)| &teams[source]);
+            let team = source
+                .zip(shards_by_zone)
+                .map_or(&[][..], |(source, shards_by_zone)| &shards_by_zone[source]);
             let is_allowed = |shard: &&Shard| zone.is_none_or(|zone| is_in(shard, zone));
             let mut free: Vec<_> = team.iter().copied().filter(is_allowed).collect();
             if free.is_empty() {
                 free = self.shards.iter().filter(is_allowed).collect();
             }
-            let (runs, total) =
-                (free.len() as u128, members.iter().map(|&at| u128::from(ranges[at].bytes)).sum::<u128>());
-            let (mut dealt, mut current) = (0, (u128::MAX, ""));
+            let runs = free.len() as u128;
+            let total = members.iter().map(|&at| u128::from(ranges[at].bytes)).sum::<u128>();
+            let mut dealt = 0;
+            let mut current = (u128::MAX, "");
             for position in members {
                 let range = &ranges[position];
                 let run = (dealt + u128::from(range.bytes) / 2) * runs / total;

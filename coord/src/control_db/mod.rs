@@ -32,7 +32,7 @@ const JOB_KEPT_SECONDS: i32 = 30 * 24 * 3600;
 const AGENT_KEPT_SECONDS: i32 = 24 * 3600;
 
 #[derive(Clone)]
-pub struct Hub {
+pub struct ControlDb {
     connection: Connection,
     database: String,
 }
@@ -51,7 +51,7 @@ struct WriteError {
     errmsg: String,
 }
 
-impl Hub {
+impl ControlDb {
     pub fn new(connection: Connection, database: &str) -> Self {
         Self { connection, database: database.into() }
     }
@@ -68,7 +68,7 @@ impl Hub {
         ];
         for (collection, index) in indexes {
             let command = doc! { "createIndexes": name(collection), "indexes": [index] };
-            self.patiently(|| self.change(command.clone())).await?;
+            self.with_retry(|| self.change(command.clone())).await?;
         }
         Ok(())
     }
@@ -85,7 +85,10 @@ impl Hub {
     }
 
     /// Repeats `attempt` through an election.
-    pub async fn patiently<T, F: Future<Output = Result<T>>>(&self, attempt: impl FnMut() -> F) -> Result<T> {
+    pub async fn with_retry<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl FnMut() -> F,
+    ) -> Result<T> {
         match self.connection.backoff().retry(attempt).await {
             Err(error) => Err(Box::pin(blame_majority(&self.connection, error)).await),
             done => done,
@@ -95,8 +98,8 @@ impl Hub {
     /// Makes a user's change. A write that no majority has acknowledged still takes effect once the
     /// members are back, so a harmless one goes first.
     async fn commit<T, F: Future<Output = Result<T>>>(&self, attempt: impl FnMut() -> F) -> Result<T> {
-        self.patiently(|| self.now()).await?;
-        self.patiently(attempt).await.map_err(|error| match error.kind() {
+        self.with_retry(|| self.now()).await?;
+        self.with_retry(attempt).await.map_err(|error| match error.kind() {
             ErrorKind::Unavailable => error.context("the change may yet take effect"),
             _ => error,
         })

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use tidemark_cluster::Backoff;
-use tidemark_coord::{Guest, Hub};
+use tidemark_coord::{ControlDb, OneShotLock};
+use tidemark_model::Backoff;
 
 use crate::{Context, Deployment, ErrorKind, Result};
 
@@ -17,26 +17,26 @@ pub(crate) async fn exclusively<T, F: Future<Output = Result<T>>>(
     context: &Context,
     work: impl FnOnce(Context) -> F,
 ) -> Result<T> {
-    let Some(guest) = context.interruptible(Box::pin(enter(deployment, kind, context))).await? else {
+    let Some(one_shot_lock) = context.interruptible(Box::pin(enter(deployment, kind, context))).await? else {
         return Box::pin(work(context.clone())).await;
     };
     let inner = context.child();
     let mut work = Box::pin(work(inner.clone()));
     let outcome = tokio::select! {
         outcome = &mut work => outcome,
-        lost = guest.keep() => {
+        lost = one_shot_lock.keep() => {
             inner.cancel();
             work.await.map_err(|_| lost)
         }
     };
-    guest.leave().await;
+    one_shot_lock.leave().await;
     outcome
 }
 
-async fn enter(deployment: &Deployment, kind: &str, context: &Context) -> Result<Option<Guest>> {
+async fn enter(deployment: &Deployment, kind: &str, context: &Context) -> Result<Option<OneShotLock>> {
     let Some(database) = &deployment.control_database else { return Ok(None) };
-    let any_member = Hub::new(deployment.connection.preferring_primary(), database);
-    match any_member.patiently(|| any_member.exists()).await {
+    let any_member = ControlDb::new(deployment.connection.preferring_primary(), database);
+    match any_member.with_retry(|| any_member.exists()).await {
         Ok(true) => {}
         Err(error) if error.kind() != ErrorKind::Denied => return Err(error),
         _ => return Ok(None),
@@ -48,7 +48,7 @@ async fn enter(deployment: &Deployment, kind: &str, context: &Context) -> Result
         patience = Backoff::for_up_to(BACKUP_PATIENCE.min(patience.limit() / 4));
     }
     let lock = deployment.leading_lock();
-    match patience.retry(|| Guest::enter(deployment.hub(), &lock, kind)).await {
+    match patience.retry(|| OneShotLock::enter(deployment.control_db(), &lock, kind)).await {
         Err(error) if error.kind() == ErrorKind::Denied => {
             context.notice(format!(
                 "this user may not take the agents' lock, so the {kind} can overlap with their jobs"

@@ -5,32 +5,33 @@ use std::time::Duration;
 use tidemark_model::{Error, Result};
 
 use crate::lock::Bid;
-use crate::{Hub, Lock, Run, Write, unique_name};
+use crate::{ControlDb, Lock, Run, Write, unique_name};
 
 const LEASE: Duration = Duration::from_secs(15);
 const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 
-pub struct Guest {
-    hub: Hub,
+pub struct OneShotLock {
+    control_db: ControlDb,
     name: String,
     run: Run,
 }
 
-impl Guest {
+impl OneShotLock {
     /// Takes the lock `name`. If it is held, this waits to see the holder renew it, and is then
     /// refused; so the lock of a process that was killed only delays the next.
-    pub async fn enter(hub: Hub, name: &str, kind: &str) -> Result<Self> {
-        let guest = Self { hub, name: name.into(), run: Run { job: unique_name(kind), attempt: 1 } };
+    pub async fn enter(control_db: ControlDb, name: &str, kind: &str) -> Result<Self> {
+        let one_shot_lock =
+            Self { control_db, name: name.into(), run: Run { job: unique_name(kind), attempt: 1 } };
         let mut first_seen: Option<Lock> = None;
         loop {
-            let now = guest.hub.now().await?;
-            let view = guest.hub.view().await?;
+            let now = one_shot_lock.control_db.now().await?;
+            let view = one_shot_lock.control_db.view().await?;
             let lock = view.locks.get(name);
-            if lock.is_some_and(|lock| guest.holds(lock)) {
-                return Ok(guest);
+            if lock.is_some_and(|lock| one_shot_lock.holds(lock)) {
+                return Ok(one_shot_lock);
             }
-            if let Some(holder) = view.obstacle(name, &guest.run, now) {
+            if let Some(holder) = view.obstacle(name, &one_shot_lock.run, now) {
                 let seen = first_seen.take().filter(|seen| seen.replset == holder.replset);
                 if seen.as_ref().is_some_and(|seen| seen.revision < holder.revision) {
                     return Err(held_by(holder));
@@ -39,8 +40,9 @@ impl Guest {
                 tokio::time::sleep(WATCH_INTERVAL).await;
             } else {
                 let agent = format!("one-shot-{}", std::process::id());
-                let bid = Bid { name, agent: &agent, kind, run: Some(guest.run.clone()), lease: LEASE };
-                guest.hub.write(&Write::Lock(Lock::take(lock, bid, Duration::ZERO))).await?;
+                let bid =
+                    Bid { name, agent: &agent, kind, run: Some(one_shot_lock.run.clone()), lease: LEASE };
+                one_shot_lock.control_db.write(&Write::Lock(Lock::take(lock, bid, Duration::ZERO))).await?;
             }
         }
     }
@@ -75,8 +77,10 @@ impl Guest {
 
     /// Writes the lock's next revision, or returns the lock if it is another's.
     async fn change(&self, next: impl FnOnce(&Lock) -> Lock) -> Result<Option<Lock>> {
-        match self.hub.view().await?.locks.remove(&self.name) {
-            Some(lock) if self.holds(&lock) => self.hub.write(&Write::Lock(next(&lock))).await.map(|_| None),
+        match self.control_db.view().await?.locks.remove(&self.name) {
+            Some(lock) if self.holds(&lock) => {
+                self.control_db.write(&Write::Lock(next(&lock))).await.map(|_| None)
+            }
             other => Ok(other.filter(|lock| lock.run.as_ref() != Some(&self.run))),
         }
     }

@@ -9,7 +9,7 @@ use tidemark_model::{Batch, Budget, Context, Error, OpTime, OplogSpan, Reservati
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Inspection;
-use crate::buffers::paid;
+use crate::buffers::with_reservation;
 use crate::format::cipher::Secrets;
 use crate::format::frame;
 use crate::format::keys::Key;
@@ -55,8 +55,10 @@ impl Pack {
 
 impl Repository {
     /// Any object but a pack.
-    pub(super) async fn read_sound(&self, key: &Key) -> Result<Bytes> {
-        let (name, secrets, checked) = (key.to_string(), self.secrets_for(key), key.clone());
+    pub(super) async fn read_checked(&self, key: &Key) -> Result<Bytes> {
+        let name = key.to_string();
+        let secrets = self.secrets_for(key);
+        let checked = key.clone();
         let read = async {
             let content = self.store.read(&name, None).await?;
             workers::run_bulk(move || {
@@ -72,7 +74,7 @@ impl Repository {
     }
 
     /// The `length` bytes of a pack, in order. They count against `budget` until they are dropped.
-    pub(super) async fn read_sound_pack(
+    pub(super) async fn read_checked_pack(
         &self,
         pack: &Pack,
         length: u64,
@@ -86,15 +88,13 @@ impl Repository {
             .await
             .map_err(|error| damage(&name, error))?;
         let repository = self.clone();
-        let paid_for = stream::iter(parts).then(move |part| {
-            let (budget, decoding) = (
-                budget.clone(),
-                part.named.iter().map(|frame| frame.content_bytes().saturating_mul(2)).max(),
-            );
+        let reserved = stream::iter(parts).then(move |part| {
+            let budget = budget.clone();
+            let decoding = part.named.iter().map(|frame| frame.content_bytes().saturating_mul(2)).max();
             let bytes = (part.range.end - part.range.start).saturating_add(decoding.unwrap_or(0));
             async move { (budget.reserve(bytes as usize).await, part) }
         });
-        let reads = paid_for.map(move |(reservation, part)| {
+        let reads = reserved.map(move |(reservation, part)| {
             AbortOnDropHandle::new(tokio::spawn(repository.clone().read_part(
                 Arc::clone(&name),
                 part,
@@ -115,7 +115,9 @@ impl Repository {
         if frames.last().is_some_and(|last| last.end() > length) {
             return Err(Error::damaged("it is cut short"));
         }
-        let (mut parts, mut frames, mut at) = (Vec::<Part>::new(), frames.iter().peekable(), 0);
+        let mut parts = Vec::<Part>::new();
+        let mut frames = frames.iter().peekable();
+        let mut at = 0;
         while at < length {
             let named = frames.next_if(|frame| frame.offset == at);
             let end = match named {
@@ -165,7 +167,7 @@ impl Repository {
                     frame.check_filter(&stored, cipher.as_ref(), &batch)?;
                     inspection.as_ref().map_or(Ok(()), |inspection| inspection.see(&frame, &batch))?;
                 }
-                Ok(paid(stored, reservation))
+                Ok(with_reservation(stored, reservation))
             })
             .await
         };
@@ -181,7 +183,7 @@ impl Repository {
         budget: &Budget,
         context: &Context,
     ) -> Result<()> {
-        let mut parts = self.read_sound_pack(pack, length, budget.part(1, 2), None).await?;
+        let mut parts = self.read_checked_pack(pack, length, budget.part(1, 2), None).await?;
         let mut upload = Upload::start(&to.store, pack.key.to_string(), budget.part(1, 2));
         while let Some(part) = parts.try_next().await? {
             context.progress(0, part.len() as u64);
@@ -190,8 +192,8 @@ impl Repository {
         upload.finish().await
     }
 
-    pub(crate) async fn is_sound(&self, key: &Key) -> Result<bool> {
-        Ok(super::examine::flaw_in(self.read_sound(key).await)?.is_none())
+    pub(crate) async fn is_intact(&self, key: &Key) -> Result<bool> {
+        Ok(super::examine::flaw_in(self.read_checked(key).await)?.is_none())
     }
 
     pub(crate) async fn replace_object(&self, key: &Key, content: Bytes) -> Result<()> {

@@ -9,7 +9,7 @@ use super::position::Position;
 
 const NEW_STANDBY: &str = "if `tidemark follow` cannot fill the gap, start a new standby on an empty target";
 
-pub(super) struct Outlook {
+pub(super) struct NextPoint {
     /// Of the standby's own point. Its base is the newest backup that leads there.
     pub here: Plan,
     /// The last point that saved oplog leads to with no gap.
@@ -24,7 +24,7 @@ pub(super) struct Obstacle {
     pub may_pass: bool,
 }
 
-impl Outlook {
+impl NextPoint {
     pub fn of(timeline: &Timeline, position: &Position, options: &StandbyOptions) -> Result<Self> {
         let own = timeline.deployment(&position.deployment).ok_or_else(|| {
             Error::refused("the repository does not hold the deployment that this standby follows")

@@ -13,7 +13,7 @@ const START_MS: i64 = 1_800_000_000_000;
 const PRESENCE_DELAY_MS: u64 = 200;
 
 #[derive(Default)]
-pub struct Hub {
+pub struct ControlDb {
     pub view: Rc<View>,
     pub jobs: BTreeMap<String, Job>,
     /// What each epoch of each lock was taken for.
@@ -27,7 +27,7 @@ pub struct Hub {
     agents_shown: u64,
 }
 
-impl Hub {
+impl ControlDb {
     pub fn edit(&mut self) -> &mut View {
         Rc::make_mut(&mut self.view)
     }
@@ -42,23 +42,23 @@ impl Hub {
 
 impl World {
     pub fn server_time(&self) -> DateTime {
-        DateTime::from_millis(START_MS + self.now as i64 + self.hub.skew_ms)
+        DateTime::from_millis(START_MS + self.now as i64 + self.control_db.skew_ms)
     }
 
     pub fn announce(&mut self, me: &Presence) {
-        self.hub.agents.insert(me.id.clone(), Presence { seen: self.server_time(), ..me.clone() });
-        if self.now >= self.hub.agents_shown + PRESENCE_DELAY_MS {
-            self.hub.agents_shown = self.now;
-            self.hub.edit().agents = self.hub.agents.values().cloned().collect();
+        self.control_db.agents.insert(me.id.clone(), Presence { seen: self.server_time(), ..me.clone() });
+        if self.now >= self.control_db.agents_shown + PRESENCE_DELAY_MS {
+            self.control_db.agents_shown = self.now;
+            self.control_db.edit().agents = self.control_db.agents.values().cloned().collect();
         }
     }
 
     pub fn arrive(&mut self, sender: usize, write: Write) -> Verdict {
         match write {
             Write::Lock(lock) => self.write_lock(lock),
-            Write::Job(job) if self.fits(self.hub.jobs[&job.id].revision, job.revision) => {
+            Write::Job(job) if self.fits(self.control_db.jobs[&job.id].revision, job.revision) => {
                 self.check_job_write(&job)?;
-                self.hub.put_job(job);
+                self.control_db.put_job(job);
                 Ok(())
             }
             Write::Job(_) => Ok(()),
@@ -70,8 +70,8 @@ impl World {
                 if self.has(Flaw::SlotJobsNamedByAgent) {
                     job.id += &sender.to_string();
                 }
-                if !self.hub.jobs.contains_key(&job.id) {
-                    self.hub.put_job(job);
+                if !self.control_db.jobs.contains_key(&job.id) {
+                    self.control_db.put_job(job);
                 }
                 // The two writes are not atomic.
                 if !self.mishap(0.2) {
@@ -91,7 +91,7 @@ impl World {
     }
 
     fn write_lock(&mut self, lock: Lock) -> Verdict {
-        let stored = self.hub.view.lock(lock.lane(), &lock.replset).cloned();
+        let stored = self.control_db.view.lock(lock.lane(), &lock.replset).cloned();
         let is_takeover = stored.as_ref().is_some_and(|stored| !stored.released && stored.epoch < lock.epoch);
         if !self.fits(stored.as_ref().map_or(0, |stored| stored.revision), lock.revision)
             || (is_takeover && self.has(Flaw::NobodyTakesOver))
@@ -104,17 +104,17 @@ impl World {
         if is_takeover {
             self.count("takeover");
         }
-        self.hub.runs.extend(lock.run.clone().map(|run| ((lock.key(), lock.epoch), run)));
+        self.control_db.runs.extend(lock.run.clone().map(|run| ((lock.key(), lock.epoch), run)));
         let lock = Lock { renewed: self.server_time(), ..lock };
-        let view = self.hub.edit();
+        let view = self.control_db.edit();
         let locks = if lock.lane() == Lane::Jobs { &mut view.locks } else { &mut view.follow_leases };
         locks.insert(lock.replset.clone(), lock);
         Ok(())
     }
 
     fn write_schedule(&mut self, schedule: Schedule) {
-        if self.fits(self.hub.view.schedules[0].revision, schedule.revision) {
-            self.hub.edit().schedules[0] = schedule;
+        if self.fits(self.control_db.view.schedules[0].revision, schedule.revision) {
+            self.control_db.edit().schedules[0] = schedule;
         }
     }
 }

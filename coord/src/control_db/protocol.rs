@@ -1,17 +1,17 @@
-//! What an agent asks of the hub in every round: its view, its writes and the time.
+//! What an agent asks of the control database in every round: its view, its writes and the time.
 
 use std::collections::BTreeMap;
 
 use bson::{DateTime, Document, doc, rawdoc, serialize_to_document};
 use tidemark_model::Result;
 
-use super::{AGENTS, FOLLOW_LEASES, Hub, JOBS, LOCKS, SCHEDULES, SETTINGS};
+use super::{AGENTS, ControlDb, FOLLOW_LEASES, JOBS, LOCKS, SCHEDULES, SETTINGS};
 use crate::{Lane, Lock, Presence, Schedule, View, Write};
 
 /// Jobs further back in the queue are seen once they move up.
 const JOBS_IN_VIEW_MAX: i32 = 1000;
 
-impl Hub {
+impl ControlDb {
     /// Reads once, with no retry.
     pub async fn view(&self) -> Result<View> {
         let unfinished = doc! {
