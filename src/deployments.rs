@@ -11,7 +11,7 @@ use crate::{Context, Point, Repository, Result};
 pub struct DeploymentInfo {
     /// What the option `deployment` chooses it by.
     pub name: String,
-    /// A retired deployment answers only by name, raises no alarm, and its backups age out.
+    /// A retired deployment is used only when it is named, raises no alarm, and its backups age out.
     pub retired: bool,
     /// Its members, or its config servers, as they were last seen.
     pub hosts: Vec<String>,

@@ -1,4 +1,4 @@
-//! The ways in from mongodump's files, and out to those and to Extended JSON.
+//! Import from mongodump's files, and export to those and to Extended JSON.
 
 use tidemark_dump::{export, import};
 

@@ -1,8 +1,8 @@
 //! Fast, exact backup and restore for MongoDB.
 //!
-//! Open a [`Repository`], connect to a [`Deployment`], and call the method named after the command
-//! you want. Each takes its options and a [`Context`], which sets the memory budget, hears of
-//! progress and can cancel the work. The library never prints or exits, and needs a tokio runtime.
+//! Open a [`Repository`], connect to a [`Deployment`], and call the method named after the command you want.
+//! Each takes its options and a [`Context`], which sets the memory budget, receives progress events and can
+//! cancel the work. The library never prints or exits, and needs a tokio runtime.
 //!
 //! ```no_run
 //! use tidemark::{BackupOptions, Context, Deployment, OpenOptions, Repository};

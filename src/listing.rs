@@ -15,11 +15,11 @@ use crate::{
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Listing {
-    /// Oldest first.
+    /// The backups, oldest first.
     pub backups: Vec<ListedBackup>,
-    /// By their start. Between two ranges of one deployment lies a gap.
+    /// The restorable ranges, sorted by start. Between two ranges of one deployment lies a gap.
     pub ranges: Vec<RestorableRange>,
-    /// By their start.
+    /// The times in which a restore or a rewind was writing, sorted by start.
     pub writes: Vec<WriteStretch>,
 }
 
@@ -153,7 +153,7 @@ impl Repository {
         self.listing(None, context).await
     }
 
-    /// The same for one deployment.
+    /// Lists the backups and the restorable ranges of one deployment.
     pub async fn list_of(&self, deployment: &str, context: &Context) -> Result<Listing> {
         self.listing(Some(deployment), context).await
     }

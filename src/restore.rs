@@ -93,7 +93,8 @@ impl Repository {
     }
 
     pub(crate) fn request<'a>(&'a self, target: &'a Deployment, options: &'a RestoreOptions) -> Request<'a> {
-        // An agent's own URI says nothing of a job, whose submitter has checked theirs.
+        // An agent's own URI does not restrict a job. The submitter's URI was checked when the
+        // job was queued.
         let database = target.database().filter(|_| target.control_database.is_some());
         Request { repository: &self.storage, target: &target.source, options, database, state: None }
     }

@@ -105,7 +105,8 @@ impl Repository {
     }
 
     fn in_place<'a>(&'a self, target: &'a Deployment) -> Request<'a> {
-        // An agent's own URI says nothing of a job, whose submitter has checked theirs.
+        // An agent's own URI does not restrict a job. The submitter's URI was checked when the
+        // job was queued.
         let database = target.database().filter(|_| target.control_database.is_some());
         Request { repository: &self.storage, target: &target.source, database }
     }

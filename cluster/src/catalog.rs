@@ -28,12 +28,12 @@ pub async fn databases(connection: &Connection) -> Result<(Vec<String>, bool)> {
     Ok((names.collect::<Result<_>>()?, complete))
 }
 
-/// The collections and views of `databases`, by name and as yet without indexes.
+/// The collections and views of `databases`, sorted by name. Their indexes are not filled in yet.
 pub async fn collections(connection: &Connection, databases: &[String]) -> Result<Vec<CollectionSpec>> {
     Ok(list(connection, databases).await?.0)
 }
 
-/// As [`collections`], and whether `admin` was passed over: Atlas's shared tiers allow nobody to use it.
+/// As [`collections`], and whether `admin` was skipped: Atlas's shared tiers allow nobody to use it.
 pub async fn list(connection: &Connection, databases: &[String]) -> Result<(Vec<CollectionSpec>, bool)> {
     let of = async |database: &String| match collections_of(connection, database, rawdoc! {}).await {
         Err(error) if database == "admin" && error.server_code() == Some(code::ATLAS_ERROR) => Ok(None),
@@ -62,7 +62,7 @@ pub async fn collections_of(
         let id = raw::path(entry.as_bytes(), "info.uuid")?.and_then(CollectionId::from_element);
         let mut options = entry.get_document("options")?.to_owned();
         match (entry.get_str("type")?, id) {
-            // The view of buckets that are listed themselves.
+            // This is the view of a time series. Its buckets collection has its own entry.
             ("timeseries", None) => continue,
             ("timeseries", Some(_)) if options.get("clusteredIndex")?.is_none() => {
                 options.append(cstr!("clusteredIndex"), true);
@@ -90,7 +90,7 @@ async fn add_indexes_of(connection: &Connection, spec: &mut CollectionSpec) -> R
     command.append(cstr!("includeBuildUUIDs"), true);
     let entries = match connection.query(spec.namespace.database(), command).await {
         Err(error) if error.server_code() == Some(code::NAMESPACE_NOT_FOUND) => {
-            // A rename can hide a collection from one command, and it must not lose its indexes to that.
+            // A concurrent rename can make one command miss the collection, which must not lose its indexes.
             if exists(connection, spec).await? {
                 return Err(error.with_kind(ErrorKind::Unavailable));
             }
@@ -121,7 +121,7 @@ pub async fn exists(connection: &Connection, spec: &CollectionSpec) -> Result<bo
     Ok(!collections_of(connection, spec.namespace.database(), filter).await?.is_empty())
 }
 
-/// Starts a command on a collection. It goes by UUID where it can.
+/// Starts a command on a collection, addressed by UUID where possible.
 pub(crate) fn command_on(
     connection: &Connection,
     verb: &str,
@@ -154,9 +154,9 @@ fn start_command(
     Ok(command)
 }
 
-/// Without `rawData`, a time series with no view gives its measurements. An upgrade can make it one
-/// at any moment, and keeps its UUID. A user who reads by name may lack the right to the flag, and
-/// such a change is then found after the copy.
+/// Without `rawData`, a viewless time series returns measurements, not buckets. An upgrade can make a time
+/// series viewless at any moment, under the same UUID. A user who reads by name may lack the right to use the
+/// flag, so for that user such a change is detected after the copy.
 fn needs_raw_data(connection: &Connection, spec: &CollectionSpec) -> bool {
     spec.option("timeseries").is_some()
         && connection.version() >= Version::new(8, 2, 0)

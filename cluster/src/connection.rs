@@ -16,10 +16,11 @@ const SELECTION_LIMIT_DEFAULT: Duration = Duration::from_secs(10);
 /// Above any number of workers, so that the memory budget is what limits them.
 const POOL_CONNECTIONS_MAX: u32 = 128;
 const OLDEST_SUPPORTED: Version = Version::new(5, 0, 0);
-/// A later series can store data or log writes in ways that this release would misread.
+/// The newest supported release series. A later one can store data or log writes in ways that
+/// this release would misread.
 const NEWEST_SERIES: (u32, u32) = (9, 0);
 
-/// Commands whose time grows with the data. They may take any time while the server answers others.
+/// Commands whose time grows with the data. They have no time limit while the server answers other commands.
 const LONG_COMMANDS: &[&str] = &[
     "createIndexes",
     "collMod",
@@ -44,7 +45,7 @@ pub struct Connection {
     version: Version,
     reads_by_name: bool,
     label: Arc<str>,
-    /// The member that the URI named alone. As with mongodump, it is then the one to read from.
+    /// The host, if the URI named a single member. As with mongodump, reads then go to that member.
     named_member: Option<Arc<str>>,
     newest_seen: Arc<Mutex<Point>>,
 }
@@ -58,7 +59,8 @@ impl Connection {
         options.max_pool_size = Some(POOL_CONNECTIONS_MAX);
         options.max_connecting = Some(8);
 
-        // A lone host may be a tunnel or a container's port, behind which the set's own names mean nothing.
+        // A single host may be a tunnel or a container's port, from where the set's host names
+        // are unreachable.
         let is_lone_host = options.hosts.len() == 1
             && options.repl_set_name.is_none()
             && options.load_balanced != Some(true)
@@ -87,7 +89,7 @@ impl Connection {
         })?;
         if may_discover && hello.get_str("me").is_ok_and(|me| me == host) && hello.get_bool("hidden").is_err()
         {
-            // The set's names do work here, so writes can follow the primary.
+            // The set's host names are reachable from here, so writes can follow the primary.
             connection = connection.with_own_pool(|options| options.direct_connection = Some(false))?;
         }
         connection.read_preference = ReadPreference::Primary;
@@ -202,7 +204,7 @@ impl Connection {
         &self.label
     }
 
-    /// Fresh patience for retries: the URI's `timeoutMS`, or the default.
+    /// A new retry schedule, limited by the URI's `timeoutMS` or by the default.
     pub fn backoff(&self) -> Backoff {
         self.backoff
     }

@@ -1,4 +1,4 @@
-//! A server's cursor as a series of batches that still lie in the reply's own buffer.
+//! A server's cursor as a series of batches that borrow the reply's buffer without copying it.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -25,8 +25,8 @@ impl AsRef<[u8]> for Reply {
 
 pub struct Cursor {
     connection: Connection,
-    /// Gone after a failure: polled again, the driver would pass over the lost reply or report a clean end.
-    /// The mutex is never locked, and only makes the cursor `Sync`.
+    /// `None` after a failure: polled again, the driver would skip the lost reply or report a clean end. The
+    /// mutex is never locked, and only makes the cursor `Sync`.
     batches: Option<Mutex<RawBatchCursor>>,
     exhausted: bool,
     resume_token: Option<RawDocumentBuf>,

@@ -22,8 +22,8 @@ pub mod code {
     /// How servers of different versions say that they have no search service.
     pub const NO_SEARCH: [i32; 5] = [59, 115, 31082, 40324, 6047401];
 
-    /// The cursor is gone and the server is well: CursorNotFound, CappedPositionLost,
-    /// QueryPlanKilled, CursorKilled, Interrupted.
+    /// The cursor is gone but the server is healthy: CursorNotFound, CappedPositionLost, QueryPlanKilled,
+    /// CursorKilled, Interrupted.
     pub const CURSOR_LOST: [i32; 5] = [43, 136, 175, 237, 11601];
 }
 
@@ -61,7 +61,7 @@ const TEMPORARY: &[i32] = &[
 
 const LOGIN_HINT: &str = "check the user and password in the URI, and that authSource names the database where the user was created";
 
-/// The error for a server's `code` and `errmsg`, wherever in a reply they stood.
+/// The error for a server's `code` and `errmsg`, from any part of a reply.
 pub fn server_error(code: i32, message: &str) -> Error {
     let error = match code {
         code::UNAUTHORIZED => {

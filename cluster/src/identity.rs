@@ -9,7 +9,7 @@ use crate::{Member, ReplicaSet, Source};
 pub struct Identity {
     /// The UUID of `admin.system.version`, if the user may see it. A clone has the same.
     pub uuid: Option<String>,
-    /// What stands for the UUID for a user who may not.
+    /// The fallback id, for a user who may not see the UUID.
     pub id_from_label: String,
     /// The members of the replica set or of the config servers, or the standalone server's names.
     /// Empty if the user may not ask.
@@ -47,7 +47,8 @@ impl Source {
             let hosts = address.and_then(|address| address.as_str()?.split_once('/'));
             return Ok(hosts.into_iter().flat_map(|(_, hosts)| hosts.split(',')).map(Into::into).collect());
         }
-        // A container's own name changes and its address stays, but every machine is its own localhost.
+        // Also record the address that was dialled, since a container's own name changes. Skip localhost,
+        // which identifies no machine.
         let is_local =
             |host: &&str| ["localhost:", "127.", "[::1]", "/"].iter().any(|start| host.starts_with(start));
         let dialled = Some(connection.label()).filter(|host| !is_local(host));
@@ -56,7 +57,7 @@ impl Source {
 }
 
 impl ReplicaSet {
-    /// Whether this set's history goes on from `known`.
+    /// Whether this set's oplog continues from the entry `known`.
     pub async fn descent(&self, known: &KnownEntry) -> Result<Descent> {
         let member = self.as_member();
         let first_look = look_for(&member, known).await?;

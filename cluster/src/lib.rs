@@ -1,8 +1,8 @@
-//! Tidemark's side of the conversation with MongoDB.
+//! Tidemark's MongoDB client code.
 //!
-//! A [`Connection`] runs raw commands under a timeout, and [`Backoff`](tidemark_model::Backoff) retries those that may
-//! pass. A [`Source`] is a deployment seen as its [`ReplicaSet`]s, each of which chooses the member
-//! that [`scan`] copies from and that a [`Tailer`] reads the oplog of.
+//! A [`Connection`] runs raw commands under a timeout, and [`Backoff`](tidemark_model::Backoff) retries those
+//! that fail temporarily. A [`Source`] is a deployment seen as its [`ReplicaSet`]s, each of which chooses the
+//! member that [`scan`] copies from and that a [`Tailer`] reads the oplog of.
 
 pub mod catalog;
 mod connection;

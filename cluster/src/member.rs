@@ -1,4 +1,4 @@
-//! One server to read from, and where it stands in its replica set's history.
+//! One server to read from, and its position in its replica set's oplog.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ const POLL_PAUSE_MAX: Duration = Duration::from_millis(200);
 pub struct Member {
     pub host: String,
     pub connection: Connection,
-    /// What it was when it was chosen.
+    /// As of when the member was chosen.
     pub is_secondary: bool,
     /// The connections of finished scans, for the next ones.
     idle: Arc<Mutex<Vec<Pinned>>>,

@@ -11,7 +11,7 @@ use tidemark_model::{Error, ErrorKind, Layout, OpTime, Point, Result, raw};
 
 use crate::{Connection, Member};
 
-/// A member that takes longer than this to say hello is not fit, and must not hold up the rest.
+/// A member that takes longer than this to answer `hello` is skipped, so that it does not delay the rest.
 const PROBE_LIMIT: Duration = Duration::from_secs(3);
 
 /// Which members may be read from. Among them, secondaries come first.
@@ -33,7 +33,7 @@ impl Default for MemberPolicy {
     }
 }
 
-/// A replica set. A standalone server or a mongos passes for one, with itself as the only member.
+/// A replica set. A standalone server or a mongos is treated as a set with itself as the only member.
 #[derive(Clone)]
 pub struct ReplicaSet {
     connection: Connection,
@@ -227,7 +227,7 @@ impl ReplicaSet {
         Ok(own.max(primarys))
     }
 
-    /// The deployment's present, with no need for a right to the oplog.
+    /// The deployment's current cluster time. It needs no right to read the oplog.
     pub async fn now(&self) -> Result<Point> {
         if self.connection.layout() == Layout::ReplicaSet {
             return Ok(self.as_member().last_applied().await?.point);
@@ -239,13 +239,13 @@ impl ReplicaSet {
         time.ok_or_else(|| Error::refused("a standalone server has no cluster time"))
     }
 
-    /// Makes an idle set log a no-op after `point`, which proves that it has nothing more before it.
-    /// Without the right to, the primary's own no-op every ten seconds does the same.
+    /// Makes an idle set log a no-op after `point`, which proves that its oplog is complete up to there. If
+    /// the user lacks the right, the primary's own no-op every ten seconds has the same effect.
     pub async fn push_past(&self, point: Point) -> Result<()> {
         if self.as_member().last_applied().await?.point >= point {
             return Ok(());
         }
-        // This set's clock may trail the one that gave the point, so one note may not be enough.
+        // This set's clock may lag the one that gave the point, so one no-op may not be enough.
         let note = rawdoc! { "appendOplogNote": 1, "data": { "tidemark": Timestamp::from(point) }, "writeConcern": { "w": 1 } };
         match self.connection.command("admin", note).await {
             Err(error) if error.kind() != ErrorKind::Unavailable => {

@@ -13,7 +13,7 @@ impl Rights {
         connection.backoff().retry(|| Self::ask(connection)).await
     }
 
-    /// Makes one attempt.
+    /// Fetches the privileges once, without retries.
     pub(crate) async fn ask(connection: &Connection) -> Result<Self> {
         let status =
             connection.command("admin", rawdoc! { "connectionStatus": 1, "showPrivileges": true }).await?;
@@ -44,7 +44,7 @@ impl Rights {
         self.require_if(self.allow(action, namespace), action, namespace)
     }
 
-    /// As [`require`](Self::require), but a right on a time series is none on its buckets.
+    /// As [`require`](Self::require), but a right on a time series does not cover its buckets.
     pub(crate) fn require_as_stored(&self, action: &str, namespace: &Namespace) -> Result<()> {
         let is_on_buckets = |privilege: &RawDocumentBuf| {
             let resource = |field| raw::path(privilege.as_bytes(), field).ok().flatten();

@@ -23,7 +23,7 @@ pub struct SourceSet {
     pub name: String,
     pub role: SetRole,
     pub members: ReplicaSet,
-    /// From 8.0, a cluster of several shards guards direct reads, those of its config servers too.
+    /// From 8.0, a cluster of several shards restricts direct reads, also those of its config servers.
     has_several_shards: bool,
 }
 
@@ -32,7 +32,7 @@ pub struct Source {
     connection: Connection,
     policy: MemberPolicy,
     shard_login: Option<ShardLogin>,
-    /// Set once the deployment has been seen to be no part of another.
+    /// Set once the deployment is known not to be a shard or the config servers of a cluster.
     is_whole: Arc<OnceCell<()>>,
 }
 
@@ -81,7 +81,8 @@ impl Source {
         self.is_whole.get_or_try_init(|| check).await.map(drop)
     }
 
-    /// Both signs need a right, which the role `backup` has. A user with neither cannot tell.
+    /// Each of the two checks needs a right that the role `backup` has. For a user with
+    /// neither, this is false.
     async fn is_shard(&self) -> Result<bool> {
         match self.connection.command("admin", rawdoc! { "serverStatus": 1, "metrics": 0 }).await {
             Err(error) if error.kind() == ErrorKind::Denied => {}
@@ -219,7 +220,7 @@ impl SourceSet {
         })
     }
 
-    /// All that a cluster needs, so that one refusal does not lead to the next.
+    /// Lists every grant that a cluster needs, so that the user does not hit one refusal after another.
     fn how_to_grant(&self, version: Version) -> String {
         let grant = |roles: &str| format!(r#"db.getSiblingDB("admin").grantRolesToUser("USER", {roles})"#);
         if self.role == SetRole::Whole {

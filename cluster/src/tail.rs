@@ -9,9 +9,10 @@ use crate::{Cursor, Member, ReplicaSet};
 
 /// How long the server holds a request before it says that there is nothing new.
 const AWAIT_DATA: Duration = Duration::from_millis(500);
-/// A member that is cut off from its set keeps answering, with nothing new for ever.
+/// How often the member is checked: one that is cut off from its set still answers, but never
+/// has new entries.
 const RECHECK_MEMBER: Duration = Duration::from_secs(15);
-/// A set that has lost its majority looks as idle as one with no writes.
+/// How often the majority is checked: a set that has lost it looks the same as an idle one.
 const RECHECK_MAJORITY: Duration = Duration::from_secs(3);
 const BATCH_ENTRIES_MAX: u32 = 16_384;
 
@@ -25,7 +26,7 @@ pub enum Tailed {
 pub struct Tailer {
     set: ReplicaSet,
     last: OpTime,
-    /// Of `last`, once it has been read.
+    /// The digest of the entry `last`, once that has been read.
     digest: Option<EntryDigest>,
     open: Option<Open>,
     /// When the set last gave entries, or showed that it had none to give.

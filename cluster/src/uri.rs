@@ -13,8 +13,8 @@ use crate::driver_error;
 
 const URI_BYTES_MAX: usize = 64 << 10;
 
-/// The options that the driver takes and that mean something here. Like mongodump, Tidemark passes
-/// over the rest; it sets its own concerns and pool size.
+/// The options that the driver takes and that mean something here. Like mongodump, Tidemark ignores the rest;
+/// it sets its own concerns and pool size.
 const DRIVER_OPTIONS: &[&str] = &[
     "appname",
     "authmechanism",

@@ -22,8 +22,8 @@ pub async fn read(state: &State, context: &Context) -> Result<Vec<Account>> {
     Ok(accounts)
 }
 
-/// Those of the databases that `selection` touches. Refuses if there are none, and adds the roles
-/// that they hold elsewhere to `omissions`.
+/// The users and roles of the databases that `selection` touches. Refuses if there are none, and adds the
+/// roles that they hold elsewhere to `omissions`.
 pub async fn selected(
     state: &State,
     selection: &Selection,

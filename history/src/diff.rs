@@ -17,7 +17,7 @@ use crate::values::{self, FieldChange, WHOLE_DOCUMENT};
 
 /// Field names can be data. Past this many paths in a collection, new ones are counted under their first name.
 const PATHS_MAX: usize = 500;
-/// A larger value makes no example.
+/// A larger value is not used as an example.
 const EXAMPLE_BYTES_MAX: usize = 256;
 
 /// One of the two states that are compared.
@@ -155,7 +155,7 @@ pub fn changed_document(namespace: &Namespace, change: DocumentChange<'_>) -> Re
     })
 }
 
-/// Hears of each document that differs.
+/// A callback for each document that differs.
 pub type Visitor<'a> = &'a mut (dyn FnMut(ChangedDocument) -> Result<()> + Send);
 
 pub async fn open(repository: &Repository, options: &DiffOptions, context: &Context) -> Result<Between> {
@@ -247,7 +247,7 @@ fn without_documents(changed: &ChangedCollection) -> Result<CollectionDiff> {
 
 #[derive(Default)]
 struct Fields {
-    /// With the last document that each counted.
+    /// Each path's count, and the number of the last document counted, so that a document counts once.
     counts: HashMap<String, (FieldCount, u64)>,
     documents: u64,
 }

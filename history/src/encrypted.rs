@@ -31,7 +31,7 @@ pub(crate) fn follow_rename(renamed: &CollectionSpec) -> Result<RawDocumentBuf> 
     raw::document_of(raw::elements(renamed.options.as_bytes()).map(|option| option.map(replace)))
 }
 
-/// For each encrypted collection whose state collection `state` lacks, what that means.
+/// A message for each encrypted collection whose state collection is missing from `state`.
 pub fn missing_state(state: &State) -> Vec<String> {
     let specs = || state.collections().iter().map(|collection| &collection.spec);
     let missing = specs().filter(|spec| is_encrypted(spec)).filter_map(|CollectionSpec { namespace, .. }| {
@@ -43,7 +43,7 @@ pub fn missing_state(state: &State) -> Vec<String> {
 }
 
 /// Where the keys of the encrypted collections are. Only clients know the key vault's name, so it is
-/// told by its usual name or index. The flag says whether the keys come along.
+/// recognised by its usual name or index. The flag says whether the keys are included.
 pub fn key_vault(state: &State) -> Option<(String, bool)> {
     let specs = || state.collections().iter().map(|collection| &collection.spec);
     let owners: Vec<_> =

@@ -1,4 +1,4 @@
-//! What a repository says of the past. Nothing here talks to a server.
+//! Reads past states and changes from a repository. Nothing here talks to a server.
 //!
 //! A [`state`] is the documents of one point, and [`between`] gives what differs between two. The
 //! [`log`] searches the saved oplog, and [`compact`] stores a state as a new backup.

@@ -8,19 +8,19 @@ use tidemark_model::raw::{self, Element, kind};
 /// One value that differs.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PathChange<'a> {
-    /// Field names from the top. It is empty for the whole document, where no smaller part tells the difference.
+    /// Field names from the top. It is empty if the difference can only be given as the whole document.
     pub path: Vec<&'a [u8]>,
     pub before: Option<Element<'a>>,
     pub after: Option<Element<'a>>,
 }
 
 impl PathChange<'_> {
-    /// The path for people. Names that hold a dot or invalid text cannot be told from it.
+    /// The path for display. It is ambiguous if a name holds a dot or invalid UTF-8.
     pub fn dotted(&self) -> String {
         String::from_utf8_lossy(&self.path.join(&b'.')).into_owned()
     }
 
-    /// Whether it is at `dotted`, inside it or around it.
+    /// Whether its path is `dotted`, a descendant of it or an ancestor of it.
     pub fn touches(&self, dotted: &str) -> bool {
         overlap(&self.dotted(), dotted)
     }

@@ -82,7 +82,7 @@ pub async fn versions(
     Ok(stream::try_unfold(reader, next).boxed())
 }
 
-/// Sorts by point, as the log does.
+/// Sorts writes by point, as the log does.
 struct Writes(Sorter);
 
 impl Sink for Writes {
@@ -111,7 +111,7 @@ struct Reader {
     unsafe_points: UnsafePoints,
     /// The documents with the `_id`. An update of the shard key can make two, within one point.
     live: Vec<RawDocumentBuf>,
-    /// The last lookup has all writes up to here.
+    /// The last lookup includes all writes up to this point.
     known_through: Point,
     last_given: Option<RawDocumentBuf>,
     is_name_known: bool,
@@ -344,7 +344,7 @@ fn starts(
             starts.push((point, Wanted::new(Some(backup.id.clone()), None)));
         }
     }
-    // A quiet time after the last backup still has that backup's version.
+    // If the wanted time lies after the last backup and has no oplog, use that backup's version.
     if starts.is_empty() {
         starts.extend(plan.point.map(|point| (point, plan.wanted_at(point))));
     }

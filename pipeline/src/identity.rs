@@ -1,4 +1,4 @@
-//! Puts a live deployment's answers to the repository's question of which deployment it is.
+//! Matches a live deployment to one of the deployments that the repository knows.
 
 use std::time::Duration;
 
@@ -7,10 +7,10 @@ use tidemark_cluster::{Identity, Source, SourceSet};
 use tidemark_model::{Context, Descent, ErrorKind, KnownEntry, Layout, Result};
 use tidemark_storage::{Enrolled, Oplogs, Recognition, Repository, Server, Timeline};
 
-/// Work that does not need the oplog waits this long to be told of it.
+/// How long work that does not need the oplog waits for the check of the oplog's history.
 const ASKING_LIMIT: Duration = Duration::from_secs(5);
 
-/// The replica sets to ask.
+/// The replica sets whose oplogs are checked against the repository's.
 pub struct Asked {
     sets: Vec<SourceSet>,
     /// Whether the work saves their oplog, and so must have an answer.
@@ -22,7 +22,7 @@ impl Asked {
         Self { sets: sets.to_vec(), is_needed: true }
     }
 
-    /// What the URI itself reaches.
+    /// Checks only the replica set that the URI itself reaches, and tolerates getting no answer.
     pub fn if_possible(source: &Source) -> Self {
         let is_set = source.connection().layout() == Layout::ReplicaSet;
         Self { sets: Vec::from_iter(is_set.then(|| source.whole())), is_needed: false }
@@ -59,7 +59,7 @@ fn server(source: &Source, Identity { uuid, id_from_label, hosts, .. }: &Identit
     }
 }
 
-/// The deployment that a writer stores under. It says so if that is a new one beside others.
+/// The deployment that a writer stores under. Warns if it is a new fork, or new and unnamed beside others.
 pub async fn enrol(
     repository: &Repository,
     source: &Source,
@@ -87,7 +87,7 @@ pub async fn enrol(
     Ok((enrolled, identity))
 }
 
-/// Says where a run is stored under another name than it was given, or under a retired one.
+/// Warns if a run is stored under another name than it was given, or under a retired one.
 pub fn warn_of_name(Enrolled { deployment, is_new, .. }: &Enrolled, name: Option<&str>, context: &Context) {
     let own = &deployment.name;
     if let Some(name) = name.filter(|name| name != own && !is_new) {
@@ -98,7 +98,7 @@ pub fn warn_of_name(Enrolled { deployment, is_new, .. }: &Enrolled, name: Option
     }
 }
 
-/// The same question, for a reader. It writes nothing.
+/// Finds which of the repository's deployments this is, without writing anything.
 pub async fn recognise<'a>(
     repository: &Repository,
     timeline: &'a Timeline,

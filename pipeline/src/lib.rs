@@ -1,7 +1,7 @@
 //! The flows that join a deployment and a repository.
 //!
-//! [`backup`] and [`follow`] fill a repository. [`restore`] writes one of its states to a deployment,
-//! and [`compare`] holds one against a deployment. [`undo`] and [`rewind`] take changes back in place.
+//! [`backup`] and [`follow`] fill a repository. [`restore`] writes one of its states to a deployment, and
+//! [`compare`] compares one with a deployment. [`undo`] and [`rewind`] take changes back in place.
 
 mod apply;
 pub mod backup;

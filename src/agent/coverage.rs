@@ -1,4 +1,4 @@
-//! How fresh a repository's protection is, and the copy of that which the deployment keeps.
+//! How recent a repository's backups and saved oplog are, and the copy of that summary in the deployment.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -45,7 +45,7 @@ pub struct StandbyInfo {
     pub lag_seconds: u64,
     /// How much of that it is meant to have.
     pub delay_seconds: u64,
-    /// Its last sign of life.
+    /// When it last reported.
     pub seen: Timestamp,
     /// Why it stopped, if that was a failure.
     pub failure: Option<String>,
@@ -58,7 +58,7 @@ pub(super) struct Health {
     pub coverage: Vec<Coverage>,
     pub alarms: Vec<String>,
     pub doubts: Vec<String>,
-    /// Of every deployment.
+    /// The standbys of all deployments.
     pub standbys: Vec<StandbyInfo>,
 }
 
@@ -97,7 +97,7 @@ impl Health {
     }
 }
 
-/// For those who can reach the deployment but not the repository.
+/// A summary of the repository, for users who can reach the deployment but not the repository.
 #[derive(Serialize, Deserialize)]
 pub(super) struct BackupList {
     pub as_of: bson::DateTime,

@@ -7,7 +7,7 @@ use tidemark_model::Backoff;
 
 use crate::{Context, Deployment, ErrorKind, Result};
 
-/// Enough for most elections, and little beside the backup of a set that has lost its majority.
+/// Long enough for most elections, and only a short delay for the backup of a set that has lost its majority.
 const BACKUP_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Runs `work` under the deployment's lock, if agents have run there and the user may write it.
@@ -41,7 +41,7 @@ async fn enter(deployment: &Deployment, kind: &str, context: &Context) -> Result
         Err(error) if error.kind() != ErrorKind::Denied => return Err(error),
         _ => return Ok(None),
     }
-    // A backup without the lock harms nothing, and is wanted most when the deployment is unwell.
+    // A backup without the lock harms nothing, and is needed most when the deployment is unhealthy.
     let only_reads = kind == "backup";
     let mut patience = deployment.connection.backoff();
     if only_reads {

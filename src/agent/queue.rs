@@ -123,8 +123,8 @@ impl Queue {
 
     /// Ends a queued job, or tells the agents to end a running one, and returns it as it then is.
     ///
-    /// Given the agents' `repository`, this also bars a backup there, which even an agent that has
-    /// not heard of it then cannot publish.
+    /// Given the agents' `repository`, this also marks a backup as abandoned there, so that even an agent
+    /// that has missed the cancellation cannot publish it.
     pub async fn cancel(&self, job: &str, repository: Option<&Repository>) -> Result<JobInfo> {
         let job = self.control_db.cancel(job).await?;
         if let (Some(plan), Some(repository)) = (&job.plan, repository)

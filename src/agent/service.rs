@@ -25,7 +25,7 @@ const LIST_LIFETIME: Duration = Duration::from_secs(60);
 #[setters(prefix = "with_", strip_option)]
 #[non_exhaustive]
 pub struct AgentOptions {
-    /// How long its work waits for it when it falls silent: 2 seconds to an hour, by default 30 seconds.
+    /// How long its locks last after it stops renewing them: 2 seconds to an hour, by default 30 seconds.
     pub lease: Duration,
     /// Register its repository in place of another. The agents on that one then stop.
     pub replace_repository: bool,
@@ -130,14 +130,15 @@ impl Agent {
         }
     }
 
-    /// Tells `status`, which may run on a machine that does reach the repository, when this one does not.
+    /// Reports when this agent cannot reach the repository, since `status` may run on a machine that can.
     async fn watch_store(&self) {
         let control_db = self.deployment.control_db();
         let interval = self.me.lease().clamp(PING_INTERVAL_MIN, PING_INTERVAL_MAX);
         let mut reported = None;
         let mut ping = Box::pin(self.repository.storage.ping());
         loop {
-            // A ping that is overdue is kept, since each one on a frozen mount holds a thread.
+            // Keep waiting on an overdue ping instead of starting another, since each holds a
+            // thread on a frozen mount.
             let answer = tokio::time::timeout(interval, &mut ping).await;
             let failure = match &answer {
                 Ok(answer) => answer.as_ref().err().map(ToString::to_string),
@@ -168,7 +169,7 @@ impl Agent {
     async fn copy_list(&self, has_changed: bool) -> Result<()> {
         let control_db = self.deployment.control_db();
         if !has_changed && let Some(list) = control_db.backups::<BackupList>().await? {
-            // Another agent has seen to it.
+            // Another agent has refreshed the list recently.
             if control_db.rough_now().await? < list.as_of.saturating_add_duration(LIST_LIFETIME / 2) {
                 return Ok(());
             }

@@ -27,11 +27,11 @@ pub struct StatusOptions {
     pub deployment: Option<String>,
     /// What a backup must hold in order to count.
     pub selection: Selection,
-    /// For the age of the last good backup.
+    /// The limit on the age of the last good backup.
     pub max_age: Option<Duration>,
-    /// For the time since the last moment that can be restored.
+    /// The limit on the time since the last moment that can be restored.
     pub max_oplog_lag: Option<Duration>,
-    /// For the lag of each standby beyond its delay. With it, there must be a standby.
+    /// The limit on the lag of each standby beyond its delay. With it, there must be a standby.
     pub max_standby_lag: Option<Duration>,
 }
 
@@ -43,13 +43,13 @@ pub struct Status {
     pub time: Timestamp,
     /// Where the repository is.
     pub repository: Option<String>,
-    /// Those that are alive.
+    /// The agents that are alive.
     pub agents: Vec<AgentInfo>,
-    /// Those that are held.
+    /// The locks that are held.
     pub locks: Vec<LockInfo>,
     /// The running ones, the queued ones, and then the last 20 that ended, newest first.
     pub jobs: Vec<JobInfo>,
-    /// By name.
+    /// The schedules, sorted by name.
     pub schedules: Vec<ScheduleInfo>,
     /// Whether the agents are to save the oplog.
     pub follow: bool,
@@ -61,15 +61,15 @@ pub struct Status {
     pub backup_age_seconds: Option<u64>,
     /// Likewise, the time since the last moment that can be restored.
     pub oplog_lag_seconds: Option<u64>,
-    /// Those that have not been promoted.
+    /// The standbys that have not been promoted.
     pub standbys: Vec<StandbyInfo>,
     /// What stands in the way of a restore, however fresh the backups are.
     pub alarms: Vec<String>,
     /// What may need action.
     pub warnings: Vec<String>,
-    /// The limits that are passed, and with any limit the alarms.
+    /// The limits that are exceeded. If any limit is set, the alarms are included.
     pub problems: Vec<String>,
-    /// They end among the warnings.
+    /// Warnings from the repository, which are later appended to `warnings`.
     #[serde(skip)]
     doubts: Vec<String>,
 }
@@ -82,11 +82,11 @@ pub struct AgentInfo {
     pub id: String,
     /// Its process on that host.
     pub pid: u32,
-    /// Of Tidemark.
+    /// Its version of Tidemark.
     pub version: String,
     /// The only replica set that it reads, if it is bound to one member.
     pub replset: Option<String>,
-    /// Its last sign of life.
+    /// The time of its last heartbeat.
     pub seen: Timestamp,
 }
 

@@ -15,13 +15,13 @@ struct Reported {
     attempt: u32,
     no_agent: bool,
     waits_for: Option<String>,
-    /// The bytes to go through, and the documents and bytes that were.
+    /// The total bytes, and the documents and bytes done.
     progress: Option<(u64, u64, u64)>,
 }
 
 impl Queue {
-    /// Waits for a job to end, however it ends. `context` hears of its progress, of failed attempts
-    /// and, at once, that no agent is alive. Cancelling `context` leaves the job alone.
+    /// Waits for a job to end, however it ends. `context` is told of its progress, of failed attempts and, at
+    /// once, if no agent is alive. Cancelling `context` leaves the job alone.
     pub async fn wait(&self, job: &str, context: &Context) -> Result<JobInfo> {
         let watch = async {
             let mut reported = Reported { attempt: 1, ..Reported::default() };

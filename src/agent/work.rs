@@ -11,7 +11,7 @@ use crate::{
     Moment, PruneOptions, Repository, RestoreOptions, Result, RewindOptions, UndoOptions, VerifyOptions,
 };
 
-/// Every agent reads every waiting job twice a second.
+/// Kept small, since every agent reads every waiting job twice a second.
 const OPTIONS_BYTES_MAX: usize = 256 << 10;
 /// A report must fit into its job's document.
 const REPORT_BYTES_MAX: usize = 1 << 20;
@@ -107,7 +107,8 @@ impl Work {
                 return Err(Error::usage("a queued drill cannot have --mongod or --keep")
                     .with_hint("an agent drills into a throw-away mongod from its own PATH"));
             }
-            // The repository keeps these from harming each other, so only their like has to wait.
+            // These are safe to run together on a repository, so a job waits only for another
+            // of its own kind.
             _ => (Style::Repeatable, format!("${}", self.kind()), false),
         };
         Ok(Spec { kind: self.kind().into(), style, lock, reads_members, detail: encode(self)? })

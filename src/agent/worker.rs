@@ -20,7 +20,7 @@ pub(super) struct Worker {
     deployment: Deployment,
     repository: Repository,
     sets: Sets,
-    /// Of the backup that is being copied, so that all its sets here share one memory budget.
+    /// The resources of the running backup, so that all its sets on this agent share one memory budget.
     shared: Mutex<Option<(BackupId, Weak<Resources>)>>,
     /// Signalled when a task may have changed the list of backups.
     pub changed: Notify,
@@ -165,7 +165,8 @@ pub(super) fn backup_of(plan: &Plan) -> Result<BackupId> {
     Ok(decode::<BackupJob>(&plan.detail)?.plan.id)
 }
 
-/// What ends one backup, such as an oplog that has moved on, does not stand in the way of the next.
+/// Reports it as `Failed`: what ends one backup, such as an oplog that has rolled over, does
+/// not stop a new one.
 fn worth_a_new_backup(error: Error) -> Error {
     error.with_kind(ErrorKind::Failed)
 }

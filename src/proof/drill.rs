@@ -37,7 +37,7 @@ pub struct DrillOptions {
     pub backup: Option<BackupId>,
     /// Restore this moment; without `backup`, from whichever backup suits it.
     pub to: Option<Moment>,
-    /// The collections to restore. A drill of a part can fail a backup, but does not pass it.
+    /// The collections to restore. A partial drill can mark a backup as failed, but never as passed.
     pub selection: Selection,
     /// Leave the restored collections in the target that was given. Users and roles are always removed.
     pub keep: bool,
@@ -133,7 +133,7 @@ impl Repository {
 }
 
 impl Drill<'_> {
-    /// Notes damage, and passes on any other failure, which says nothing of the backup.
+    /// Records damage, and returns any other failure, which says nothing about the backup.
     fn note_damage<T>(&mut self, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
             Err(error) if error.kind() == ErrorKind::Damaged => {
@@ -150,7 +150,7 @@ impl Drill<'_> {
         context.phase("starting mongod", 0);
         let needs_replica_set = state.collections().iter().any(|collection| is_encrypted(&collection.spec));
         let mut server = ScratchServer::start(program, context.temp_dir(), needs_replica_set)?;
-        // Its expiry is switched off, so the definitions can be restored in full.
+        // This server's TTL monitor is off, so the definitions can be restored in full.
         let work =
             server.serve(|target| async move { self.restore_and_compare(state, &target, false).await });
         let outcome = context.interruptible(work).await;
@@ -222,7 +222,7 @@ impl Drill<'_> {
         Ok(())
     }
 
-    /// A drill with read-only credentials still has its answer, so a failure here only warns.
+    /// Stores the result. A drill must work with read-only credentials, so a failure here only warns.
     async fn record(&self, at: jiff::Timestamp) {
         let report = &self.report;
         let backup_if = |holds: bool| holds.then(|| report.backup.clone()).into_iter().collect();

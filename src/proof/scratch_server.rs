@@ -27,7 +27,8 @@ const SOCKET: &str = "mongod.sock";
 const SOCKET_PATH_BYTES_MAX: usize = 103;
 const SET_NAME: &str = "drill";
 const LOG: &str = "mongod.log";
-/// Waits until its input closes, as it does however this process ends. The pause lets the server die.
+/// A script that kills the server and removes its files once stdin closes, which happens however this process
+/// ends. The pause lets the server exit.
 const SWEEP: &str = r#"read _; kill -KILL "$1"; shift; sleep 1; rm -rf -- "$@""#;
 
 pub struct ScratchServer {
@@ -35,7 +36,7 @@ pub struct ScratchServer {
     sweeper: Child,
     socket: PathBuf,
     is_replica_set: bool,
-    /// The data's, and another if that one's path is too long for a socket.
+    /// The data folder, and a second one if that one's path is too long for a socket.
     folders: Vec<TempDir>,
 }
 
@@ -95,8 +96,8 @@ impl ScratchServer {
 
     /// Returns once the server and its files are gone.
     pub async fn remove(mut self) -> Result<()> {
-        // The sweeper goes first, since the server's id may be another's once it has been waited for.
-        // Either fails only if it has ended already.
+        // Kill the sweeper first, since the server's pid can be reused once it has been waited for. Either
+        // kill fails only if the process has ended already.
         let _ = self.sweeper.kill().await;
         let _ = self.server.kill().await;
         let removal =

@@ -32,7 +32,7 @@ pub struct RepairOptions {
 impl Repository {
     /// Brings a mirror up to date: first what it lacks, then the deletions. It has the same passwords.
     ///
-    /// Damage is never copied. It is [`ErrorKind::Damaged`], once all that is sound has been.
+    /// Damage is never copied. It fails with [`ErrorKind::Damaged`] after all undamaged objects are copied.
     pub async fn copy(&self, options: &CopyOptions, context: &Context) -> Result<CopyReport> {
         if options.to.is_empty() {
             return Err(

@@ -1,4 +1,4 @@
-//! The passwords of an encrypted repository. Each locks the same key, so no data is written again.
+//! The passwords of an encrypted repository. Each wraps the same key, so no data is written again.
 
 use crate::{Password, PasswordInfo, Repository, Result};
 

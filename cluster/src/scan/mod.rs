@@ -1,8 +1,8 @@
 //! Reads a collection in parts that can run side by side and resume after a failure.
 //!
-//! Natural order costs the server half of what the `_id` index does, but its positions are record
-//! ids, which mean something to one server process only and which older servers cannot seek to. Where they
-//! do not serve, parts are ranges of `_id`.
+//! Natural order costs the server half of what the `_id` index does, but its positions are record ids, which
+//! are valid on one server process only and which older servers cannot seek to. Where record ids cannot be
+//! used, parts are ranges of `_id`.
 
 mod pinned;
 mod reader;
@@ -33,7 +33,7 @@ pub enum ReadAt {
 }
 
 impl ReadAt {
-    /// The nearest that the server can do: before 8.0 it has no snapshot reads of capped collections.
+    /// The closest level that the server supports: before 8.0 it has no snapshot reads of capped collections.
     #[must_use]
     pub fn for_collection(self, spec: &CollectionSpec, connection: &Connection) -> Self {
         match self {
@@ -88,7 +88,7 @@ pub enum Part {
     /// The records after `after` on the member `host`.
     Records {
         host: String,
-        /// The process that gave the record ids; `None` if they hold nowhere.
+        /// The process that issued the record ids; `None` once they are invalid everywhere.
         #[serde(default)]
         process: Option<Process>,
         /// A resume token of the server's.
@@ -115,12 +115,12 @@ impl Part {
         if let Self::Records { host, .. } = self { Some(host) } else { None }
     }
 
-    /// Whether the position means anything to `process`.
+    /// Whether the position is valid on `process`.
     pub fn holds_on(&self, process: &Process) -> bool {
         !matches!(self, Self::Records { process: own, .. } if own.as_ref() != Some(process))
     }
 
-    /// Makes a position that depends on a process hold nowhere.
+    /// Marks a position that depends on a process as invalid everywhere.
     pub fn invalidate(&mut self) {
         if let Self::Records { process, .. } = self {
             *process = None;
@@ -154,7 +154,7 @@ fn records_after(token: RawDocumentBuf) -> RawDocumentBuf {
     rawdoc! { "hint": { "$natural": 1 }, "$_requestResumeToken": true, "$_startAt": token }
 }
 
-/// `token` moved to `record`. Its other fields tie it to one life of the member's files.
+/// `token` moved to `record`. Its other fields tie it to one incarnation of the member's data files.
 fn token_at(token: &RawDocumentBuf, record: i64) -> Result<RawDocumentBuf> {
     // The server takes 0 for no record at all, so the place before the first is -1.
     let record = if record == 0 { -1 } else { record };

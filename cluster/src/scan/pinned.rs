@@ -1,8 +1,8 @@
 //! Makes sure that record ids are used only on the server process that gave them.
 //!
-//! Recovery after a crash or a rollback numbers the newest records anew, and each member has its
-//! own numbers. A host name can move between members, even while older connections stay open, so
-//! the process is asked who it is on the very connection that reads.
+//! Recovery after a crash or a rollback renumbers the newest records, and each member has its own numbers. A
+//! host name can move between members, even while older connections stay open, so the process's identity is
+//! checked on the same connection that reads.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

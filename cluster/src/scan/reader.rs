@@ -50,8 +50,8 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Whether a new reader of [`left`](Self::left) continues where this one is. If not, it starts
-    /// the part again: through mongos an `_id` can repeat, so it is no position.
+    /// Whether a new reader of [`left`](Self::left) continues where this one is. If not, it starts the part
+    /// again: through mongos an `_id` can repeat, so it does not identify a position.
     pub fn can_resume(&self) -> bool {
         self.left != Some(Part::Whole) && self.member.connection.layout() != Layout::Sharded
     }
@@ -133,7 +133,7 @@ impl<'a> Reader<'a> {
         Ok(Some(batch))
     }
 
-    /// Runs `work`, which uses record ids of `process`. `None` means that they no longer hold.
+    /// Runs `work`, which uses record ids of `process`. `None` means that they are no longer valid.
     async fn on<T>(
         &self,
         process: Option<&Process>,

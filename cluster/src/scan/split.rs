@@ -9,7 +9,7 @@ use crate::{Connection, Member, catalog, code};
 
 /// A collection of up to this many documents, and 16 MiB, takes a single command.
 const FIRST_LOOK_DOCUMENTS: i32 = 1000;
-/// A part is long beside the commands that open it, and short beside a whole copy.
+/// Batches in a part: enough to outweigh the commands that open it, and few compared with a whole copy.
 const PART_BATCHES: u64 = 16;
 const PARTS_MAX: u64 = 4096;
 const SAMPLES_PER_PART: usize = 8;
@@ -26,7 +26,7 @@ pub struct Size {
 pub enum Order {
     /// By record id where the server allows it, which costs it least.
     Fastest,
-    /// By `_id`, whose positions hold on any member and after any restart.
+    /// By `_id`, whose positions stay valid on any member and after any restart.
     Id,
 }
 
@@ -43,8 +43,8 @@ pub async fn first_look(member: &Member, spec: &CollectionSpec, at: ReadAt) -> R
     Ok((cursor.next().await?.unwrap_or_default(), cursor.is_exhausted()))
 }
 
-/// Divides a whole collection into parts. `seen` is its start, which stands
-/// in for its size where the server will not tell.
+/// Divides a whole collection into parts. `seen` is its first batch, used to estimate its size if the server
+/// does not report one.
 pub async fn split(
     member: &Member,
     spec: &CollectionSpec,
@@ -92,7 +92,7 @@ async fn size(member: &Member, spec: &CollectionSpec) -> Result<Option<Size>> {
         .map(|(documents, bytes)| Size { documents, bytes }))
 }
 
-/// For what only guides the split, such as statistics and samples: doing without it is no failure.
+/// Turns a refusal into `None`, for optional inputs to the split such as statistics and samples.
 fn unless_refused<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() != ErrorKind::Unavailable => Ok(None),
@@ -122,7 +122,7 @@ async fn by_record(
     Ok(ranges.map(|ranges| ranges.into_iter().map(part).collect()))
 }
 
-/// Each range as the token that it follows, and its end.
+/// Each range as the resume token that it starts after, and its end.
 async fn record_ranges(
     connection: &Connection,
     spec: &CollectionSpec,
@@ -138,7 +138,8 @@ async fn record_ranges(
         return Ok(None);
     };
 
-    // `$_startAt` is no public promise, so see that it starts just after a record, present or not.
+    // `$_startAt` is undocumented, so check that it starts just after a record id, whether or
+    // not that exists.
     let record_after = async |record| {
         Result::<_>::Ok(
             stop_after(connection, spec, at, token_at(token, record)?).await?.map(|(record, _)| record),
@@ -180,7 +181,8 @@ async fn by_key(member: &Member, spec: &CollectionSpec, at: ReadAt, count: u64) 
         // The server refuses a range that is empty.
         bounds.retain(|bound| *bound != Key::least() && *bound != Key::greatest());
     }
-    // A snapshot does not grow, and through mongos several documents can have the greatest `_id`.
+    // Stop at the current greatest `_id`, so that the scan does not chase inserts. A snapshot needs no such
+    // bound, and through mongos several documents can have that `_id`.
     let mut top = None;
     if !matches!(at, ReadAt::Snapshot(_)) && connection.layout() != Layout::Sharded && !spec.is_clustered() {
         let mut greatest = rawdoc! {

@@ -22,7 +22,7 @@ pub struct Alteration {
     pub lists_defaults: bool,
     namespace: Namespace,
     dropped: Vec<String>,
-    /// Indexes for the shard key, which can go only once another is built.
+    /// Indexes that support the shard key, and so can be dropped only after another is built.
     dropped_last: Vec<String>,
     built: Vec<Index>,
     /// The arguments of each `collMod` of an index or of the expiry.
@@ -71,7 +71,7 @@ impl Alteration {
         self.steps.is_empty()
     }
 
-    /// Whether it asks the server to take something that the server may refuse.
+    /// Whether it adds anything that the server may refuse.
     pub fn adds_anything(&self) -> bool {
         !self.built.is_empty() || !self.options.is_empty()
     }
@@ -137,7 +137,7 @@ impl Alteration {
         };
         let Some(new) = new.filter(is_modifiable) else {
             match (new, is_for_shard_key) {
-                // It would have to go before it could be built again, and the shard key needs it.
+                // The index would have to be dropped before it is rebuilt, but the shard key needs it.
                 (Some(new), true) => {
                     let field = differing_fields(live, new).pop().unwrap_or_default();
                     self.fixed_option =
@@ -162,7 +162,7 @@ impl Alteration {
     }
 }
 
-/// By value, since servers keep a number in whichever type they choose.
+/// Compares by value, since servers keep a number in whichever type they choose.
 fn is_same(one: Option<Element<'_>>, other: Option<Element<'_>>) -> bool {
     match (one, other) {
         (Some(one), Some(other)) => order::compare(one, other).is_ok_and(|order| order.is_eq()),
@@ -182,7 +182,7 @@ pub fn differing_fields<'a>(one: &'a Index, other: &'a Index) -> Vec<&'a [u8]> {
 }
 
 impl Target {
-    /// The part that comes before the documents change, since an index could refuse or expire them.
+    /// The steps that run before the documents change, since an index could refuse or expire them.
     pub async fn begin_alteration(&self, alteration: &Alteration) -> Result<()> {
         self.drop_indexes(&alteration.namespace, &alteration.dropped).await?;
         for arguments in &alteration.modified {
@@ -191,7 +191,7 @@ impl Target {
         Ok(())
     }
 
-    /// The part that comes after the documents have changed.
+    /// The steps that run after the documents have changed.
     pub async fn finish_alteration(&self, alteration: &Alteration) -> Result<()> {
         if !alteration.options.is_empty() {
             self.modify(&alteration.namespace, &alteration.options).await?;
@@ -200,7 +200,7 @@ impl Target {
         self.drop_indexes(&alteration.namespace, &alteration.dropped_last).await
     }
 
-    /// Gives an index an expiry without building it again. It takes MongoDB 5.1.
+    /// Gives an index an expiry without building it again. It needs MongoDB 5.1.
     pub async fn add_index_expiry(&self, namespace: &Namespace, index: &str, seconds: i64) -> Result<()> {
         let seconds = i32::try_from(seconds).unwrap_or(i32::MAX);
         self.modify(namespace, &rawdoc! { "index": { "name": index, "expireAfterSeconds": seconds } }).await

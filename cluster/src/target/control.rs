@@ -1,4 +1,4 @@
-//! A standby's place on its target: the lease that keeps a second one away, and its records.
+//! What a standby stores on its target: the lease that keeps a second standby out, and its records.
 
 use std::time::Duration;
 
@@ -11,8 +11,8 @@ use super::{Target, count_in};
 use crate::code;
 
 const BEAT: Duration = Duration::from_millis(500);
-/// Short, so that a killed standby can be replaced at once. One that was only slow finds its next
-/// record refused, and its successor takes any late write of it for another client's.
+/// Short, so that a killed standby can be replaced at once. If the old one was only slow, its next record is
+/// refused, and its successor treats any late write from it as another client's.
 const LEASE_MILLIS: i32 = 3000;
 const PIECE_BYTES: usize = 4 << 20;
 const ID: &str = "standby";
@@ -34,7 +34,7 @@ impl Drop for Lease {
 }
 
 impl Control {
-    /// `holder` must be this process's own.
+    /// `holder` must be unique to this process.
     pub fn new(target: &Target, database: &str, holder: String) -> Self {
         let namespace = Namespace::new(database, format!("{}{ID}", Namespace::CONTROL_PREFIX));
         Self { target: target.clone(), namespace, holder }
@@ -56,7 +56,7 @@ impl Control {
             };
             beats.push(held.get_datetime("beat").ok());
             beats.dedup();
-            // One beat can still be on its way from a process that has died.
+            // One heartbeat can still be in flight from a process that has died.
             if beats.len() > 2 {
                 return Err(Error::refused(format!(
                     "another standby is running on {}",

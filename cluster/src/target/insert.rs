@@ -1,7 +1,7 @@
 //! Batched inserts of raw documents, with every document accounted for.
 //!
-//! When a reply is lost, the whole batch is sent again. The `_id` index then turns away what the
-//! first attempt stored, so nothing is doubled, and the caller is told which documents those were.
+//! When a reply is lost, the whole batch is sent again. The `_id` index then rejects what the first attempt
+//! stored, so nothing is duplicated, and the caller is told which documents those were.
 
 use std::io::Write;
 
@@ -16,7 +16,7 @@ use crate::code;
 const MIXED_SCHEMA_BUCKET: i32 = 408;
 /// Overflow, InvalidBSON, NonConformantBSON and BSONObjectTooLarge: one document fails the whole command.
 pub(super) const UNREADABLE_COMMAND: [i32; 4] = [15, 22, 378, 10334];
-/// A command with a larger document is beyond what a server reads at all.
+/// A server cannot parse a command that holds a larger document.
 pub(super) const SENDABLE_BYTES_MAX: usize = (16 << 20) + (12 << 10);
 /// The type byte, the index and the terminator in front of a document in an array.
 const ITEM_BYTES_MAX: usize = 8;
@@ -41,9 +41,9 @@ pub struct Insert {
 pub struct Inserted {
     /// The positions of the documents whose `_id` the collection already held.
     pub present: Vec<usize>,
-    /// The positions of those that another unique index refused, with the server's words.
+    /// The positions of those that another unique index refused, with the server's message.
     pub clashes: Vec<(usize, String)>,
-    /// The positions of those that the server refused for any other reason, with its words.
+    /// The positions of those that the server refused for any other reason, with its message.
     pub refused: Vec<(usize, String)>,
     /// Whether an earlier attempt may have stored some of the documents.
     pub was_repeated: bool,
@@ -92,7 +92,7 @@ impl InsertBuilder {
 }
 
 impl Insert {
-    /// How often a command is in memory while it is sent: once for a retry, three times in the driver.
+    /// How many copies of a command are in memory while it is sent: one for a retry, and three in the driver.
     pub const COPIES: usize = 4;
 
     pub fn count(&self) -> usize {
@@ -115,12 +115,12 @@ impl Insert {
         builder.finish()
     }
 
-    /// The command as a transaction takes it: that has a write concern of its own.
+    /// The command without its write concern, since a transaction has its own.
     pub(super) fn for_transaction(self) -> Result<RawDocumentBuf> {
         raw::without(self.command.as_bytes(), &["writeConcern"])
     }
 
-    /// Fails if sending it a second time could double a document.
+    /// Fails if sending it a second time could duplicate a document.
     pub fn check_repeatable(&self) -> Result<()> {
         if self.documents().all(|document| matches!(raw::field(document, "_id"), Ok(Some(_)))) {
             return Ok(());

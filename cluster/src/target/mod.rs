@@ -34,11 +34,11 @@ const INDEX_NOT_FOUND: i32 = 27;
 /// NoProgressMade, WriteResultsUnavailable and ConflictingOperationInProgress: a router's ways to
 /// say that its shards were busy or changing.
 const TEMPORARY_FOR_WRITES: [i32; 3] = [82, 83, 117];
-/// The server lacks disk, files, memory or quota, or has failed in itself.
+/// The server is out of disk, files, memory or quota, or has had an internal error.
 const SERVER_TROUBLE: [i32; 14] =
     [1, 8, 38, 39, 146, 264, 292, 365, 388, 8000, 12501, 14031, 16821, 5_642_403];
 const CREATE_TRIES_MAX: usize = 200;
-/// An attempt that ran this long before it failed had a working server, so patience starts anew.
+/// An attempt that ran this long before it failed had a working server, so the retry limit is reset.
 const HEALTHY_ATTEMPT_SECONDS: u64 = 600;
 
 /// A deployment that is being written to.
@@ -126,7 +126,7 @@ impl Target {
                 Err(error) if error.server_code() == Some(code::NAMESPACE_EXISTS) => {}
                 outcome => return outcome,
             }
-            // A wait for the majority would give the writer its turn.
+            // Waiting for the majority would give the other client time to create the collection again.
             let drop = rawdoc! { "drop": name.collection(), "writeConcern": { "w": 1 } };
             match self.read(name.database(), drop).await {
                 Err(error) if error.server_code() != Some(code::NAMESPACE_NOT_FOUND) => return Err(error),
@@ -137,8 +137,8 @@ impl Target {
         self.create(definition, indexes).await.map_err(|error| error.with_hint(hint))
     }
 
-    /// From 6.3 a new time series gets an index unasked. Removes it unless `definition` has it
-    /// too, and returns its name if the user may not.
+    /// From 6.3 a new time series gets an index automatically. Removes it unless `definition` has it too, and
+    /// returns its name if the user may not remove it.
     async fn remove_automatic_index(&self, definition: &Definition) -> Result<Option<String>> {
         let has_one = self.connection.version() >= Version::new(6, 3, 0);
         let Some(index) = definition.unwanted_automatic_index().filter(|_| has_one) else { return Ok(None) };
@@ -159,7 +159,7 @@ impl Target {
     /// Builds `indexes` in one scan of the collection.
     pub async fn create_indexes(&self, namespace: &Namespace, indexes: &[&Index]) -> Result<()> {
         for (mut command, names) in self.index_commands(namespace, indexes) {
-            // By default a build waits for every member, and so for ever for one that is down.
+            // By default a build waits for every member, so it hangs if one is down.
             if self.connection.layout() != Layout::Standalone {
                 command.append(cstr!("commitQuorum"), "majority");
             }
@@ -195,7 +195,7 @@ impl Target {
         self.write(name.database(), command).await.map(drop).map_err(failure)
     }
 
-    /// Sets the limits of a capped collection. Documents above them go only with the next insert.
+    /// Sets the limits of a capped collection. Excess documents are evicted only by the next insert.
     pub async fn set_cap(&self, namespace: &Namespace, bytes: u64, documents: Option<u64>) -> Result<()> {
         let mut command = rawdoc! { "collMod": namespace.collection(), "cappedSize": bytes as i64 };
         if let Some(documents) = documents {

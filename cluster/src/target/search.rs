@@ -10,8 +10,8 @@ use crate::code;
 const INDEX_EXISTS: i32 = 68;
 
 impl Target {
-    /// The server's words if it cannot make search indexes in `database`. It asks for one on a
-    /// collection that does not exist, which only a server with the service goes on to look for.
+    /// The server's error message if it cannot make search indexes in `database`. This requests an index on a
+    /// collection that does not exist: only a server with the search service gets far enough to notice that.
     pub async fn search_obstacle(&self, database: &str) -> Result<Option<String>> {
         let absent = Namespace::new(database, ObjectId::new().to_hex());
         let index = rawdoc! { "definition": { "mappings": { "dynamic": true } } };

@@ -13,12 +13,12 @@ use super::inspect::if_allowed;
 /// Keeps commands and replies far below the server's limit on size.
 const ACCOUNTS_AT_ONCE: usize = 200;
 
-/// What the target has under an account's name.
+/// How the target's user or role compares with the backup's account of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     Absent,
     Same,
-    /// The password is the same, or it is a role.
+    /// The rights differ. For a user, the password is the same.
     OtherRights,
     OtherPassword,
 }
@@ -89,7 +89,7 @@ fn password(account: &[u8]) -> Result<Option<Vec<u8>>> {
     raw::field(account, "credentials")?.map(unordered).transpose()
 }
 
-/// All else that defines an account, in a form that is the same as stored and as listed.
+/// Everything but the password that defines an account, normalised so that stored and listed forms are equal.
 fn rights(of: AccountKind, account: &[u8]) -> Result<BTreeSet<(&'static str, Vec<u8>)>> {
     let items = |holder, name| {
         Ok::<_, tidemark_model::Error>(
@@ -109,7 +109,7 @@ fn rights(of: AccountKind, account: &[u8]) -> Result<BTreeSet<(&'static str, Vec
         );
     }
     for restriction in items(account, "authenticationRestrictions")? {
-        // A role's are listed inside one more array.
+        // The server lists a role's restrictions inside one more array.
         let inner = match restriction.kind {
             kind::ARRAY => raw::elements(restriction.value).collect::<Result<_>>()?,
             _ => vec![restriction],

@@ -7,7 +7,7 @@ use bson::{RawArrayBuf, RawBson, RawDocumentBuf, rawdoc};
 use tidemark_model::raw::{self, Element, kind};
 use tidemark_model::{CollectionSpec, Namespace, Result, order};
 
-/// Each name of a path nests the pipeline two levels deeper, and a server reads 200.
+/// Each name of a path nests the pipeline two levels deeper, and a server accepts at most 200 levels.
 const EDITED_NAMES_MAX: usize = 32;
 const ROOT: &str = "$$ROOT";
 
@@ -122,7 +122,8 @@ impl Destination {
             return Ok(());
         };
         tests.push(rawdoc! { "$eq": [subject, literal(value)?] });
-        // `$eq` takes numbers of all types for equal, and so texts that a collation does not tell apart.
+        // `$eq` treats numbers of different types as equal, and also strings that the collation
+        // does not tell apart.
         match value.kind {
             kind::INT32 => tests.push(has_type(subject, "int")),
             kind::INT64 => tests.push(has_type(subject, "long")),

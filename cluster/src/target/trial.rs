@@ -38,7 +38,7 @@ pub enum Refused {
 /// What the target makes of a definition.
 #[derive(Clone, Debug, Default)]
 pub struct Tried {
-    /// Each with the server's words.
+    /// Each refused part, with the server's message.
     pub refused: Vec<(Refused, String)>,
     /// Whether the target lacks the version of a collation, and uses its own.
     pub has_other_collation: bool,
@@ -56,7 +56,7 @@ pub struct Trials<'a> {
     has_views: AtomicBool,
 }
 
-/// Names the missing majority in an `error` that only says that the server did not answer in time.
+/// Adds a lost majority as the cause of `error`, if that only says that the server did not answer in time.
 pub async fn blame_majority(connection: &Connection, error: Error) -> Error {
     let is_blamed = error.hint() == Some(MAJORITY_HINT);
     if is_blamed || error.kind() != ErrorKind::Unavailable || connection.layout() != Layout::ReplicaSet {
@@ -73,15 +73,15 @@ pub async fn blame_majority(connection: &Connection, error: Error) -> Error {
 }
 
 impl<'a> Trials<'a> {
-    /// In a database of its own if the user can make and remove one, else in one of `databases`.
-    /// `None` if the user may not create and drop collections in any.
+    /// Uses a scratch database if the user can create and drop one, and otherwise one of `databases`. `None`
+    /// if the user may not create and drop collections in any.
     pub fn new(target: &'a Target, rights: &Rights, databases: &[&str]) -> Option<Self> {
         let id = ObjectId::new();
         let (own, prefix) =
             (format!("tidemark_trial_{id}"), format!("{}trial.{id}.", Namespace::CONTROL_PREFIX));
         let may = |action, database: &str| rights.allow(action, &Namespace::new(database, &*prefix));
         let is_sharded = target.connection.layout() == Layout::Sharded;
-        // Without shards, a database goes with its last collection.
+        // Without shards, dropping a database's last collection removes the database.
         let own_database = Some(&*own).filter(|own| !is_sharded || may("dropDatabase", own));
         let database = own_database.into_iter().chain(databases.iter().copied()).find(|database| {
             ["createCollection", "createIndex", "dropCollection"].iter().all(|action| may(action, database))
@@ -173,8 +173,8 @@ impl<'a> Trials<'a> {
         Ok(tried)
     }
 
-    /// Whether the validator of `definition` takes every one of `batches`. They pass through a small
-    /// capped collection, so they need no room.
+    /// Whether the validator of `definition` accepts all of `batches`. They are inserted into a small capped
+    /// collection, so they take almost no disk space.
     pub async fn validates(
         &self,
         definition: &Definition,
@@ -213,7 +213,7 @@ impl<'a> Trials<'a> {
         self.drop_collection(name.collection()).await.and(outcome)
     }
 
-    /// Returns the server's words if it refuses any of `definition`.
+    /// Returns the server's message if it refuses any of `definition`.
     async fn attempt(&self, definition: &Definition, tried: &mut Tried) -> Result<Option<String>> {
         let name = self.next_name();
         let definition = definition.renamed(&name);

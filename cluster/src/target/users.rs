@@ -58,7 +58,8 @@ impl Target {
             return self.write(database, role_command(account, cstr!("updateRole"))).await.map(drop);
         }
         if standing == Standing::OtherPassword {
-            // No command takes stored credentials. The user keeps its id, on which its logins hang.
+            // No command accepts stored credentials. The user keeps its id, since its open
+            // logins depend on that.
             let change = rawdoc! { "$set": { "credentials": account.document.get_document("credentials")?.to_owned() } };
             let update = rawdoc! { "q": { "user": name, "db": database }, "u": change };
             self.write("admin", rawdoc! { "update": "system.users", "updates": [update] }).await?;
@@ -116,13 +117,13 @@ impl Target {
                 };
                 self.write("admin", command).await
             };
-            // The staged credentials go whether or not the merge worked.
+            // Drop the staged credentials whether or not the merge worked.
             merge.await.and(self.drop_collection(&staging).await)?;
         }
         Ok(())
     }
 
-    /// In place of a merge through mongos. Each role comes after those that it inherits from.
+    /// Used through mongos instead of a merge. Each role is created after those that it inherits from.
     async fn create_roles(&self, mut waiting: Vec<Account>, causes: &mut Causes) -> Result<()> {
         while !waiting.is_empty() {
             let missing: BTreeSet<AccountName> = waiting.iter().map(|role| role.name.clone()).collect();
@@ -171,7 +172,7 @@ fn staging(kind: AccountKind) -> Namespace {
     Namespace::new("admin", format!("temp{}s", kind.word()))
 }
 
-/// Refuses unless the user may bring the account from `standing` to what the backup has.
+/// Refuses unless the user has the rights to change the account from `standing` to what the backup has.
 pub fn require_account_rights(
     account: &Account,
     standing: Standing,

@@ -26,7 +26,7 @@ pub struct Written {
 #[derive(Debug)]
 pub enum Exchanged {
     Done,
-    /// A document had changed, or the outcome is unknown. Reading the documents again tells.
+    /// A document had changed, or the outcome is unknown. Read the documents again to find out which.
     Missed,
     /// The new document at this position was refused, and nothing was changed.
     Refused(usize, Error),
@@ -161,7 +161,7 @@ impl Target {
     }
 }
 
-/// Fails on a write error that says nothing of its document.
+/// The per-document errors of a reply. Fails on a write error that was not caused by its document.
 fn refusals_in(reply: &RawDocumentBuf) -> Result<Vec<(usize, Error)>> {
     let Some(failures) = raw::field(reply.as_bytes(), "writeErrors")? else { return Ok(Vec::new()) };
     let mut refused = Vec::new();

@@ -1,4 +1,4 @@
-//! TLS set-ups that mongodump takes and the driver does not, as they stand.
+//! TLS set-ups that mongodump accepts, but that the driver rejects unless they are adapted.
 
 use mongodb::options::{ClientOptions, ServerAddress, Tls};
 use tidemark_model::text::shell_word;
@@ -6,7 +6,8 @@ use tidemark_model::{Error, Result};
 
 pub fn prepare(options: &mut ClientOptions) -> Result<()> {
     let Some(Tls::Enabled(tls)) = &mut options.tls else { return Ok(()) };
-    // The driver's own list of authorities has no company's. It serves where the system has none.
+    // Prefer the system's CAs, since the driver's built-in list has no private ones. That list
+    // is the fallback.
     if tls.ca_file_path.is_none() {
         tls.ca_file_path = openssl_probe::probe().cert_file;
     }
@@ -27,7 +28,7 @@ pub fn prepare(options: &mut ClientOptions) -> Result<()> {
     Ok(())
 }
 
-/// Gives a failure to connect the command that mends it, if rustls refused a certificate or key.
+/// If rustls refused a certificate or key, adds the command that fixes it to the connection error.
 pub fn explain(error: Error, options: &ClientOptions) -> Error {
     let said = error.to_string();
     let is_from_server = said.contains("no suitable server answered");
@@ -88,7 +89,7 @@ fn client_file(options: &ClientOptions) -> String {
     path.map_or("client.pem".into(), |path| shell_word(&path.to_string_lossy()))
 }
 
-/// The file that an earlier command made may be the input of this one.
+/// A file name that is not taken, since the output of an earlier suggested command may be this one's input.
 fn unused_client_file() -> String {
     let mut name = "new-client.pem".to_owned();
     for number in 2.. {

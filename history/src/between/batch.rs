@@ -1,4 +1,4 @@
-//! The unit in which changed documents travel.
+//! Batches of changed documents.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use tidemark_model::{Reservation, Result, raw};
 /// One document at both ends. At least one of them is set, and they differ.
 #[derive(Clone, Copy, Debug)]
 pub struct DocumentChange<'a> {
-    /// Equal exactly when the server takes two `_id`s for one.
+    /// Equal exactly when the server treats two `_id`s as equal.
     pub key: &'a [u8],
     pub before: Option<&'a [u8]>,
     pub after: Option<&'a [u8]>,
@@ -19,7 +19,7 @@ impl<'a> DocumentChange<'a> {
         raw::field(self.after.or(self.before).unwrap_or_default(), "_id")
     }
 
-    /// Each part follows its length, and a missing document is empty.
+    /// Writes each part after its length. A missing document has length 0.
     pub(super) fn write(self, out: &mut Vec<u8>) {
         for part in [self.key, self.before.unwrap_or_default(), self.after.unwrap_or_default()] {
             out.extend_from_slice(&(part.len() as u32).to_le_bytes());

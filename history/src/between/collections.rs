@@ -99,7 +99,8 @@ fn sorted(mut fields: Vec<Element<'_>>) -> Result<RawDocumentBuf> {
     raw::document_of(fields.into_iter().map(Ok))
 }
 
-/// From `earlier` to `later`. If `is_continued`, `later` is of the same backup and knows what was written since.
+/// The collections that changed from `earlier` to `later`. If `is_continued`, `later` is of the same backup
+/// and knows what was written since.
 pub(super) fn changed(earlier: &State, later: &State, is_continued: bool) -> Result<Vec<ChangedCollection>> {
     let mut all = Vec::new();
     for (old, new) in pairs(earlier, later) {
@@ -146,7 +147,7 @@ pub(super) fn changed(earlier: &State, later: &State, is_continued: bool) -> Res
 
 /// Positions among the collections of each state.
 fn pairs(earlier: &State, later: &State) -> Vec<(Option<usize>, Option<usize>)> {
-    // What one backup left out must not pass for created or dropped.
+    // A collection that one backup left out must not be reported as created or dropped.
     let compared = |state: &State| -> Vec<usize> {
         let is_compared = |&index: &usize| {
             let spec = &state.collections()[index].spec;
@@ -176,7 +177,8 @@ fn pairs(earlier: &State, later: &State) -> Vec<(Option<usize>, Option<usize>)> 
     pairs
 }
 
-/// Whether each replica set's part lives on, so that a document with no write since is unchanged.
+/// Whether each replica set's part of the collection survives, so that a document with no write
+/// since is unchanged.
 fn goes_on(earlier: &State, old: usize, later: &State, new: usize) -> bool {
     let old_sets = earlier.sets();
     let new_sets = later.sets();

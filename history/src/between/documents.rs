@@ -84,7 +84,7 @@ fn compare_next((cursor, pairing, _): &mut (Cursor, Pairing, Budget), out: &mut 
     Ok(true)
 }
 
-/// Says which document became which, where one `_id` lives on several shards.
+/// Matches old documents to new ones where several shards hold the same `_id`.
 pub struct Pairing {
     shard_key: Vec<String>,
 }
@@ -100,8 +100,8 @@ impl Pairing {
         self.shard_key.iter().all(|path| raw::path(old, path).ok() == raw::path(new, path).ok())
     }
 
-    /// Equal documents are no change, and those with one shard key are an update. If just one is
-    /// then left at each end, its shard key was updated.
+    /// Equal documents are no change, and two with the same shard key are an update. If just one is then left
+    /// at each end, its shard key was updated.
     fn write<'a>(&self, key: &[u8], mut before: Vec<&'a [u8]>, mut after: Vec<&'a [u8]>, out: &mut Vec<u8>) {
         let mut write = |before: Option<&'a [u8]>, after: Option<&'a [u8]>| {
             DocumentChange { key, before, after }.write(out)

@@ -62,7 +62,7 @@ impl Between {
             timeline.plan(&wanted, selection).map(|plan| (wanted, plan))
         };
         let (from, to) = (plan(from)?, plan(to)?);
-        // Two backups that are named can be compared whatever they are of.
+        // Two backups that are named explicitly can be compared even if they are of different deployments.
         if from.1.deployment != to.1.deployment && (from.0.backup.is_none() || to.0.backup.is_none()) {
             return Err(Error::refused(format!(
                 "the first point is of the deployment {}, and the second of {}",
@@ -139,7 +139,7 @@ impl Between {
                 documents::of_both_ends(ends, pairing, context.clone(), budget.clone())
             }
         };
-        // The states keep a prune away.
+        // Keep both states alive, so that a prune leaves their data alone.
         let kept = self.clone();
         changes
             .inspect(move |_| {

@@ -15,7 +15,7 @@ use crate::state::walk;
 /// A batch ends with the document that takes it past this size.
 const BATCH_BYTES: usize = 4 << 20;
 
-/// The groups of both sorts. Among the old versions, both are by key.
+/// The group numbers in both sorters. In the sorter of old versions, both groups are sorted by key.
 const DOCUMENTS: u32 = 0;
 const LOCATIONS: u32 = 1;
 
@@ -48,7 +48,8 @@ impl Location {
 }
 
 impl Changed {
-    /// In a capped collection the order is data, and an updated document would lose its place.
+    /// Whether a layer can hold the changes. A capped collection's order must be kept, and an updated
+    /// document would lose its position.
     pub fn can_express(sets: &Sets, place: Place) -> bool {
         let tally = sets.collection(place).tally;
         let has_updates = tally.writes > tally.inserts + tally.deletes;

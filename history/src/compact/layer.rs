@@ -55,7 +55,7 @@ fn add_listed(copy: &mut SetCopy, listed: &SetCopy) -> Result<()> {
     let accounts =
         listed.collections.iter().map(|listed| &listed.spec).filter(|spec| spec.purpose() == Purpose::Auth);
     for name in accounts.map(|spec| &spec.namespace) {
-        // The login of that time may not have had the right to read them.
+        // The user who took the earlier backup may not have had the right to read them.
         if copy.collections.iter().all(|held| held.spec.namespace != *name) {
             return Err(Error::failed(format!("the earlier backup does not hold {name}")));
         }

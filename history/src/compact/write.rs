@@ -19,7 +19,8 @@ const STREAMS_MAX: usize = 8;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Extent {
     Everything,
-    /// The others stay in the base's frames. The sets must have been folded with the earliest mark.
+    /// Only changed documents; the others stay in the base's frames. The sets must have been
+    /// folded with the earliest mark.
     Changes,
 }
 
@@ -123,8 +124,8 @@ async fn write_oplog(
     Ok(Some(SetOplog { copy_start: point, span, frames: write_frames(needed.boxed(), writer).await? }))
 }
 
-/// Picks the entries after a point, each once. The last digest before them goes first, since the next
-/// backup proves by it that the server has the same history.
+/// Picks the entries after a point, each once. The last digest before them goes first, since the next backup
+/// uses it to prove that the server has the same history.
 struct LaterEntries {
     last: Point,
     has_begun: bool,
@@ -132,7 +133,7 @@ struct LaterEntries {
 }
 
 impl LaterEntries {
-    /// `None` ends the entries.
+    /// Pass `None` after the last batch.
     fn of(&mut self, batch: Option<&Batch>) -> Result<Batch> {
         let mut out = Vec::new();
         for entry in batch.into_iter().flat_map(Batch::documents) {

@@ -28,7 +28,7 @@ struct Write<'a> {
 
 /// One document, and what a stretch wrote to it.
 pub struct Touched<'a> {
-    /// Equal exactly for the `_id`s that a server takes for one.
+    /// Equal exactly when the server treats two `_id`s as equal.
     pub key: Vec<u8>,
     pub id: Element<'a>,
     writes: Vec<Write<'a>>,
@@ -36,9 +36,9 @@ pub struct Touched<'a> {
 
 /// What a document is at the end of a stretch.
 pub enum Outcome<'a> {
-    /// The writes alone say it. `None` if it is gone.
+    /// The writes alone determine the document. `None` if it was deleted.
     Known(Option<Vec<u8>>),
-    /// What it was before, after these updates.
+    /// The earlier document, with these updates applied.
     Updated(Vec<&'a [u8]>),
 }
 
@@ -51,7 +51,8 @@ pub fn touched_documents(stretch: &Stretch) -> Result<HashMap<CollectionId, Vec<
         let kind = match operation.action {
             Action::Insert => Kind::Insert,
             Action::Delete => Kind::Delete,
-            // The server's own test: a replacement may well have a field called `$v`.
+            // The same test as the server's. Looking for `$v` would be wrong, since a
+            // replacement can have that field.
             Action::Update if raw::field(operation.object, "_id")?.is_some() => Kind::Replace,
             Action::Update => Kind::Update,
             _ => continue,
@@ -80,7 +81,8 @@ pub fn touched_documents(stretch: &Stretch) -> Result<HashMap<CollectionId, Vec<
     Ok(all)
 }
 
-/// A change of shard key is a delete on one shard and an insert on another, at one point.
+/// Puts the writes of the shard that loses the document first. A change of shard key is a delete on one shard
+/// and an insert on another, at the same point.
 fn put_leavers_first(writes: &mut [Write<'_>]) {
     if writes.iter().all(|write| write.set == writes[0].set) {
         return;
@@ -106,7 +108,7 @@ impl<'a> Touched<'a> {
         self.writes.windows(2).any(|pair| {
             let (earlier, later) = (pair[0], pair[1]);
             let has_left = earlier.kind == Kind::Delete;
-            // The shards that a transaction's document only passed through come in no order.
+            // When one transaction moves a document several times, the shards in between come in any order.
             let is_one_move = has_left && earlier.point == later.point;
             earlier.set != later.set && !is_one_move && has_left != (later.kind == Kind::Insert)
         })

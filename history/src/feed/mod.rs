@@ -1,7 +1,7 @@
-//! The saved oplog of all replica sets as one sequence, a stretch at a time, for a copy that keeps up.
+//! The saved oplog of all replica sets as one sequence, read a stretch at a time for a standby.
 //!
-//! A migration moves no document for a client, so its writes are left out, and a document's writes
-//! on different shards follow each other by time.
+//! Clients do not see migrations, so their writes are left out, and a document's writes on different shards
+//! are ordered by time.
 
 mod documents;
 mod reader;

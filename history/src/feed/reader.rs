@@ -24,16 +24,16 @@ pub struct Feed {
 pub enum Reach {
     /// As far as the memory allows, and not into a cluster-wide DDL operation.
     Near,
-    /// The same, but a point inside such an operation is refused.
+    /// As `Near`, but a point inside such an operation is refused.
     Exact,
-    /// All the way, since an earlier attempt did.
+    /// All the way, to repeat an earlier attempt that went that far.
     Whole,
 }
 
 /// All that happened after one point and up to another.
 pub struct Stretch {
     pub point: Point,
-    /// Whether the plan has nothing more to give.
+    /// Whether this is the plan's last stretch.
     pub is_last: bool,
     /// In order, each with the number of its replica set.
     pub(super) operations: Vec<(usize, CommittedOperation)>,
@@ -138,7 +138,8 @@ impl Feed {
         Ok(streams)
     }
 
-    /// The last stretch ended outside every such operation, so the queued writes show them all.
+    /// The cluster-wide DDL operation around `point`. The last stretch ended outside all of them, so the
+    /// queued writes are enough to find it.
     fn span_around(&self, point: Point) -> Result<Option<DdlSpan>> {
         let mut spans = DdlSpans::new(&self.selection);
         for (set, committed) in &self.sets {

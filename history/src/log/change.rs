@@ -97,7 +97,7 @@ pub(crate) struct Found {
     pub command: Option<String>,
     pub renamed_to: Option<String>,
     pub fields: Option<Vec<String>>,
-    /// With the transaction's number.
+    /// The session's id and the transaction's number.
     pub session: Option<(String, i64)>,
     /// The entry's `o` and `o2`, for a sink that wants them.
     #[serde(with = "raw::opaque_list")]

@@ -5,7 +5,7 @@ use tidemark_storage::{Repository, Timeline};
 
 use super::{ChangeKind, Found, LogOptions, Sink, scan, stretches};
 
-/// Each costs the read of a manifest.
+/// Each backup that is searched costs the read of a manifest.
 const BACKUPS_SEARCHED_MAX: usize = 40;
 
 /// The last drop or rename that took a name out of the selection.
@@ -21,7 +21,7 @@ impl Sink for LastRemoval {
         let name = &found.namespace;
         let what = match (found.command.as_deref(), &found.renamed_to) {
             (Some("drop"), _) => format!("{name} was dropped"),
-            // A pattern for one collection is better served by that collection's own drop.
+            // For a pattern that names one collection, that collection's own drop is the better explanation.
             (Some("dropDatabase"), _)
                 if self.selection.contains_name(name, "any") && self.found.is_some() =>
             {
@@ -39,7 +39,8 @@ impl Sink for LastRemoval {
     }
 }
 
-/// Says when the collections of `selection` went before `point`, and which state still has them.
+/// Says when the collections of `selection` were dropped or renamed before `point`, and which
+/// state still has them.
 pub(crate) async fn explain(
     repository: &Repository,
     timeline: &Timeline,
@@ -54,7 +55,7 @@ pub(crate) async fn explain(
         .with_until(Moment::At(point))
         .with_deployment(timeline.name_of(deployment).to_owned());
     let search = async {
-        // Its notices are for a search that the user asked for.
+        // A default context hides the notices, which are meant for a search that the user asked for.
         let stretches = stretches(timeline, &filter, &Context::default())?;
         let sink = LastRemoval { selection: selection.clone(), found: None };
         scan(repository, &filter, stretches, sink, context).await

@@ -193,7 +193,7 @@ pub(crate) fn stretches(
     }
     let wanted = Wanted::new(filter.backup.clone(), filter.until).of(filter.deployment.clone());
     let (stretches, end) = timeline.stretches(&wanted, &filter.selection, since).map_err(|error| {
-        // Where no backup has the collections at all, that is the better reason.
+        // If no backup has the collections at all, report that instead.
         let is_held =
             timeline.backups().iter().any(|backup| backup.group.selection.overlaps(&[&filter.selection]));
         if is_held { error } else { timeline.plan(&wanted, &filter.selection).err().unwrap_or(error) }

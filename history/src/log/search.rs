@@ -44,7 +44,7 @@ struct Matcher {
     wants_writes: bool,
     /// Every name that was met, so that an include that matches none can be refused.
     names: HashSet<Namespace>,
-    /// By database: the first and the last of the drops that nothing else has followed.
+    /// By database: the first and the last point of its latest unbroken run of collection drops.
     drops: HashMap<String, (Point, Point)>,
 }
 
@@ -222,7 +222,8 @@ impl Matcher {
         let (name, renamed_to) = match command {
             Command::Rename(database, collection) => {
                 match (shown(on), shown(Namespace::new(database, collection))) {
-                    // From a temporary collection, as `$out` does it: to its user, the target was replaced.
+                    // A rename from a temporary collection, as in `$out`. Users see it as a
+                    // replacement of the target.
                     (None, to) => (to?, None),
                     (Some(from), to) => (from, to),
                 }

@@ -19,7 +19,7 @@ use super::rewrite::{Node, Rewriter, diff_touches};
 pub struct Counts {
     /// The documents that a query left out.
     pub filtered_out: u64,
-    /// The documents in which a mask met a value.
+    /// The documents in which a mask matched a value.
     pub masked: u64,
 }
 
@@ -130,14 +130,15 @@ impl CollectionRules {
         Ok((batch.len(), batch.document_bytes()))
     }
 
-    /// One document, whatever the filters say of it. Also says whether a mask met a value.
+    /// Masks one document, ignoring the filters. Also returns whether a mask matched a value.
     pub fn mask(&self, document: &[u8]) -> Result<(Vec<u8>, bool)> {
         let mut out = Vec::with_capacity(document.len());
         let has_matched = self.rewrite(document, Some(&self.pseudonyms), &mut out)?;
         Ok((out, has_matched))
     }
 
-    /// The `o` of an update entry, for the masked document. `None` if that needs the real one.
+    /// The `o` of an update entry, rewritten for the masked document. `None` if that needs the
+    /// unmasked document.
     pub fn mask_update(&self, update: &[u8]) -> Result<Option<RawDocumentBuf>> {
         let Some(diff) = diff_of(update)? else { return Ok(None) };
         let mut out = Vec::new();
@@ -150,7 +151,7 @@ impl CollectionRules {
         raw::document_of([Ok(version), Ok(diff)]).map(Some)
     }
 
-    /// Whether the filters may judge a document differently after `update`.
+    /// Whether `update` may change whether a document passes the filters.
     pub fn may_change_choice(&self, update: &[u8]) -> Result<bool> {
         let diff = diff_of(update)?;
         for path in self.filters.iter().flat_map(|filter| &filter.paths) {
@@ -161,7 +162,8 @@ impl CollectionRules {
         Ok(false)
     }
 
-    /// Takes the bounds of chunks and zones out of `sharding` if they are masked values, and says so.
+    /// Takes the bounds of chunks and zones out of `sharding` if they are masked values, and
+    /// returns a note on that.
     pub fn hide_bounds(&self, sharding: &mut Sharding) -> Result<Option<String>> {
         let is_in_key = |mask: &&Arc<Mask>| indexes::paths_of(&sharding.key).any(|path| mask.overlaps(&path));
         let masks: Vec<_> = self.masks.iter().filter(is_in_key).collect();

@@ -82,7 +82,8 @@ fn tests_only_type(test: Element<'_>) -> bool {
         && fields(Some(test)).all(|operator| matches!(operator.name, b"$exists" | b"$type"))
 }
 
-/// A server has bounded the depth of `filter`.
+/// Whether `mask` can change which documents a partial index's `filter` matches. The recursion is safe, since
+/// a server has limited the depth of `filter`.
 fn changes_members(mask: &Mask, filter: Option<Element<'_>>) -> bool {
     fields(filter).any(|test| match test.name {
         b"$and" | b"$or" => fields(Some(test)).any(|branch| changes_members(mask, Some(branch))),

@@ -36,7 +36,7 @@ pub(super) struct Mask {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Rule {
     Remove,
-    /// `null` too.
+    /// Also used for the rule `null`.
     Set {
         kind: u8,
         value: Vec<u8>,
@@ -126,7 +126,7 @@ pub(super) fn split_path(dotted: &str) -> Path {
     dotted.split('.').map(Into::into).collect()
 }
 
-/// At the first colon. `\:` is a colon in a name.
+/// Splits at the first colon. `\:` is a colon in a name.
 fn split_pattern(text: &str) -> Option<(String, &str)> {
     let at = text.match_indices(':').map(|(at, _)| at).find(|&at| !text[..at].ends_with('\\'))?;
     Some((text[..at].replace("\\:", ":"), &text[at + 1..])).filter(|(pattern, _)| !pattern.starts_with('{'))

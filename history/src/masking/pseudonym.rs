@@ -1,6 +1,6 @@
 //! A value's stand-in: of the same type, the same for the same value, and meaningless without the key.
 //!
-//! Whole numbers and dates have too few bits for a hash to keep them apart, so they are permuted.
+//! Whole numbers and dates have too few bits to hash without collisions, so they are permuted.
 
 use aws_lc_rs::hmac;
 use tidemark_model::raw::{self, Element, kind};
@@ -34,14 +34,14 @@ impl Pseudonyms {
     pub fn push(&self, value: Element<'_>, out: &mut Vec<u8>) -> Result<()> {
         match value.kind {
             kind::NULL | kind::UNDEFINED | kind::MIN_KEY | kind::MAX_KEY => return Ok(()),
-            // Any mapping that kept the two apart would reveal both.
+            // Always false: any mapping that kept true and false distinct would reveal both.
             kind::BOOLEAN => {
                 out.push(0);
                 return Ok(());
             }
             _ => {}
         }
-        // Values that the server takes for equal have one key. Its place in `out` saves an allocation.
+        // Values that the server treats as equal have the same key. Building it in `out` saves an allocation.
         let start = out.len();
         push_key(value, out)?;
         let whole = match out[start..].split_first() {
@@ -63,7 +63,7 @@ impl Pseudonyms {
             kind::OBJECT_ID => out.extend_from_slice(&hash.to_le_bytes()[..12]),
             kind::TIMESTAMP => out.extend_from_slice(&hash.to_le_bytes()[..8]),
             kind::BINARY => {
-                // The other subtypes promise a structure.
+                // The other subtypes require a particular structure.
                 let subtype = value.value.get(4).copied().filter(|subtype| matches!(subtype, 3..=5 | 0x80..));
                 out.extend_from_slice(&[16, 0, 0, 0, subtype.unwrap_or(0)]);
                 out.extend_from_slice(&hash.to_le_bytes());
@@ -77,7 +77,7 @@ impl Pseudonyms {
                 out.extend_from_slice(&hash.to_le_bytes()[..12]);
             }
             kind::CODE_WITH_SCOPE => {
-                // It ends as a document does: its empty scope has the last zero.
+                // `close_document` writes the final zero, which here ends the empty scope.
                 let start = raw::open_document(out);
                 push_text(hash, "", out);
                 out.extend_from_slice(&[5, 0, 0, 0]);
@@ -110,14 +110,14 @@ impl Pseudonyms {
         Ok(())
     }
 
-    /// With the same sign.
+    /// The pseudonym of an integer, with the same sign.
     fn integer(&self, number: i64) -> i64 {
         let sign = number >> 63;
         let magnitude = (number ^ sign) as u64;
         let class = INTEGER_BITS.iter().position(|&bits| magnitude >> bits == 0).unwrap_or(2);
         let least = class.checked_sub(1).map_or(0, |below| 1 << INTEGER_BITS[below]);
         let purpose = 1 + 2 * class as u8 + u8::from(number < 0);
-        // Going on along the cycle until it is back in the class keeps it a permutation.
+        // Cycle walking: repeating until the result is back in the class keeps this a permutation.
         let mut permuted = self.permute(magnitude, INTEGER_BITS[class], purpose);
         while permuted < least {
             permuted = self.permute(permuted, INTEGER_BITS[class], purpose);
@@ -135,7 +135,7 @@ impl Pseudonyms {
         permuted as i64 - (1 << DATE_BITS)
     }
 
-    /// A Feistel network over the numbers of so many bits.
+    /// A Feistel network over numbers of `bits` bits.
     fn permute(&self, number: u64, bits: u32, purpose: u8) -> u64 {
         let widths = [bits / 2, bits - bits / 2];
         let mut halves = [number & ((1 << widths[0]) - 1), number >> widths[0]];

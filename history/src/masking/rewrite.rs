@@ -32,7 +32,7 @@ impl Node {
         fields[position].1.add(rest, leaf);
     }
 
-    /// What applies to a field or an item of the value that this applies to.
+    /// The node for a field or an array item of this node's value.
     fn inside(&self, name: &[u8], is_item: bool) -> Option<&Self> {
         match self {
             Self::Fields(fields) if !is_item => {
@@ -52,7 +52,7 @@ pub(super) struct Rewriter<'a> {
     /// `None` to go through the values without working out their pseudonyms.
     pub pseudonyms: Option<&'a Pseudonyms>,
     pub out: &'a mut Vec<u8>,
-    /// Whether a mask has met a value.
+    /// Whether a mask has matched a value.
     pub has_matched: bool,
 }
 
@@ -75,7 +75,7 @@ impl Rewriter<'_> {
     pub fn field(&mut self, node: &Node, field: Element<'_>, depth: usize) -> Result<()> {
         if let Node::Masked { mask, is_unique } = node {
             self.has_matched = true;
-            // Read first, so that threads share the cache line.
+            // Load before storing, so that threads do not contend for the cache line.
             if !mask.has_matched.load(Ordering::Relaxed) {
                 mask.has_matched.store(true, Ordering::Relaxed);
             }

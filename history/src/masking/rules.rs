@@ -48,7 +48,7 @@ impl Masking {
         self.key_file.is_none() && self.masks.iter().any(is_pseudonym)
     }
 
-    /// Equal where the same documents come out, given the same salt. It does not reveal the key.
+    /// Equal for rules that give the same documents with the same salt. It does not reveal the key.
     #[doc(hidden)]
     pub fn fingerprint(&self) -> Result<String> {
         let key = self.key_file.as_deref().map(read_key).transpose()?;
@@ -58,7 +58,7 @@ impl Masking {
     }
 }
 
-/// What makes the pseudonyms of one run its own. Without the repository it reveals nothing.
+/// A random salt that makes one run's pseudonyms unique. Without the repository it reveals nothing.
 pub fn new_salt() -> Result<String> {
     let mut bytes = [0; 16];
     aws_lc_rs::rand::fill(&mut bytes).map_err(|_| Error::failed("the system gave no random numbers"))?;
@@ -92,7 +92,7 @@ impl Rules {
         })
     }
 
-    /// `None` if the documents of `spec` pass as they are. Refuses rules that it cannot take.
+    /// `None` if the documents of `spec` pass unchanged. Refuses rules that cannot be applied to it.
     pub fn of(&self, spec: &CollectionSpec) -> Result<Option<Arc<CollectionRules>>> {
         let filters = self.filters.iter().filter(|filter| reaches(&filter.collections, spec));
         let filters: Vec<_> = filters.cloned().collect();
@@ -104,7 +104,8 @@ impl Rules {
         CollectionRules::new(spec, filters, masks, Arc::clone(&self.pseudonyms)).map(Arc::new).map(Some)
     }
 
-    /// Refuses a rule for none of `specs`, since the data that it was meant for would pass.
+    /// Refuses a rule that matches none of `specs`, since the data that it was meant for would
+    /// be copied as is.
     pub fn require_collections<'a>(
         &self,
         specs: impl Iterator<Item = &'a CollectionSpec> + Clone,
@@ -122,7 +123,7 @@ impl Rules {
         }
     }
 
-    /// Refuses a mask that has met no value so far: its path is most likely misspelt.
+    /// Refuses a mask that has matched no value so far: its path is most likely misspelt.
     pub fn require_values(&self) -> Result<()> {
         match self.masks.iter().find(|mask| !mask.has_matched.load(Ordering::Relaxed)) {
             Some(mask) => Err(Error::refused(format!("{mask} matches no value in the chosen documents"))
@@ -134,7 +135,7 @@ impl Rules {
     }
 }
 
-/// The state of Queryable Encryption must stay as it is.
+/// Whether a rule for `collections` applies to `spec`. Queryable Encryption's state collections are exempt.
 fn reaches(collections: &Selection, spec: &CollectionSpec) -> bool {
     spec.purpose() == Purpose::Data
         && !spec.is_view()
@@ -142,7 +143,7 @@ fn reaches(collections: &Selection, spec: &CollectionSpec) -> bool {
         && collections.contains(&spec.namespace)
 }
 
-/// Without the line end that editors add.
+/// Reads a key file, without the line end that editors add.
 fn read_key(file: &Path) -> Result<Vec<u8>> {
     let mut key = Vec::new();
     let read =

@@ -94,7 +94,8 @@ impl DdlSpans {
         } else if let Some(since) = marker.unsafe_since.take() {
             self.ended.push(DdlSpan { namespace: name.into(), before: since.previous(), after: Some(point) });
         }
-        // A lock outlives its release, and is taken again without its reason if that is the same.
+        // A lock's document stays after release, and retaking it does not log the reason again
+        // if that is unchanged.
         if marker.is_held || (collection == LOCKS && op != b'd') {
             self.markers.insert(key, marker);
         }
@@ -155,7 +156,8 @@ impl Marker {
         let namespace = Namespace::parse(name);
         let is_database = namespace.collection().is_empty();
         let does_harm = match collection {
-            // Either changes owners in one write to the config server, and the documents are there by then.
+            // Both exempt operations change owners in one write to the config server, after the
+            // documents are in place.
             SECTIONS => !matches!(&*self.operation, "recvChunk" | "createCollection"),
             // The drop of one collection locks its database too.
             _ => {

@@ -49,7 +49,7 @@ impl Ownership {
         })
     }
 
-    /// That of a shard with no chunk.
+    /// The ownership of a shard with no chunk.
     pub fn nothing() -> Self {
         Self { fields: Vec::new(), owns_first_chunk: false }
     }

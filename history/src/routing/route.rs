@@ -33,7 +33,7 @@ pub struct Routed {
 pub struct Part {
     /// A position in the list that was routed.
     pub held: usize,
-    /// `None` where the shard owned every key, so that no document needs a look.
+    /// `None` where the shard owned every key, so that no document needs checking.
     pub ownership: Option<Arc<Ownership>>,
 }
 
@@ -84,7 +84,7 @@ impl Routing {
         }
         routes.collections.sort_by(|a, b| a.spec.namespace.cmp(&b.spec.namespace));
 
-        // A second copy is what `movePrimary` leaves for a moment. An only copy was written past mongos.
+        // `movePrimary` leaves a second copy for a moment. An only copy was written directly to the shard.
         for Held { set, spec, .. } in strays {
             if routes.collections.binary_search_by(|found| found.spec.namespace.cmp(&spec.namespace)).is_err()
             {
@@ -134,7 +134,8 @@ impl<'a> Copies<'a> {
         Self { held, by_id, by_name }
     }
 
-    /// By name too: where a shard's UUID is not the config server's, mongos still serves its documents.
+    /// Also matches by name: where a shard's UUID is not the config server's, mongos still
+    /// serves its documents.
     fn find(&self, shard: &str, id: CollectionId, namespace: &Namespace) -> Option<usize> {
         self.by_id.get(&(shard, id)).or_else(|| self.by_name.get(&(shard, namespace))).copied()
     }

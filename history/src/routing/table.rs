@@ -1,4 +1,4 @@
-//! The config server's account of where each collection lives.
+//! The config server's record of where each collection lives.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
@@ -101,7 +101,7 @@ impl Routing {
 }
 
 fn sorted<T>(mut ranges: Vec<T>, min: impl Fn(&T) -> &RawDocumentBuf) -> Result<Vec<T>> {
-    // Comparing a bound with itself walks all of it, so that the sort meets no error.
+    // Comparing a bound with itself validates all of it, so that the sort cannot fail.
     for range in &ranges {
         order::compare_documents(min(range).as_bytes(), min(range).as_bytes())?;
     }

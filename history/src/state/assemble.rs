@@ -93,7 +93,7 @@ async fn routed(
                         .try_for_each(|document| routing.add(spec.namespace.collection(), document))?;
                 }
             }
-            // A wider oplog shows collections that the copy lacks.
+            // Oplog saved with a wider selection can show collections that the copy lacks.
             Purpose::Data if !sets.holds(&spec.namespace) && sets.copy(place).is_none() => {}
             Purpose::Data | Purpose::Auth | Purpose::Temporary => {
                 let (documents, bytes) = sets.estimate(place);

@@ -25,7 +25,7 @@ pub fn narrow(
     if documents == 0 || spec.is_capped() || spec.purpose() != Purpose::Data {
         return None;
     }
-    // A user's delete happens where the document is owned then, which need not be so at the point.
+    // A user's delete is logged on the shard that owned the document then, which may not own it at the point.
     for place in written {
         if !shares.iter().any(|share| share.place == place) {
             shares.push(share(sets, place, Some(Arc::new(Ownership::nothing()))));
@@ -38,7 +38,8 @@ pub fn narrow(
     ))
 }
 
-/// Each as it last was. An update of the shard key deletes too, but leaves the `_id` on another shard.
+/// The last version of each deleted document. An update of the shard key also logs a delete, but leaves the
+/// `_id` on another shard.
 pub fn read(
     sources: Vec<Source>,
     written: Written,

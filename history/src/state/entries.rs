@@ -8,7 +8,7 @@ use tidemark_model::sort::{Cipher, Scratch};
 use tidemark_model::{Batch, Budget, Context, EntryDigest, Error, Result};
 use tidemark_storage::{FrameRef, Repository, SegmentRef, SetCopy, SpillKey};
 
-/// There is one for each second with an entry.
+/// There is one digest for each second that has an entry.
 const DIGESTS_KEPT: usize = 4096;
 
 /// The backup's own oplog of `set`, and then `segments`. Entries can repeat.
@@ -70,7 +70,8 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send
     spawn_bulk(work).await?
 }
 
-/// Temporary files are always encrypted: the repository may be, or a mask may hide their values.
+/// Temporary files are always encrypted, since they may hold data of an encrypted repository,
+/// or values that a mask is to hide.
 pub fn scratch(repository: &Repository, context: &Context) -> Result<Scratch> {
     Ok(Scratch::new(context.temp_dir(), Some(Box::new(Spill(repository.spill_key()?)))))
 }

@@ -9,7 +9,7 @@ use crate::routing::{DdlSpans, MARKER_COLLECTIONS};
 
 /// One replica set's writes to the marker collections.
 pub struct Markers {
-    /// `None` where there are no shards to disagree.
+    /// `None` for a deployment that is not sharded.
     seen_through: Option<Point>,
     writes: Vec<Write>,
 }
@@ -36,7 +36,7 @@ impl Markers {
                 continue;
             }
             *seen_through = time.point;
-            // What is unknown here may lie past the point; where it matters, the fold names it.
+            // Ignore unknown entries, which may lie past the point. The fold reports any that matter.
             let _unknown = operation.for_each(&mut |write| {
                 let op = match write.action {
                     Action::Insert => b'i',

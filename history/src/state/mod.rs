@@ -131,8 +131,8 @@ impl State {
         }
     }
 
-    /// For a copy that passes through every point: an include may match nothing by now, and a restore
-    /// or a rewind may have been writing to the source.
+    /// Skips two checks, for a standby, which passes through every point: an include may match nothing by
+    /// now, and a restore or a rewind may have been writing to the source.
     pub async fn open_unchecked(
         repository: &Repository,
         wanted: &Wanted,
@@ -225,7 +225,8 @@ impl State {
         &self.0.sets.manifest
     }
 
-    /// By name: the selected collections and views, and the users and roles whatever the selection.
+    /// The selected collections and views, sorted by name. Users and roles are included
+    /// whatever the selection.
     pub fn collections(&self) -> &[StateCollection] {
         &self.0.collections
     }
@@ -253,7 +254,7 @@ impl State {
 
     /// As [`read`](Self::read), for one of several processes. Together they get each document once.
     pub fn read_part(&self, index: usize, part: Part, budget: Budget) -> BoxStream<'static, Result<Batch>> {
-        // The order of a capped collection is data.
+        // A capped collection must keep its order, so it is not divided.
         match self.0.collections[index].spec.is_capped() {
             true if part.gets(index as u64) => self.read(index, budget),
             true => futures::stream::empty().boxed(),
@@ -337,7 +338,8 @@ impl State {
         entries::check_frames(&self.0.sets.repository, frames, &self.0.context).await
     }
 
-    /// All that a fold of the collection reads, and so a bound on any of its documents. `None` if it needs no fold.
+    /// The bytes that a fold of the collection reads, which also bound the size of any of its documents.
+    /// `None` if it needs no fold.
     pub fn fold_bytes(&self, index: usize) -> Option<u64> {
         let shares = &self.0.shares[index];
         let is_folded = shares.iter().any(|share| share.wanted.is_some());

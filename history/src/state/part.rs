@@ -43,12 +43,13 @@ impl Part {
         self.count
     }
 
-    /// Whether the piece with this number is its own, when pieces are dealt in turn.
+    /// Whether this part gets the piece with this number, when pieces are assigned round-robin.
     pub(super) fn gets(self, piece: u64) -> bool {
         piece % u64::from(self.count) + 1 == u64::from(self.number)
     }
 
-    /// Its run of `frames`. With each `turn` another part gets the first, and so the only one of a small collection.
+    /// This part's run of `frames`. `turn` rotates which part gets the first frame, so that collections of
+    /// one frame are spread over the parts.
     fn frames(self, frames: &[FrameRef], turn: u64) -> Vec<FrameRef> {
         let total = u128::from(frames.iter().map(|frame| frame.bytes).sum::<u64>().max(1));
         let mut offset = 0;
@@ -60,7 +61,7 @@ impl Part {
         frames.iter().filter(is_own).cloned().collect()
     }
 
-    /// Its documents of one replica set's copy.
+    /// This part's documents of one replica set's copy.
     pub(super) fn read(
         self,
         sets: &Sets,
@@ -72,7 +73,7 @@ impl Part {
         let own = self.frames(sets.frames(place), turn);
         match wanted {
             None => stream::filled(sets.repository.read_frames(own, budget)),
-            // A repeat can be in any frame.
+            // A duplicate `_id` can be in any frame, so one part reads them all.
             Some(FoldOutput::Distinct(_)) if self.gets(turn) => sets.read(place, wanted, budget),
             Some(FoldOutput::Distinct(_)) => futures::stream::empty().boxed(),
             Some(_) => {

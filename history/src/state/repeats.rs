@@ -57,8 +57,8 @@ impl Inspector for RepeatedIds<'_> {
 impl RepeatedIds<'_> {
     async fn search(&self, id: &BackupId, memory_bytes: usize) -> Result<Option<Arc<dyn Inspection>>> {
         let manifest = self.repository.manifest(id).await?;
-        // Across shards, and so in a dump too, two documents can rightly have one `_id`. A copy
-        // with no point can meet one twice, and is read without its repeats.
+        // Across shards, and so in a dump too, two documents can validly have the same `_id`. A copy with no
+        // point can scan a document twice, and its duplicates are removed when it is read.
         let is_through_mongos =
             manifest.layout == Layout::Sharded && manifest.sets.iter().any(|set| set.role == SetRole::Whole);
         if is_through_mongos || manifest.origin == Origin::Import || manifest.consistency == Consistency::None
@@ -182,7 +182,8 @@ impl Search {
     }
 }
 
-/// Gives each `_id`, after bytes that are equal exactly when the server takes two for one.
+/// Calls `take` with each `_id` and its key, which is equal exactly when the server treats two
+/// `_id`s as equal.
 fn for_each_id(documents: &Batch, mut take: impl FnMut(&[u8], raw::Element<'_>) -> Result<()>) -> Result<()> {
     let mut key = Vec::new();
     for document in documents.documents() {
@@ -195,7 +196,7 @@ fn for_each_id(documents: &Batch, mut take: impl FnMut(&[u8], raw::Element<'_>) 
     Ok(())
 }
 
-/// Gives the key and the value of each record whose key the one before it has too.
+/// Calls `take` with the key and the value of each record that has the same key as the one before it.
 fn for_each_repeat(records: Sorter, mut take: impl FnMut(&[u8], &[u8])) -> Result<()> {
     // No key is empty.
     let mut cursor = records.finish()?.read(0)?;

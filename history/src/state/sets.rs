@@ -19,8 +19,8 @@ use super::markers::{self, Markers};
 use crate::routing::DdlSpan;
 
 const SETS_AT_ONCE: usize = 8;
-/// How often a folded document is in memory: in the oplog's block, before and after an update, in its
-/// batch, and in the insert or frame being filled.
+/// How many copies of a folded document are in memory: in the oplog's block, before and after an update, in
+/// its batch, and in the insert or frame being filled.
 const FOLD_COPIES: usize = 5;
 
 /// The memory beyond its buffers that a fold of `fold_bytes` can need. One huge document overflows
@@ -33,7 +33,7 @@ pub struct Sets {
     pub repository: Repository,
     pub manifest: Arc<Manifest>,
     pub point: Option<Point>,
-    /// Those of the saved oplog that was folded in.
+    /// The selections of the saved oplog that was folded in.
     followed: Vec<Selection>,
     /// Where each collection was written after the mark.
     written: HashMap<CollectionId, Vec<Place>>,
@@ -91,7 +91,8 @@ impl Sets {
         }
     }
 
-    /// With no `plan`, to the backup's own point. What happened after `mark` is told from the rest.
+    /// Folds to the point of `plan`, or without one to the backup's own. Writes after `mark`
+    /// are tracked separately.
     pub async fn fold(
         repository: &Repository,
         manifest: Arc<Manifest>,
@@ -140,7 +141,7 @@ impl Sets {
                 }
             }
         }
-        // A finished window keeps up to half of what it had.
+        // A finished oplog window keeps up to half of its memory.
         let held_bytes: usize = folded.iter().map(|folded| folded.held_bytes()).sum();
         let held_kib = held_bytes.min(budget.bytes() / 4).div_ceil(1 << 10);
         let _memory = budget.part(held_kib, budget.bytes() >> 10).reserve(usize::MAX).await;
@@ -178,7 +179,7 @@ impl Sets {
         Ok(all)
     }
 
-    /// Whether both the copy and all of the oplog were taken of this collection.
+    /// Whether both the copy and all of the saved oplog include this collection.
     pub fn holds(&self, name: &Namespace) -> bool {
         self.followed.iter().chain([&self.manifest.group.selection]).all(|saved| saved.contains(name))
     }
@@ -245,7 +246,7 @@ impl Sets {
     pub fn present(&self, place: Place) -> Option<FoldOutput> {
         let collection = self.collection(place);
         let manifest = &self.manifest;
-        // Across shards, and so in a dump too, two documents can rightly have one `_id`.
+        // Across shards, and so in a dump too, two documents can validly have the same `_id`.
         let may_repeat = (manifest.consistency, manifest.origin) == (Consistency::None, Origin::Server)
             && manifest.layout != Layout::Sharded
             && !collection.spec.is_capped()
@@ -277,7 +278,7 @@ impl Sets {
         }
     }
 
-    /// With nothing `wanted` of the fold, the frames pass without a look.
+    /// If `wanted` is `None`, the frames are passed on without folding.
     pub fn read(
         &self,
         place: Place,

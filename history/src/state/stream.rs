@@ -49,7 +49,7 @@ pub fn folded(
     with_reservations(filled(stream::try_unfold(Phase::Waiting(copy, folded), step)), budget.part(1, 4))
 }
 
-/// Without orphans.
+/// Filters out orphans.
 pub fn owned(batches: Batches, ownership: Arc<Ownership>, budget: Budget) -> Batches {
     let keep = move |batch| {
         let ownership = Arc::clone(&ownership);
@@ -58,7 +58,7 @@ pub fn owned(batches: Batches, ownership: Arc<Ownership>, budget: Budget) -> Bat
     with_reservations(filled(batches.and_then(keep)), budget)
 }
 
-/// Without empty batches.
+/// Filters out empty batches.
 pub fn filled(batches: impl Stream<Item = Result<Batch>> + Send + 'static) -> Batches {
     batches.try_filter(|batch| ready(!batch.is_empty())).boxed()
 }

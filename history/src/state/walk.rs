@@ -19,7 +19,7 @@ use crate::routing::Ownership;
 
 /// Filtering is several times as fast as decoding, so a few threads keep up with all the decoders.
 const FILTERS_AT_ONCE: usize = 4;
-/// With more keys, most frames' filters let one through by chance, and asking them saves little.
+/// With more keys, most frames' filters give a false positive, so checking them saves little.
 const FILTERED_KEYS_MAX: u64 = 8192;
 const FILTERED_KEY_BYTES_MAX: u64 = 1 << 20;
 /// A batch ends with the `_id` that takes it past this size.
@@ -86,7 +86,7 @@ pub struct Walk {
 }
 
 impl Walk {
-    /// Through the `_id`s that were `written`. It takes seven eighths of `budget`.
+    /// A walk through the `_id`s that were `written`. It takes seven eighths of `budget`.
     pub async fn of_written(
         written: Written,
         earlier: Vec<Source>,
@@ -194,7 +194,7 @@ fn owned(readers: &[Reader]) -> Result<Vec<&[u8]>> {
     Ok(documents)
 }
 
-/// Puts each document into `group` under its key, after `head`.
+/// Puts each document into `group` under its key, with `head` as a prefix of the value.
 pub async fn sort_by_id(
     mut batches: BoxStream<'static, Result<Batch>>,
     mut sorter: Sorter,
@@ -215,7 +215,7 @@ pub async fn sort_by_id(
     Ok(sorter)
 }
 
-/// Old capped collections hold documents with no `_id`. Their content stands for one.
+/// Old capped collections hold documents with no `_id`. Their whole content is used as the key.
 pub fn set_key(document: &[u8], key: &mut Vec<u8>) -> Result<()> {
     key.clear();
     match raw::field(document, "_id")? {

@@ -26,9 +26,10 @@ pub(crate) struct Applied {
 #[derive(Default)]
 struct Sent {
     counts: Counts,
-    /// Each document's `_id`, and the server's words.
+    /// Each refused document's `_id`, and the server's message.
     refused: Vec<String>,
-    /// For each update that a unique index refused: what finds the document, and its new content.
+    /// For each update that a unique index refused: the fields that identify the document, and
+    /// its new content.
     clashes: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
@@ -158,7 +159,7 @@ async fn move_all(
     Ok(())
 }
 
-/// Returns why the document stays where it is, if it does.
+/// Returns the reason if the document could not be moved.
 async fn move_one(writer: &Writer, destination: &Destination, (old, new): Move<'_>) -> Result<Option<Error>> {
     let id = Vec::from_iter(raw::field(new, "_id")?);
     for _ in 0..MOVE_ATTEMPTS_MAX {

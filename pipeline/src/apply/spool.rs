@@ -53,7 +53,7 @@ impl AddAssign for Counts {
     }
 }
 
-/// Takes the changes of many collections, each under a number of the caller's.
+/// Collects the changes of many collections, each under a number that the caller chooses.
 pub(crate) struct Spool {
     sorter: Sorter,
     counts: HashMap<usize, Counts>,

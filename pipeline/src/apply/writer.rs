@@ -1,4 +1,4 @@
-//! Keeps several batches under way, within the memory.
+//! Keeps several batches in flight, within the memory budget.
 
 use futures::future::BoxFuture;
 use futures::stream::{BoxStream, StreamExt, TryStreamExt};
@@ -14,8 +14,8 @@ use super::spool::{Kind, Spool, Spooled};
 const WRITERS_DEFAULT: usize = 8;
 const WRITERS_MAX: usize = 64;
 const BATCH_BYTES: (usize, usize) = (16 << 10, 1 << 20);
-/// How often a batch is in memory: as it was read, as the live documents, as statements, and three
-/// times in the driver.
+/// How many copies of a batch are in memory: as it was read, as the live documents, as
+/// statements, and three in the driver.
 const COPIES: usize = 6;
 
 /// What the writes to all collections share. It takes 3/8 of the memory, and 1/8 more for retries.
@@ -51,7 +51,7 @@ impl Writer {
         }
     }
 
-    /// A place for the changes of one collection that must be tried again.
+    /// A spool for the changes of one collection that must be retried.
     pub fn retries(&self) -> Result<Spool> {
         let budget = self.retrying.part(1, 2 * Self::COLLECTIONS_AT_ONCE);
         Spool::new(&self.repository, budget, &self.context)
@@ -71,7 +71,7 @@ impl Writer {
             let budget = budget.clone();
             let bytes = batch.document_bytes() * COPIES;
             let work = send(batch);
-            // On the task, so that the memory comes back whether or not the stream is polled.
+            // Inside the task, so that the memory is released whether or not the stream is polled.
             let task = AbortOnDropHandle::new(tokio::spawn(async move {
                 let _memory = budget.reserve(bytes).await;
                 work.await
@@ -105,7 +105,7 @@ pub(crate) fn describe_id(document: &[u8]) -> String {
     raw::field(document, "_id").ok().flatten().map(json::describe).unwrap_or_default()
 }
 
-/// Why a server can refuse an `_id` as taken that no client finds there.
+/// Explains how a server can report a duplicate `_id` that no query finds.
 pub(crate) fn id_is_taken(destination: &Destination) -> &'static str {
     match destination.shard_key {
         Some(_) => {
@@ -115,7 +115,7 @@ pub(crate) fn id_is_taken(destination: &Destination) -> &'static str {
     }
 }
 
-/// The server's words on a refused write, or ours where they name a taken `_id`.
+/// The server's message for a refused write, or our own explanation for a duplicate `_id`.
 pub(crate) fn refusal_words(destination: &Destination, error: &Error) -> String {
     if is_taken_id(error) { id_is_taken(destination).into() } else { error.to_string() }
 }

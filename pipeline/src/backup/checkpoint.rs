@@ -6,7 +6,7 @@ use tidemark_cluster::scan::{Part, ReadAt, Size};
 use tidemark_model::{CollectionSpec, Point, Result, SetRole, Sharding, raw};
 use tidemark_storage::{BackupId, CollectionCopy, FrameRef, Repository, SetOplog};
 
-/// Whole in itself, so that whoever reads it can go on from there.
+/// Self-contained, so that any process can resume from it.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Checkpoint {
     pub role: SetRole,
@@ -25,9 +25,9 @@ pub(super) struct Copying {
     #[serde(default, with = "raw::opaque_list")]
     pub search_indexes: Vec<RawDocumentBuf>,
     pub size: Size,
-    /// `None` until the collection has been looked at.
+    /// `None` until the collection's first read.
     pub parts: Option<Vec<PartCopy>>,
-    /// How often its scan started again, because its positions no longer held.
+    /// How often its scan started again, because its positions had become invalid.
     #[serde(default)]
     pub rescans: u32,
     /// Whether a drop cut its scan short.
@@ -94,7 +94,7 @@ pub(super) async fn newest(repository: &Repository, id: &BackupId, set: usize) -
     }
 }
 
-/// An epoch above that of every checkpoint of the backup, for a run that holds no lock to give it one.
+/// An epoch above that of every checkpoint of the backup, for a run that has no lock to take an epoch from.
 pub(super) async fn next_epoch(repository: &Repository, id: &BackupId) -> Result<u64> {
     let names = repository.checkpoint_names(id).await?;
     let epochs = names.iter().filter_map(|name| name.split('-').nth(1)?.parse::<u64>().ok());

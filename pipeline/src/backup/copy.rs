@@ -13,7 +13,7 @@ use super::Resources;
 use super::checkpoint::{Checkpoint, Copying, PartCopy};
 use super::resources::BATCH_BYTES;
 
-/// A small collection costs a round trip more than anything else.
+/// Reading a small collection costs mostly its round trip, so several are read at once.
 const LOOKS_AT_ONCE: usize = 8;
 const READERS_MIN: usize = 4;
 const READERS_MAX: usize = 16;
@@ -56,7 +56,8 @@ impl Copier {
         }
     }
 
-    /// Grows as the copy advances. A rescan gives up frames, and a collection has only a few.
+    /// A measure of progress that only grows. Rescans compare first, since each discards frames; a collection
+    /// has only a few of them.
     fn rescans_and_frames(&self) -> (u32, usize) {
         let progress = self.progress();
         let frames = progress.collections.iter().flat_map(Copying::parts).map(|part| part.frames.len());
@@ -82,7 +83,7 @@ impl Copier {
         Ok(member)
     }
 
-    /// Stays where the positions hold, while that member is fit.
+    /// Prefers the member on which the scan positions are valid, as long as it may be read from.
     async fn choose_member(&self, last_host: Option<&str>) -> Result<Member> {
         let mut members = self.set.fit_members().await?;
         let progress = self.progress();
@@ -93,7 +94,7 @@ impl Copier {
         Ok(members.swap_remove(0))
     }
 
-    /// Returns the collections that need a first look, among them those that must start again.
+    /// Returns the collections that need a first read, including those whose scan must start again.
     async fn forget_lost_positions(&self, member: &Member) -> Result<Vec<usize>> {
         let has_record_ids =
             self.progress().collections.iter().flat_map(Copying::left).any(|left| left.host().is_some());
@@ -281,7 +282,7 @@ impl Copier {
                 }
                 _ => break error,
             };
-            // A cursor that is lost now and then in a long scan is no run of failures.
+            // Occasional lost cursors in a long scan must not add up to the retry limit.
             backoff.forget_old_failures();
             if let Err(error) = backoff.wait(error).await {
                 break exhausted(error);
@@ -306,7 +307,7 @@ impl Copier {
 const SNAPSHOT_HINT: &str = "a snapshot lasts for the server's minSnapshotHistoryWindowInSeconds, and a change to a \
                              collection or its indexes can end it; use --consistency oplog, or raise that parameter";
 
-/// Marks an error that has had its retries, as a store's has, so that it starts no new round.
+/// Marks an error whose retries are used up, as a store's are, so that it is not retried again.
 fn exhausted(error: Error) -> Error {
     if error.is_retryable() { error.with_cause(Cause::RetriesExhausted) } else { error }
 }

@@ -14,7 +14,7 @@ use super::{BackupOptions, BackupPlan, Resources};
 /// How one set agrees with the others on the backup's point.
 #[async_trait]
 pub trait Proposer: Send {
-    /// Waits for the next point to answer, or gives `None` when the set is done. A `receipt` names the
+    /// Waits for the next candidate point, or returns `None` when the set is done. A `receipt` names the
     /// checkpoint that holds the set at the proposed point.
     async fn propose(&mut self, proposal: Proposal, receipt: Option<String>) -> Option<Point>;
 }

@@ -110,7 +110,7 @@ impl Listing {
                 ));
             }
         }
-        // With the oplog, a build counts from the entry that commits it.
+        // With the oplog, an unfinished index build is picked up from the entry that commits it.
         if !matches!(read_at, ReadAt::MajorityAfter(_)) {
             omissions.extend(
                 self.unfinished_indexes.iter().map(|name| format!("the index {name}, still being built")),

@@ -51,7 +51,8 @@ pub async fn back_up(
         Ok(manifest) => return Ok((manifest, before)),
         Err(error) => error,
     };
-    // A scan needs neither the parent nor the old oplog, but it cannot help with an outage or a missing right.
+    // A full backup needs neither the parent nor the old oplog, but an outage or a missing
+    // right would fail it too.
     let may_be_avoided = matches!(
         error.kind(),
         ErrorKind::Failed | ErrorKind::Refused | ErrorKind::Damaged | ErrorKind::NotFound
@@ -97,7 +98,7 @@ async fn copy_sets(resources: &Resources, source: &Source, job: &BackupJob) -> R
     }
 }
 
-/// Keeps what can be continued, and frees the rest for the next prune.
+/// Keeps a failed backup that can be resumed, and abandons any other so that the next prune removes it.
 async fn give_up(storage: &Repository, plan: &BackupPlan, error: Error, context: &Context) -> Error {
     let tidy = async {
         if error.kind() != ErrorKind::Refused && plan.can_resume(storage).await? {
@@ -106,7 +107,7 @@ async fn give_up(storage: &Repository, plan: &BackupPlan, error: Error, context:
         }
         storage.abandon(&plan.id).await.map(drop)
     };
-    // The store may be what failed, and a prune abandons a silent backup by itself.
+    // The store may be what failed, so do not wait long. A prune abandons an inactive backup anyway.
     if let Ok(Err(error)) = tokio::time::timeout(std::time::Duration::from_secs(5), tidy).await {
         tracing::debug!(%error, "cannot abandon the backup");
     }

@@ -8,7 +8,7 @@ use tidemark_storage::{BackupId, Group, Timeline};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Parent {
     pub id: BackupId,
-    /// The last point that the repository's own oplog carries it to.
+    /// The last point that the parent reaches with the oplog in the repository.
     pub saved_through: Point,
     /// For each set, the entry after which the server's oplog is read.
     pub starts: Vec<OpTime>,

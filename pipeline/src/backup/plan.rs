@@ -1,4 +1,4 @@
-//! What a backup will copy, and how exactly.
+//! What a backup will copy, and with which consistency.
 
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::{Source, SourceSet, catalog};
@@ -162,7 +162,8 @@ async fn require_readable(source: &Source, selection: &Selection) -> Result<()> 
     Ok(())
 }
 
-/// Where a backup with no point stands. A standalone has only its clock, which can be set back.
+/// The position of a backup with no point in the deployment's history. A standalone has only
+/// its clock, which can be set back.
 async fn position(source: &Source, time: jiff::Timestamp, enrolled: &Enrolled) -> Result<Point> {
     if source.connection().layout() != Layout::Standalone {
         return source.whole().members.now().await;
@@ -191,7 +192,8 @@ async fn choose_consistency(
         }
         Some(weaker) => without_oplog(weaker),
         None => {
-            // One election must not weaken a backup, and shards behind a firewall must not stall it.
+            // Retry, so that an election does not lower the consistency. Shards get a short limit, since a
+            // firewall may block them for good.
             let patience = match layout {
                 Layout::Sharded => tidemark_model::Backoff::for_up_to(std::time::Duration::from_secs(5)),
                 _ => source.connection().backoff(),

@@ -9,9 +9,9 @@ use super::BackupPlan;
 use super::checkpoint::{Checkpoint, Copying, prefix};
 use super::parent::Parent;
 
-/// Makes the backup exist. `checkpoints` are those that each set finished with, in the plan's order.
+/// Publishes the backup's manifest. `checkpoints` are those that each set finished with, in the plan's order.
 ///
-/// Whoever agreed on `point`, it is checked against each set here.
+/// `point` is checked against each set here, however it was agreed.
 pub async fn publish(
     repository: &Repository,
     plan: &BackupPlan,

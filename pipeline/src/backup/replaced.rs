@@ -11,14 +11,14 @@ use super::checkpoint::{Checkpoint, Copying};
 #[derive(Default)]
 pub(super) struct Replaced {
     spoiled: Vec<CollectionSpec>,
-    /// The collections that have the name or the UUID of a spoiled one now.
+    /// The collections that now have the name or the UUID of an untrusted copy.
     successors: Vec<CollectionSpec>,
     unfinished_indexes: Vec<String>,
 }
 
 impl Replaced {
-    /// The collections of `copy` that may have been cut short. Where reads go by name, that is any,
-    /// since a missing collection reads as empty and its replacement as itself.
+    /// The collections of `copy` whose scan may have been cut short. Where reads go by name, that is all of
+    /// them, since neither a drop nor a replacement causes an error.
     pub fn suspects(connection: &Connection, copy: &Checkpoint) -> Vec<CollectionSpec> {
         let suspects = copy.collections.iter().filter(|copy| copy.is_dropped || connection.reads_by_name());
         suspects.map(|copy| copy.spec.clone()).collect()
@@ -50,7 +50,7 @@ impl Replaced {
         Ok(Self { spoiled, successors: now, unfinished_indexes })
     }
 
-    /// A snapshot cannot take in a later collection.
+    /// Fails if any was replaced, since a snapshot cannot include a collection that was created later.
     pub fn require_none(&self) -> Result<()> {
         self.spoiled.first().map_or(Ok(()), |CollectionSpec { namespace, .. }| {
             Err(Error::failed(format!("{namespace} was dropped or replaced during the snapshot read"))
@@ -58,7 +58,7 @@ impl Replaced {
         })
     }
 
-    /// Puts the successors in the place of the spoiled copies, and returns their names.
+    /// Replaces the untrusted copies with their successors, and returns their names.
     pub fn apply(self, copy: &mut Checkpoint) -> Vec<Namespace> {
         let Self { spoiled, successors, unfinished_indexes } = self;
         let (old, new) = (Identities::of(&spoiled), Identities::of(&successors));

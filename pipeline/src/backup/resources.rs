@@ -26,7 +26,7 @@ pub struct Resources {
 
 struct Pace {
     bytes_per_second: u64,
-    /// When all that has been read so far would have been read at the limit.
+    /// The earliest time at which the rate limit allows the next read.
     next_read_at: Mutex<Instant>,
 }
 
@@ -63,7 +63,7 @@ impl Resources {
             .map_or(BATCH_BYTES, |pace| (pace.bytes_per_second / 16).clamp(BATCH_BYTES_MIN, BATCH_BYTES))
     }
 
-    /// Counts `bytes` that have just been read against the rate limit, and gives the time when it allows for them.
+    /// Counts `bytes` that have just been read against the rate limit, and returns the time to wait until.
     pub(super) fn charge(&self, bytes: usize) -> Option<Instant> {
         let pace = self.pace.as_ref()?;
         let mut next_read_at = pace.next_read_at.lock().unwrap_or_else(PoisonError::into_inner);
@@ -79,7 +79,7 @@ impl Resources {
         }
     }
 
-    /// Starts the count again, with `bytes` more to go than the other sets have left.
+    /// Restarts the progress report, with a total of `bytes` plus what the other sets have left.
     pub(super) fn expect(&self, bytes: u64) {
         self.context
             .phase("copying large collections", self.bytes_left.fetch_add(bytes, Ordering::Relaxed) + bytes);

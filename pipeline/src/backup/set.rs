@@ -83,7 +83,8 @@ impl SetBackup {
             self.add_sharding(connection).await?;
         }
         if self.set.role == SetRole::Config {
-            // A shard that was added after this set's oplog began is a break in it; this finds an earlier one.
+            // A shard added after this set's oplog began shows as a break in it. This check
+            // finds one added earlier.
             self.plan.find_set(&self.source, &self.set.name).await?;
         }
         let end = match read_at {
@@ -201,7 +202,7 @@ impl SetBackup {
         let member = self.set.members.pick_member().await?;
         for collection in MARKER_COLLECTIONS {
             let markers = match member.config_at(collection, point).await {
-                // A point that can no longer be looked at is not known to be safe.
+                // A point that is too old for a snapshot read is not known to be safe.
                 Err(error)
                     if matches!(
                         error.server_code(),

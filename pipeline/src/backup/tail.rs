@@ -21,7 +21,7 @@ pub(super) struct Tail {
 
 struct Held {
     resources: Resources,
-    /// Its span takes in `entries`, which its frames do not yet.
+    /// Its span already includes `entries`, but its frames do not.
     oplog: SetOplog,
     entries: Vec<u8>,
 }
@@ -41,7 +41,7 @@ impl Tail {
         Self { held, settled, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// Waits until every write up to `point` is held and decided. With [`Point::MAX`], waits for a failure.
+    /// Waits until the oplog is read and settled up to `point`. With [`Point::MAX`], waits for a failure.
     pub async fn reach(&self, point: Point) -> Result<()> {
         let mut settled = self.settled.clone();
         let reached =
@@ -58,7 +58,7 @@ impl Tail {
 }
 
 impl Held {
-    /// Keeps the entries until their frame is recorded, since a caller may give up half way.
+    /// Keeps the entries until their frame is recorded, since a caller may drop this future half way.
     async fn write(&mut self) -> Result<()> {
         if !self.entries.is_empty() {
             let frame =

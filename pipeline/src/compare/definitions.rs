@@ -7,7 +7,7 @@ use tidemark_model::json::describe;
 use tidemark_model::raw::{self, Element, kind};
 use tidemark_model::{CollectionSpec, Result, order};
 
-/// What servers list or leave out as they like, or no longer know.
+/// Ignored options: servers list them inconsistently, or no longer support them.
 const MEANINGLESS: &[&str] = &[
     "autoIndexId",
     "background",
@@ -22,7 +22,7 @@ const MEANINGLESS: &[&str] = &[
     "uuid",
     "v",
 ];
-/// Options that old tools wrote as numbers, and that mean the same absent as off.
+/// Boolean options that old tools wrote as numbers, and for which absent means false.
 const SWITCHES: &[&str] = &["capped", "hidden", "prepareUnique", "sparse", "unique"];
 /// Options that are themselves sets of options, in no order.
 const NESTED: &[&str] = &["clusteredIndex", "collation", "timeseries"];

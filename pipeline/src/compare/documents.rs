@@ -1,4 +1,4 @@
-//! Compares two streams of documents that come in any order and fit no memory.
+//! Compares two streams of documents that come in any order and may not fit in memory.
 //!
 //! A first pass sums the documents' hashes on each side, in groups by `_id`. If all sums agree,
 //! that is all. If not, a second pass looks at each `_id` of the groups that differ.
@@ -105,7 +105,7 @@ pub struct Suspects {
     group_differs: Vec<bool>,
     by_key: BTreeMap<u128, Suspect>,
     capacity: usize,
-    /// Keys from here on were given up for lack of room. Every key below it has been seen in full.
+    /// Keys from this one on were discarded to save memory. Every key below it has been seen in full.
     given_up_from: Option<u128>,
 }
 

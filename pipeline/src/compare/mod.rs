@@ -89,7 +89,7 @@ impl Display for Difference {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
-    /// Whether it does not.
+    /// Whether no difference was found.
     pub ok: bool,
     /// The name of the deployment that the state is of.
     pub deployment: String,
@@ -101,7 +101,7 @@ pub struct Comparison {
     pub collections: u64,
     /// The documents that the state has in those.
     pub documents: u64,
-    /// By collection.
+    /// The differences, sorted by collection.
     pub differences: Vec<Difference>,
     /// What could not be compared at the point.
     pub omissions: Vec<String>,
@@ -110,7 +110,7 @@ pub struct Comparison {
 pub struct Comparer<'a> {
     pub state: &'a State,
     pub connection: &'a Connection,
-    /// The one that the state was opened with.
+    /// The selection that the state was opened with.
     pub selection: &'a Selection,
     /// For a restore that left expiry out.
     pub ignore_expiry: bool,
@@ -390,7 +390,7 @@ impl Comparer<'_> {
             differences.push(Difference { documents: count, ids, ..Difference::new(name, kind, message) });
         }
         if differences.is_empty() {
-            // The first pass stands, even if the second could name nothing.
+            // Report the first pass's difference, even if the second pass found no `_id` for it.
             let message = "documents differ, but none could be named; the collection may be changing";
             differences.push(Difference::new(name, DifferenceKind::ChangedDocuments, message));
         }

@@ -13,7 +13,7 @@ use tidemark_oplog::{Action, Command, Entry, Operation};
 /// The collections and views that were created, changed, renamed or dropped after a point.
 #[derive(Default)]
 pub struct Redefined {
-    /// With a time series under the name of its buckets.
+    /// A time series is listed under the name of its buckets.
     pub collections: BTreeSet<Namespace>,
     views: BTreeSet<Namespace>,
     /// The databases that lost all their views at once.

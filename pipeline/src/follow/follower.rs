@@ -38,10 +38,10 @@ enum Ended {
     Gap(OpTime),
 }
 
-/// What is known of the server's oplog in one deployment.
+/// What earlier attempts found out about the server's oplog, for one deployment.
 #[derive(Default)]
 struct Tried {
-    /// The last entry that it lacked, and the one that it goes on from.
+    /// The last entry that the server lacked, and the entry at which its oplog resumes.
     gap: Option<(OpTime, OpTime)>,
     holes: BTreeSet<OpTime>,
 }
@@ -57,7 +57,7 @@ impl Tried {
 impl Follower {
     pub async fn run(mut self) -> Result<Followed> {
         match self.follow().await {
-            // Being stopped is how following ends, but catching up is not done until it has caught up.
+            // Cancellation is the normal end of following, but an error for a run that has yet to catch up.
             Err(error) if error.kind() == ErrorKind::Interrupted && self.until.is_none() => Ok(self.followed),
             outcome => outcome
                 .map(|()| self.followed)
@@ -153,7 +153,8 @@ impl Follower {
                 (None, Ok(_)) => backoff.reset(),
                 (None, Err(error)) => self.wait_out(&mut backoff, error).await?,
             }
-            // A cluster can be restored only as far as its idlest set.
+            // A cluster can be restored only up to the oldest of its sets' last entries, so
+            // make an idle set log one.
             if is_due && interval < SERVER_NO_OP_INTERVAL && self.set.role != SetRole::Whole {
                 let push = async {
                     self.source.push_past(&self.set, self.source.whole().members.now().await?).await
@@ -184,7 +185,8 @@ impl Follower {
         let saved = loop {
             match stretch.save(&self.repository, &self.set.name).await {
                 Ok(saved) => break saved,
-                // Stopped during an outage, it cannot save what it holds, and must say so.
+                // If cancelled during an outage, it cannot save its buffered entries, so it
+                // reports the outage's error.
                 Err(error) => self.wait_out(&mut backoff, error.clone()).await.map_err(|_| error)?,
             }
         };
@@ -199,7 +201,7 @@ impl Follower {
         Ok(())
     }
 
-    /// A follower waits out any outage; one that only catches up gives up as other commands do.
+    /// The retry limit: none for a continuous follower, and the usual one for a run that only catches up.
     fn patience(&self) -> Backoff {
         self.until.map_or(Backoff::for_up_to(Duration::MAX), |_| self.source.connection().backoff())
     }

@@ -27,7 +27,7 @@ pub struct Followed {
     pub bytes: u64,
     /// Every set is saved through this point.
     pub through: Option<Point>,
-    /// The last that it was saved under.
+    /// The group that the oplog was last saved under.
     pub group: Option<Group>,
 }
 
@@ -42,7 +42,7 @@ pub async fn follow(
 ) -> Result<FollowReport> {
     let backoff = source.connection().backoff();
     let sets = context.interruptible(backoff.retry(|| source.readable_sets())).await?;
-    // All sets are asked first, so that each follower finds a fork that only one of them shows.
+    // Check all sets first, so that every follower sees a fork that only one set shows.
     let asked = Asked::for_oplog(&sets);
     let name = options.deployment.as_deref();
     let (enrolled, _) =

@@ -15,7 +15,7 @@ pub struct FollowOptions {
     /// The name for a deployment that the repository does not know yet.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deployment: Option<String>,
-    /// The collections whose oplog is saved. It continues every backup, as far as that has them.
+    /// The collections whose oplog is saved. That oplog continues every backup, for the collections in both.
     pub selection: Selection,
     /// The longest that an entry is held before it is saved. The default is 10 seconds.
     pub interval: Duration,

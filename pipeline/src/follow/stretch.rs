@@ -15,7 +15,7 @@ pub(super) struct Stretch {
     /// The selections of the backups that it continues. A rename can be a break for one of them alone.
     pub served: BTreeSet<Selection>,
     capture: Capture,
-    /// Of the batches that were accepted whole. The capture's own is ahead after one that failed.
+    /// The span of the fully accepted batches. After a failed batch, the capture's own span is ahead of it.
     span: OplogSpan,
     saved: OpTime,
     /// How far the repository has a record that it was saved.
@@ -64,7 +64,8 @@ impl Stretch {
     pub fn accept(&mut self, batch: &Batch) -> Result<()> {
         let held_before = self.entries.len();
         let kept_before = self.capture.kept();
-        // Exactly, since a reply can be 16 MiB and a vector that doubles would take twice that.
+        // Reserve the exact size, since a reply can be 16 MiB and a vector that doubles would
+        // take twice that.
         if batch.document_bytes() >= OPLOG_FRAME_BYTES {
             self.entries.reserve_exact(batch.document_bytes());
         }
@@ -114,7 +115,7 @@ impl Stretch {
         Ok(saved)
     }
 
-    /// Records how far it is saved, so that the loss of its last segments shows.
+    /// Records how far the oplog is saved, so that a loss of the last segments can be detected.
     pub async fn note(&mut self, repository: &Repository, set: &str) {
         let OplogSpan { after, last, settled } = self.span;
         if self.saved == last && settled != after && self.noted != Some(settled) {

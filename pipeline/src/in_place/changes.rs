@@ -6,7 +6,7 @@ use tidemark_history::between::{Between, ChangeBatch};
 use tidemark_history::state::State;
 use tidemark_model::{Context, Error, ErrorKind, Namespace, Result, Selection};
 
-/// Most changed collections are small, and wait for the store.
+/// Most changed collections are small, so their time goes into waiting for the store.
 const COLLECTIONS_AT_ONCE: usize = 4;
 
 /// Hands `take` each batch of the collections at `indexes` of `between`, with the position in `indexes`.

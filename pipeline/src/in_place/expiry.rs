@@ -7,7 +7,7 @@ use tidemark_model::{Batch, Context, Definition, Expiry, Namespace, Result, Vers
 
 /// The expiries that a collection is to have.
 pub(crate) struct Expiries {
-    /// Those that it has already. They can endanger only the documents that are written.
+    /// The expiries that it has already. Only the documents that are written need checking against them.
     pub kept: Vec<Expiry>,
     pub added: Vec<Expiry>,
 }
@@ -38,7 +38,7 @@ impl Expiries {
         self.kept.iter().try_for_each(|expiry| expiry.observe(&batch))
     }
 
-    /// Shows an added expiry all the documents of the collection at `index` of `state`.
+    /// Checks all documents of the collection at `index` of `state` against each added expiry.
     pub async fn observe_state(&self, state: &State, index: usize, context: &Context) -> Result<()> {
         if self.added.is_empty() {
             return Ok(());
@@ -50,7 +50,7 @@ impl Expiries {
         Ok(())
     }
 
-    /// Shows an added expiry the documents that the collection holds now, which later writes have brought too.
+    /// Checks the collection's live documents, which include later writes, against each added expiry.
     pub async fn observe_live(&self, target: &Target, namespace: &Namespace) -> Result<()> {
         if self.added.is_empty() {
             return Ok(());

@@ -1,4 +1,4 @@
-//! What `undo` and `rewind` share: both change the deployment that the repository is of.
+//! What `undo` and `rewind` share: both change the deployment that the backups were taken from.
 
 mod changes;
 mod expiry;
@@ -106,7 +106,8 @@ impl InPlace {
         self.source.connection().backoff().retry(|| members.now()).await
     }
 
-    /// The present of an idle deployment is its last write, which can lie before a time that has passed.
+    /// Advances the cluster time past `moment`. On an idle deployment it stays at the last write, which can
+    /// be earlier than a moment that has already passed.
     pub async fn move_past(&self, moment: Option<Moment>) -> Result<()> {
         match moment.and_then(Moment::point) {
             Some(point) if point > self.now().await? => self.push_past(point).await,
@@ -124,7 +125,7 @@ impl InPlace {
     /// Saves the oplog up to the present, and returns that point.
     pub async fn save_oplog(&self, context: &Context) -> Result<Point> {
         let now = self.now().await?;
-        // A follower would first wait for an idle shard to log something by itself.
+        // Without this no-op, the follower would wait for an idle shard to log something by itself.
         self.push_past(now).await?;
         context.phase("saving the oplog", 0);
         let options = FollowOptions { selection: self.group.selection.clone(), ..FollowOptions::default() };
@@ -148,7 +149,7 @@ impl InPlace {
         options.kinds = kinds;
         options.since = Some(Moment::At(after.next()));
         options.until = Some(Moment::At(through));
-        // Its notices are for people who search the log.
+        // Hide the search's notices, which are meant for users of `log`.
         let silent = context.clone().with_listener(|_| ());
         Box::pin(log::changes(&self.repository, &options, &silent)).await
     }
@@ -164,7 +165,7 @@ impl InPlace {
         actions.iter().try_for_each(require).map_err(|error| error.with_hint(ROLE_HINT))
     }
 
-    /// Whoever gives a database in the URI may count on it that no other is written, as with a restore.
+    /// Refuses names outside the URI's database. As with a restore, users rely on no other being written.
     pub fn check_within(&self, names: &[Namespace]) -> Result<()> {
         let Some(database) = &self.database else { return Ok(()) };
         let outside: Vec<_> = names.iter().filter(|name| name.database() != database).collect();
@@ -213,7 +214,7 @@ impl InPlace {
         outcome
     }
 
-    /// Plans to load `names` as `from` has them. `options` need say only how.
+    /// Plans to load `names` as `from` has them. `options` need not choose the state or the collections.
     pub async fn plan_load(
         &self,
         names: &[Namespace],
@@ -261,7 +262,8 @@ pub(crate) fn wanted_as(state: &State) -> Wanted {
         .of(Some(state.deployment().into()))
 }
 
-/// For an error after the first write, since these two kinds promise that nothing was changed.
+/// Changes `Refused` and `Usage` to `Failed` after the first write, since they promise that
+/// nothing was changed.
 pub(crate) fn after_a_write(error: Error) -> Error {
     match error.kind() {
         ErrorKind::Refused | ErrorKind::Usage => error.with_kind(ErrorKind::Failed),

@@ -1,4 +1,4 @@
-//! With only one of its two names selected, a renamed collection would pass for created or dropped.
+//! With only one of its two names selected, a renamed collection would look created or dropped.
 
 use std::collections::BTreeMap;
 

@@ -220,7 +220,7 @@ impl Presplitter {
         Ok(layout.ok_or_else(|| Error::failed("it was dropped or unsharded meanwhile"))?.chunks)
     }
 
-    /// At one point, so that a split by the balancer shows whole or not at all.
+    /// Reads at one point, so that a concurrent split by the balancer is seen whole or not at all.
     async fn find(&self, collection: &str, filter: RawDocumentBuf) -> Result<Vec<RawDocumentBuf>> {
         let command =
             rawdoc! { "find": collection, "filter": filter, "readConcern": { "level": "snapshot" } };

@@ -35,8 +35,8 @@ struct Range<'a> {
 
 /// The layout for `shards`, in key order; empty if the `present` chunks are as good.
 ///
-/// An `_id` is unique only within a shard. So where the key lets one repeat and there are shards
-/// enough, each shard of the backup gets shards of its own. Otherwise the bytes are dealt evenly.
+/// An `_id` is unique only within a shard. So where the key lets one repeat and there are enough shards, each
+/// shard of the backup gets shards of its own. Otherwise the bytes are spread evenly.
 pub fn place(sharding: &Sharding, shards: &[Shard], present: &[Chunk]) -> Result<Vec<Placement>> {
     let key = raw::elements(sharding.key.as_bytes()).collect::<Result<Vec<_>>>()?;
     let is_hashed = key.first().is_some_and(|first| first.as_str() == Some("hashed"));
@@ -75,7 +75,7 @@ pub(super) fn is_same(a: &RawDocumentBuf, b: &RawDocumentBuf) -> bool {
     compare(a, b).is_eq()
 }
 
-/// Bounds were walked when their layout was read, so no error is left to meet.
+/// Bounds were validated when their layout was read, so the comparison cannot fail.
 fn compare(a: &RawDocumentBuf, b: &RawDocumentBuf) -> Ordering {
     order::compare_documents(a.as_bytes(), b.as_bytes()).unwrap_or(Ordering::Equal)
 }
@@ -106,7 +106,7 @@ fn ranges<'a>(sharding: &'a Sharding, shards: &[Shard]) -> Vec<Range<'a>> {
                 last_from(&zones, min, |zone| &zone.min).filter(|zone| compare(min, &zone.max).is_lt());
             ranges.push(Range {
                 min: (*min).clone(),
-                // Never 0, so that the chunks of an empty collection are dealt by their number.
+                // Never 0, so that the chunks of an empty collection are spread by count.
                 bytes: chunk.bytes / starts.len() as u64 + 1,
                 source: &chunk.shard,
                 zone: zone.map(|zone| &*zone.name),
@@ -184,7 +184,8 @@ impl<'a> Target<'a> {
         Some(shards_by_zone)
     }
 
-    /// Gives the ranges of each team and zone to its shards, in runs of about equal size.
+    /// Groups the ranges by source shard and zone, and divides each group among its target
+    /// shards in runs of about equal size.
     fn assign(&self, ranges: &[Range<'a>], shards_by_zone: Option<&ShardsByZone<'a>>) -> Vec<Placement> {
         let mut groups = BTreeMap::<_, Vec<usize>>::new();
         for (position, range) in ranges.iter().enumerate() {

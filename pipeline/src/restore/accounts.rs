@@ -8,7 +8,7 @@ use tidemark_model::{Account, Context, Result};
 
 use super::{RestoreOptions, RestoreReport};
 
-/// Returns the accounts to write, and puts the fate of each into `report`.
+/// Returns the accounts to write, and records in `report` what happens to each.
 pub(super) async fn plan(
     state: &State,
     target: &Target,
@@ -22,7 +22,7 @@ pub(super) async fn plan(
     let standings = match target.standings(&saved).await {
         Ok(standings) => standings,
         Err(error) => {
-            // A missing right is better named than the command that it failed.
+            // If a right is missing, report that instead of the failed command.
             saved
                 .iter()
                 .try_for_each(|account| require_account_rights(account, Standing::Absent, rights, layout))?;

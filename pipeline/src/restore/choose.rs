@@ -23,7 +23,7 @@ pub(super) async fn earlier_run(
 ) -> Result<Option<Record>> {
     let found = repository.restore_record::<Record>(key).await;
     if !options.resume {
-        // It would only improve a hint.
+        // Without `--resume` the record only improves a hint, so a failure to read it is ignored.
         return Ok(found.unwrap_or_default());
     }
     let record = found?.ok_or_else(|| {
@@ -104,7 +104,7 @@ fn latest(timeline: &Timeline, options: &RestoreOptions) -> Result<Plan> {
     timeline.plan(&Wanted::default().of(options.deployment.clone()), &options.selection)
 }
 
-/// An undelete into the deployment itself means its deletes up to `to`, also those not saved yet.
+/// An undelete into the source deployment must cover all deletes up to `to`, so this saves any missing oplog.
 async fn save_recent_deletes(
     repository: &Repository,
     target: &Source,
@@ -113,7 +113,7 @@ async fn save_recent_deletes(
     context: &Context,
 ) -> Result<()> {
     let timeline = repository.timeline().await?;
-    // If there is no latest state, opening the wanted one says why, or does not need it.
+    // With no latest state, return: opening the wanted state either reports why or does not need it.
     let Ok(Plan { base, point: Some(saved), selections, .. }) = latest(&timeline, options) else {
         return Ok(());
     };

@@ -34,7 +34,7 @@ impl Documents {
         self.limits.reading.reserve(self.reader_bytes(step) + insert_bytes + overflow + copies).await
     }
 
-    /// Its copy, and what the oplog wrote to it.
+    /// The size of the collection's copy, plus what the oplog wrote to it.
     fn bytes_read(&self, step: &Step) -> usize {
         let bytes = self.state.fold_bytes(step.index).unwrap_or(self.state.collections()[step.index].bytes);
         usize::try_from(bytes).unwrap_or(usize::MAX)
@@ -44,9 +44,9 @@ impl Documents {
         self.limits.reader_bytes(self.bytes_read(step))
     }
 
-    /// Before the filters, the masks and the transform.
+    /// The documents before the filters, the masks and the transform.
     fn stored(&self, step: &Step, part: Option<Part>) -> BoxStream<'static, Result<Batch>> {
-        // The caller has reserved these bytes. A part of the budget would not wait for them.
+        // The caller has already reserved these bytes, so they get a separate budget.
         let budget = Budget::new(self.reader_bytes(step));
         match part {
             Some(part) => self.state.read_part(step.index, part, budget),
@@ -54,12 +54,12 @@ impl Documents {
         }
     }
 
-    /// As they are inserted.
+    /// The documents as they are inserted.
     pub fn of(&self, step: &Step) -> BoxStream<'static, Result<Batch>> {
         self.finished(step, self.part)
     }
 
-    /// Those among which an `_id` of [`of`](Self::of) could come twice.
+    /// The documents to search for a duplicate of an `_id` from [`of`](Self::of).
     pub fn around(&self, step: &Step) -> BoxStream<'static, Result<Batch>> {
         self.finished(step, self.part.filter(|_| !step.may_repeat_ids))
     }
@@ -101,7 +101,7 @@ impl Documents {
             let kind = if error.kind() == ErrorKind::Failed { ErrorKind::Refused } else { error.kind() };
             error.with_kind(kind).context(format!("cannot read {name}"))
         };
-        // Only dates and sizes depend on what a pseudonym is.
+        // Computing pseudonyms is needed only where sizes (for a cap) or dates (for an expiry) matter.
         let needs_values = step.spec.is_capped() || !step.expiry.is_empty() || !step.target_expiry.is_empty();
         let mut batches = self.stored(step, None);
         (step.documents, step.bytes) = (0, 0);

@@ -30,7 +30,7 @@ pub(super) async fn find_expiry(
             doubt = Some(step.namespace().logical().to_string());
         }
         step.target_expiry = Expiry::all_of(&own);
-        // What the target has can be neither held off nor added.
+        // An expiry that the target already has can be neither postponed nor added.
         let has = |wanted: &Index| {
             own.indexes.iter().any(|index| index.name == wanted.name && index.expiry() == wanted.expiry())
         };
@@ -69,7 +69,7 @@ pub(super) fn check_target_expiry(
     Ok(())
 }
 
-/// Takes the expiry that must wait out of the definition, and leaves in `step.expiry` the one that is
+/// Takes any expiry that must wait out of the definition. `step.expiry` keeps those that are
 /// turned on at the end.
 pub(super) fn hold_expiry(
     step: &mut Step,

@@ -15,14 +15,14 @@ use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
 use super::RestoreOptions;
 use super::tuning::journal_interval;
 
-/// Part of the key, so that a run never meets a record of another form.
+/// Part of the key, so that a run never reads a record in another format.
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Record {
     pub backup: BackupId,
     pub point: Option<Point>,
-    /// Of its pseudonyms.
+    /// The salt of the restore's pseudonyms.
     #[serde(default)]
     pub salt: String,
     pub collections: Vec<JournalEntry>,
@@ -65,7 +65,7 @@ impl Position {
     }
 }
 
-/// Names the restores of the same documents, under the same names, into one deployment.
+/// A key shared by all restores of the same documents, under the same names, into one deployment.
 pub(super) fn key(deployment_id: &str, options: &RestoreOptions) -> Result<String> {
     let RestoreOptions { selection, renames, query, no_expiry, .. } = options;
     let identity = serde_json::to_vec(&(VERSION, deployment_id, selection, renames, query, no_expiry));

@@ -43,7 +43,7 @@ pub(super) struct LeftOut {
 struct Sent {
     loaded: Loaded,
     refused: LeftOut,
-    /// Those whose `_id` the target held before any attempt to store them.
+    /// The documents whose `_id` the target held before any attempt to store them.
     doubled: LeftOut,
     /// The `_id`s that the target held. The backup may have them twice.
     unproved: Vec<Value>,
@@ -52,7 +52,7 @@ struct Sent {
 struct Load {
     work: Arc<Loading>,
     step: Arc<Step>,
-    /// Oldest first, each with the position at its end.
+    /// The inserts in flight, oldest first, each with the position at its end.
     under_way: VecDeque<(AbortOnDropHandle<Result<Sent>>, Position)>,
     all: Sent,
     /// An `_id` that the backup holds twice.
@@ -123,7 +123,8 @@ impl Load {
         Ok(self.all.loaded)
     }
 
-    /// Once it is not, the journal stays where it is, so that a resumed restore meets the problem again.
+    /// Whether every document so far was stored. Once false, the journal stops advancing, so that a resumed
+    /// restore hits the problem again.
     fn is_whole(&self) -> bool {
         self.all.refused.count == 0 && self.all.doubled.count == 0 && self.repeated.is_none()
     }
@@ -135,7 +136,8 @@ impl Load {
     }
 
     async fn send(&mut self, insert: Insert, end: Position) -> Result<()> {
-        // In a capped collection the order is data, and a look for an `_id` must see the inserts before it.
+        // Insert in order for a capped collection, and where a lookup of an `_id` must see the
+        // earlier inserts.
         let is_ordered = self.step.spec.is_capped() || (self.step.looks_first && self.step.may_repeat_ids);
         let writers = if is_ordered { 1 } else { self.work.documents.limits.writers };
         if self.under_way.len() == writers {
@@ -155,7 +157,7 @@ impl Load {
         self.all.loaded.add(loaded);
         self.all.refused.add(refused);
         self.all.doubled.add(doubled);
-        // Inserts that are sent again follow each other, and one search after the last serves them all.
+        // Retried inserts come one after another, so one search after the last covers them all.
         let was_sent_once = unproved.is_empty();
         if self.repeated.is_none() {
             self.all.unproved.extend(unproved);

@@ -102,7 +102,7 @@ fn differing_bucket_option(saved: &CollectionSpec, found: &CollectionSpec) -> Op
         value.as_str().map(String::from).or(value.as_integer().map(|number| number.to_string()))
     };
     let names = ["timeField", "metaField", "granularity", "bucketMaxSpanSeconds", "bucketRoundingSeconds"];
-    // A dump can leave out what follows from the granularity.
+    // A dump can leave out options that the granularity implies.
     let counts = |name: &&str| name.ends_with("Field") || values(saved, name).is_some();
     names.into_iter().filter(counts).find(|name| values(saved, name) != values(found, name))
 }

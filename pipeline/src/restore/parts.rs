@@ -23,13 +23,13 @@ use super::{PartReport, Request, Restore, RestoreOptions, RestoreReport, choose,
 
 const POLL_FIRST: Duration = Duration::from_millis(50);
 const POLL_MAX: Duration = Duration::from_secs(1);
-/// The preparing part gives a sign of life this often, since reading all before a drop can take hours.
+/// The preparing part writes a heartbeat this often, since reading all data before a drop can take hours.
 const BEAT: Duration = Duration::from_secs(60);
 const SILENCE_MAX: Duration = Duration::from_secs(15 * 60);
-/// After this, a command that asks for the latest state no longer means the one that was fixed.
+/// After this long, a command that asks for the latest state no longer joins the restore that fixed one.
 const LATEST_AGE_MAX: SignedDuration = SignedDuration::from_hours(12);
 
-/// What all parts go by. Each restore with the same options has the next serial.
+/// The plan that all parts follow. Each new restore with the same options has the next serial number.
 #[derive(Clone, Serialize, Deserialize)]
 struct Agreement {
     serial: u64,
@@ -241,7 +241,7 @@ impl Parts<'_> {
                 return Err(hint.into_iter().fold(error, |error, hint| error.with_hint(hint)));
             }
         };
-        // These two promise that nothing was changed.
+        // These two kinds promise that nothing was changed.
         let after_writes = |error: Error| match error.kind() {
             ErrorKind::Refused | ErrorKind::Usage => error.with_kind(ErrorKind::Failed),
             _ => error,
@@ -392,7 +392,8 @@ impl Parts<'_> {
             }
         }
         let mut finished = self.read::<IgnoredAny>(agreement, "finished").await?.is_some();
-        // Two parts can end at once. One that is started again takes over, since the finisher may be gone.
+        // Two parts can end at once, and only one may finish. A restarted part takes over,
+        // since the finisher may have died.
         let is_finisher = !finished
             && waiting_for.is_empty()
             && (was_loaded

@@ -20,7 +20,7 @@ use super::tuning::{COLLECTIONS_AT_ONCE, Limits};
 use super::{RestoreOptions, RestoreReport, accounts, choose, eviction, merge, prove, some_of, undelete};
 use crate::presplit::Presplitter;
 
-/// More would bury the hint.
+/// A longer list would make the hint hard to see.
 const REFUSALS_SHOWN_MAX: usize = 20;
 
 /// What is to be restored, and where.
@@ -44,7 +44,8 @@ pub struct Restore {
     /// Names its record in the repository; `None` if it keeps none.
     pub(super) key: Option<String>,
     pub(super) record: Record,
-    /// The target, if the time of the writes is to be recorded. A merge leaves no collection half loaded.
+    /// The target, if the time of the writes is to be recorded. A merge needs no record, since it leaves no
+    /// collection half loaded.
     pub(super) marked: Option<Source>,
     pub(super) task: Task,
     pub(super) steps: Vec<Step>,
@@ -52,14 +53,14 @@ pub struct Restore {
     pub(super) accounts: Vec<Account>,
     pub(super) report: RestoreReport,
     rights: Rights,
-    /// Set if each mask must meet a value.
+    /// Set if each mask must match a value.
     unproved_rules: Option<Rules>,
-    /// What only `skip_refused` gets past.
+    /// The refusals that stop the restore unless `skip_refused` is set.
     refusals: Vec<String>,
 }
 
 impl Restore {
-    /// Heeds the cancellation of `context` by itself. Dropping it early can leave a scratch collection.
+    /// Cancel it through `context`. Dropping the future early can leave a scratch collection.
     pub async fn plan(request: Request<'_>, context: &Context) -> Result<Self> {
         Self::plan_as(request, Role::default(), context).await
     }
@@ -91,7 +92,7 @@ impl Restore {
         Ok(plan)
     }
 
-    /// For a caller that is itself run again, in place of `--resume`, and keeps its own records.
+    /// For a caller that keeps its own records, and is run again instead of using `--resume`.
     #[must_use]
     pub fn without_resume(self) -> Self {
         Self { key: None, marked: None, ..self }
@@ -107,7 +108,7 @@ impl Restore {
         &self.accounts
     }
 
-    /// Refuses if the target has changed since the plan was made, as it may while a user is asked.
+    /// Refuses if the target has changed since the plan was made, as it may during a confirmation prompt.
     pub async fn check_still_holds(&self) -> Result<()> {
         Survey::take(&self.target, &self.steps, &self.options)
             .await?
@@ -115,7 +116,7 @@ impl Restore {
             .await
     }
 
-    /// Chooses the state and sets it beside the target, by reading alone.
+    /// Chooses the state and compares it with the target, without writing.
     async fn draft(request: Request<'_>, role: Role, context: &Context) -> Result<Self> {
         let Request { repository, target: source, options, database, state } = request;
         options.validate()?;
@@ -203,12 +204,13 @@ impl Restore {
             step.require_rights(&self.target, &self.rights)?;
             step.may_modify = self.rights.allow("collMod", step.namespace());
             if step.bypass_validation && !self.rights.allow("bypassDocumentValidation", step.namespace()) {
-                // The server takes no document with encrypted fields otherwise.
+                // The server rejects documents with encrypted fields unless validation is bypassed.
                 if encrypted::is_encrypted(&step.spec) {
                     self.rights.require("bypassDocumentValidation", step.namespace())?;
                 }
                 step.bypass_validation = false;
-                // Before a drop, the documents are tried.
+                // A collection that is replaced needs no warning: its documents are validated
+                // before the drop.
                 if !matches!(step.start, Start::Replace(_)) {
                     validated.push(step.namespace().logical());
                 }
@@ -435,7 +437,7 @@ fn steps_of(
     Ok(steps)
 }
 
-/// With a database in its URI, mongorestore writes to no other. So whoever gives one may count on that.
+/// With a database in its URI, mongorestore writes to no other, and users may rely on that here too.
 fn check_within(database: &str, steps: &[Step], accounts: &[Account]) -> Result<()> {
     let outside: Vec<&Step> = steps.iter().filter(|step| step.namespace().database() != database).collect();
     let names = outside.iter().map(|step| step.namespace().logical().to_string());

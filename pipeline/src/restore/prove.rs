@@ -1,4 +1,4 @@
-//! Shows, before the first drop, that the target takes what the restore will ask of it.
+//! Checks, before the first drop, that the target accepts what the restore will ask of it.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;

@@ -38,7 +38,7 @@ pub struct RestoreReport {
     pub already_present: u64,
     /// With `only_missing`: documents that are missing, and that a unique index refused.
     pub clashes: u64,
-    /// The server's words on the first few clashes.
+    /// The server's messages for the first few clashes.
     pub clash_examples: Vec<String>,
     /// With `users`: what became of the backup's users and roles.
     pub accounts: RestoredAccounts,

@@ -15,7 +15,7 @@ const UNDER_WAY_MAX: u64 = (WRITERS_MAX * INSERT_DOCUMENTS_MAX) as u64;
 /// Far more than a restore loads between two saves of its position. Each takes 8 bytes.
 const UNRECORDED_MAX: u64 = 4_000_000;
 
-/// Documents in no order.
+/// An order-independent checksum of documents.
 #[derive(Default, PartialEq)]
 struct Sum {
     count: u64,

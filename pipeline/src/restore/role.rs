@@ -21,10 +21,10 @@ pub(super) enum Task {
     Finish,
 }
 
-/// The default is a restore by itself.
+/// The default is a restore that is not part of a larger flow.
 #[derive(Default)]
 pub(crate) struct Role {
-    /// Of the pseudonyms, where they must match those of other restores.
+    /// The salt of the pseudonyms, where they must match those of other restores.
     pub(super) salt: Option<String>,
     /// The only collections to restore, by their names in the backup. Rules may then match nothing.
     pub(super) only: Option<HashSet<Namespace>>,

@@ -258,7 +258,7 @@ impl Work {
             .context
             .warn(format!("the restore is unfinished, and the target may hold a part of it{next}"));
         match error.kind() {
-            // These two promise that nothing was changed.
+            // These two kinds promise that nothing was changed.
             ErrorKind::Refused | ErrorKind::Usage => error.with_kind(ErrorKind::Failed),
             _ => error,
         }
@@ -267,7 +267,8 @@ impl Work {
     async fn drop_replaced(&self, steps: &[Arc<Step>]) -> Result<()> {
         let replaced =
             steps.iter().filter(|step| matches!(step.start, Start::Replace(_))).map(|step| step.namespace());
-        // Older servers can refuse `system.js`, and then nothing else should be gone.
+        // Older servers can refuse to drop `system.js`, so it goes first, while nothing else
+        // has been dropped.
         let (scripts, others): (Vec<_>, Vec<_>) = replaced.partition(|name| name.collection() == "system.js");
         for name in scripts {
             self.loading.target.drop_collection(name).await?;
@@ -360,7 +361,7 @@ impl Work {
                 _ => target.create(&step.definition, &[]).await?,
             };
             if !is_made && !indexes.is_empty() {
-                // An index that fails need not keep the documents out.
+                // A failed index must not stop the documents from loading.
                 self.build(name, indexes, &Semaphore::new(1)).await?;
             }
             if let Some(index) = added {
@@ -370,7 +371,7 @@ impl Work {
                 ));
             }
         } else if matches!(step.start, Start::Empty) {
-            // The target's own indexes can be in the way, which need not keep the documents out.
+            // A conflict with the target's own indexes must not stop the documents from loading.
             self.build(name, step.first_indexes(), &Semaphore::new(1)).await?;
         }
         match step.cap.filter(|_| step.final_cap.is_some()) {
@@ -541,7 +542,7 @@ impl Work {
             .collect())
     }
 
-    /// An insert makes a dropped collection anew, so every reply can be good and documents still be gone.
+    /// An insert recreates a dropped collection, so every insert can succeed and documents still be missing.
     fn check_not_replaced(
         &self,
         steps: &[Arc<Step>],

@@ -39,7 +39,7 @@ pub(super) struct Step {
     /// The position among the state's collections.
     pub index: usize,
     pub source: Namespace,
-    /// Under the target's name.
+    /// The collection, under its name on the target.
     pub spec: CollectionSpec,
     /// What is made before or right after the load.
     pub definition: Definition,
@@ -52,7 +52,7 @@ pub(super) struct Step {
     /// Whether the plan has read its documents, and so counted them.
     pub was_read: bool,
     pub rules: Option<Arc<CollectionRules>>,
-    /// Known once it was read.
+    /// Set once `was_read` is true.
     pub counts: Counts,
     /// What the target had under the name when the plan was made.
     pub found: Option<CollectionSpec>,
@@ -60,7 +60,7 @@ pub(super) struct Step {
     pub bypass_validation: bool,
     /// Whether the user may run `collMod` on it.
     pub may_modify: bool,
-    /// Whether two of its documents can rightly have one `_id`.
+    /// Whether two of its documents can validly have the same `_id`.
     pub may_repeat_ids: bool,
     /// Whether a duplicate is expected and left out, rather than a problem.
     pub merges: bool,
@@ -89,7 +89,7 @@ impl Step {
         }
     }
 
-    /// Whether its options, sharding and indexes are the restore's to make.
+    /// Whether the restore creates its options, sharding and indexes.
     pub fn is_defined_here(&self) -> bool {
         !matches!(self.start, Start::InUse)
     }
@@ -112,7 +112,8 @@ impl Step {
         self.expiry.iter().chain(&self.target_expiry).try_for_each(|expiry| expiry.observe(batch))
     }
 
-    /// Unless it exists first, `shardCollection` makes an index of its own, under another name.
+    /// Whether `index` supports the shard key. Unless it exists first, `shardCollection` makes an index of
+    /// its own, under another name.
     pub fn is_shard_index(&self, index: &Index) -> bool {
         self.sharding.as_ref().is_some_and(|sharding| index.supports(&sharding.key))
     }

@@ -1,5 +1,5 @@
-//! Records when a restore writes to a deployment that the repository is of, so that no later restore
-//! takes a half-loaded collection for the latest state.
+//! Records when a restore writes to a deployment that the repository backs up, so that no later restore takes
+//! a half-loaded collection for the latest state.
 
 use tidemark_cluster::Source;
 use tidemark_model::{Context, Error, Layout, Point, Result};
@@ -18,8 +18,8 @@ pub(super) struct Stretch<'a> {
 }
 
 impl<'a> Stretch<'a> {
-    /// Returns what `task` must end. Of a restore in parts, the first task begins one stretch, and the last
-    /// ends it by recording another.
+    /// Returns the stretch that `task` must end. In a restore in parts, the first task begins one stretch,
+    /// and the last ends it by recording another.
     pub async fn begin(
         repository: &'a Repository,
         target: &'a Source,
@@ -40,7 +40,7 @@ impl<'a> Stretch<'a> {
             };
             Ok::<_, Error>(Some(known.id.clone()))
         };
-        // Most restores go elsewhere, and many of their users may not ask who the target is.
+        // Most restores go to another deployment, where the user often lacks the right to read its identity.
         let deployment = recognised
             .await
             .inspect_err(|error| tracing::debug!(%error, "the target is not recognised"))

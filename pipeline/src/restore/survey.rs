@@ -82,7 +82,8 @@ impl Survey {
                 self.read_ahead(target, documents, step, options, entries.get(step.namespace()).copied())
             })
             .collect();
-        // Checking a resumed collection holds hashes and a reply beside the budget.
+        // Checking a resumed collection keeps hashes and a reply outside the memory budget, so
+        // check one at a time.
         let at_once = if options.resume { 1 } else { COLLECTIONS_AT_ONCE };
         let verdicts: Vec<Verdict> = stream::iter(verdicts).buffered(at_once).try_collect().await?;
 

@@ -13,7 +13,7 @@ const JOURNAL_INTERVAL_PER_COLLECTION: Duration = Duration::from_millis(1);
 /// Keeps the command that looks collections up below the server's limit on size.
 pub const NAMES_PER_LISTING: usize = 10_000;
 
-/// Also keeps a reply in which every document is a duplicate below the server's limit on size.
+/// Low enough that a reply in which every document is a duplicate stays below the server's limit on size.
 pub const INSERT_DOCUMENTS_MAX: usize = 10_000;
 const INSERT_BYTES_MAX: usize = 4 << 20;
 const INSERT_BYTES_MIN: usize = 64 << 10;
@@ -23,21 +23,21 @@ const WRITERS_MIN: usize = 4;
 const WRITERS_DEFAULT_MAX: usize = 16;
 pub const WRITERS_MAX: usize = 64;
 
-/// An index on an empty collection skips the tables and the votes of a real build. Up to about this
-/// many documents, that saves more than keeping it up during the inserts costs.
+/// An index on an empty collection skips the temporary tables and the commit quorum of a real build. Up to
+/// about this many documents, that saves more than maintaining it during the inserts costs.
 pub const INDEXES_FIRST_DOCUMENTS_MAX: u64 = 10_000;
-/// A build uses one core. From this many documents, more scans cost less than idle cores.
+/// A build uses one core. From this many documents, separate builds are worth their extra scans.
 pub const SEPARATE_BUILDS_DOCUMENTS_MIN: u64 = 100_000;
-/// What a server runs at once by default.
+/// The server's default limit on concurrent index builds.
 pub const BUILDS_AT_ONCE: usize = 3;
 
 const READER_BYTES_MIN: usize = 1 << 20;
-/// The largest collections take this part of the readers' memory each.
+/// Each large collection takes the readers' memory divided by this.
 const LARGE_READERS_AT_ONCE: usize = 4;
 
 /// How many of `collections` new ones are looked up and written to the journal at once.
 ///
-/// Each group saves the whole journal, so groups of one size would cost the square of their number.
+/// Each group saves the whole journal, so with a fixed group size the cost would be quadratic.
 pub fn creations_per_record(collections: usize) -> usize {
     (collections / 32).max(64)
 }
@@ -68,7 +68,8 @@ impl Limits {
     fn for_documents_of(document_bytes: u64, memory: &Budget, writers: Option<usize>) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let writers = writers.unwrap_or((cores * WRITERS_PER_CORE).clamp(WRITERS_MIN, WRITERS_DEFAULT_MAX));
-        // A document that outgrows an insert is in memory four times, so its inserts get all that reading can spare.
+        // A document larger than an insert is in memory four times, so its inserts get all
+        // memory that reading can spare.
         let is_huge = document_bytes > INSERT_BYTES_MAX as u64;
         let reading = if is_huge { memory.part(1, 4) } else { memory.part(3, 8) };
         let reader_bytes_max = reading.bytes() / LARGE_READERS_AT_ONCE;

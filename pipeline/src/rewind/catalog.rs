@@ -9,8 +9,8 @@ use tidemark_model::{Definition, Namespace, Result};
 
 use crate::in_place::InPlace;
 
-/// Once a validator was changed, the server lists two more options for good. A collection up to this
-/// size is loaded again to be rid of them.
+/// Once a validator has been changed, the server always lists two more options. A collection up to this size
+/// is loaded again to remove them.
 const SMALL_DOCUMENTS_MAX: u64 = 10_000;
 const SMALL_BYTES_MAX: u64 = 16 << 20;
 pub(super) const WRITES: [&str; 3] = ["insert", "update", "remove"];
@@ -69,8 +69,8 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// Collections that swapped their names are loaded again, since a stopped rewind must leave none
-    /// under a made-up name.
+    /// Collections that swapped their names are loaded again, since an interrupted rewind must leave none
+    /// under a temporary name.
     fn order_renames(&mut self) {
         let mut waiting: Vec<_> = self.kept.iter().filter_map(Kept::rename).collect();
         while let Some(next) = waiting.iter().position(|(_, to)| waiting.iter().all(|(from, _)| from != to)) {

@@ -31,7 +31,8 @@ pub(super) async fn writes_since(
     let mut changes = place.search(after, now, Vec::new(), context).await?;
     while let Some(change) = changes.try_next().await? {
         let names = [Some(change.namespace), change.renamed_to].into_iter().flatten().map(Namespace::from);
-        // The drop of a database follows those of its collections, and a trial ends with one.
+        // Skip database drops: their collections' drops are logged first, and a trial of
+        // definitions ends with one.
         let names = names.filter(|name| !name.collection().is_empty());
         for name in names.filter(|name| name.purpose() == Purpose::Data && selection.contains(name)) {
             let writes = writes.entry(name).or_default();

@@ -27,7 +27,7 @@ pub struct Rewind {
     /// The collections that a stopped restore or rewind left half written.
     pub(super) unfinished: Vec<Namespace>,
     pub(super) catalog: Catalog,
-    /// For each of `catalog.kept`, as are the numbers in `changes`.
+    /// One for each of `catalog.kept`. The collection numbers in `changes` are the same positions.
     pub(super) alterations: Vec<Alteration>,
     pub(super) changes: Spooled,
     pub(super) reload: Option<Restore>,
@@ -35,7 +35,7 @@ pub struct Rewind {
 }
 
 impl Rewind {
-    /// Heeds the cancellation of `context` by itself. Dropping it early can leave a scratch collection.
+    /// Cancel it through `context`. Dropping the future early can leave a scratch collection.
     pub async fn plan(request: Request<'_>, options: &RewindOptions, context: &Context) -> Result<Self> {
         options.validate()?;
         let (mut plan, at_point) =
@@ -50,7 +50,7 @@ impl Rewind {
         let kept = plan.catalog.kept.iter().zip(&plan.alterations);
         let new: Vec<_> =
             kept.filter(|(_, change)| change.adds_anything()).map(|(kept, _)| &kept.wanted).collect();
-        // A load has seen the majority already.
+        // Planning a reload has already checked that a majority acknowledges writes.
         if plan.reload.is_none() || !new.is_empty() {
             plan.place.prove(&plan.written(), &new, context).await?;
         }
@@ -99,7 +99,7 @@ impl Rewind {
         names
     }
 
-    /// Plans all but the loads, by reading alone. Also returns the state that they are to load.
+    /// Plans all but the loads, without writing. Also returns the state that they are to load.
     async fn draft(
         request: Request<'_>,
         options: &RewindOptions,
@@ -120,7 +120,7 @@ impl Rewind {
         let timeline = place.repository.timeline().await?;
         timeline.check_not_half_written(&place.group.deployment, Some(point), &options.selection)?;
         let unfinished = timeline.writes_around(&place.group.deployment, now, &options.selection);
-        // A second run is taken back to where the first began, and not to what that left.
+        // A repeated rewind reports the point before the first run, not the half-written state that it left.
         let first_run =
             unfinished.iter().find(|stretch| stretch.command == COMMAND && stretch.goal == Some(point));
         let before = first_run.map_or(now, |stretch| stretch.before);
@@ -213,7 +213,7 @@ impl Rewind {
     }
 }
 
-/// Reads the changes of `kept`, and shows each collection's expiry the documents that come back.
+/// Reads the changes of `kept`, and checks the documents that come back against each collection's expiry.
 async fn spool(
     between: &Between,
     kept: &[Kept],

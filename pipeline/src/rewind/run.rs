@@ -123,7 +123,8 @@ impl Rewind {
         Ok((position, applied))
     }
 
-    /// The oplog does not say who ran a command. So where the rewind ran some, their outcome is looked at.
+    /// The oplog does not say who ran a command. So where the rewind ran some, this checks the
+    /// resulting definitions.
     async fn check_definitions(&self) -> Result<Vec<String>> {
         let mut problems = Vec::new();
         let is_taken_again = |name: &&Namespace| self.catalog.renames.iter().any(|(_, to)| to == *name);

@@ -23,9 +23,9 @@ pub(super) struct Kept {
 /// A catalog that may differ from the one before.
 pub(super) struct Changed {
     pub specs: Vec<CollectionSpec>,
-    /// The collections whose whole life is in the stretch.
+    /// The collections that were created within the stretch.
     pub new: HashSet<CollectionId>,
-    /// Those whose documents do not follow from their writes.
+    /// The collections whose documents cannot be derived from their writes.
     pub unexplained: HashSet<CollectionId>,
 }
 
@@ -35,7 +35,7 @@ impl Kept {
         Ok(specs.into_iter().zip(renamed).map(|(source, target)| Self { source, target }).collect())
     }
 
-    /// As the target has it until it is promoted.
+    /// The definition that the target has until it is promoted.
     pub fn without_expiry(&self) -> Result<Definition> {
         let mut definition = Definition::new(&self.target)?;
         definition.expiry = None;

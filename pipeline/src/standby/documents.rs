@@ -40,9 +40,9 @@ pub(super) struct Documents<'a> {
     pub counts: Counts,
     /// For a capped collection: the documents to insert last, each with its place in their order.
     appended: Vec<(usize, Vec<u8>)>,
-    /// By their keys in the source: those that only the repository can give.
+    /// The documents that must be read from the repository, by their keys in the source.
     unknown: HashMap<Vec<u8>, Unknown<'a>>,
-    /// What keeps the standby from ever going on.
+    /// Problems that stop the standby permanently.
     pub problems: Vec<String>,
 }
 
@@ -156,7 +156,7 @@ impl<'a> Documents<'a> {
             (Some(updates), Some(old)) => {
                 Some(Touched::updated(old.as_bytes(), updates.iter().map(Vec::as_slice))?)
             }
-            // The target pushes old documents out of a capped collection by itself.
+            // The target evicts old documents from a capped collection by itself.
             (Some(_), None) if self.kept.source.is_capped() && !self.is_repeated => None,
             (Some(_), None) if has_filters && !self.is_repeated => None,
             (Some(_), None) if !self.is_repeated => {
@@ -173,7 +173,7 @@ impl<'a> Documents<'a> {
         self.store(key, old, new, None, spool)
     }
 
-    /// The updates that do the same to the target's version. `None` if that takes the real document.
+    /// The equivalent updates for the target's masked version. `None` if they need the unmasked document.
     fn for_the_copy(&self, updates: &[&[u8]]) -> Result<Option<Vec<Vec<u8>>>> {
         let translate = |update: &&[u8]| match &self.rules {
             Some(rules) if rules.may_change_choice(update)? => Ok(None),
@@ -185,7 +185,7 @@ impl<'a> Documents<'a> {
         updates.iter().map(translate).collect()
     }
 
-    /// What the target gets of a real document.
+    /// A source document after the filters and masks.
     fn copy_of(&mut self, real: Option<Vec<u8>>) -> Result<Option<Vec<u8>>> {
         let (Some(rules), Some(document)) = (&self.rules, &real) else { return Ok(real) };
         if !rules.keeps(document)? {
@@ -217,7 +217,7 @@ impl<'a> Documents<'a> {
         };
         match (old, new.as_deref()) {
             (old, new) if old == new => Ok(()),
-            // The target's oplog would show a diff, which could be anyone's.
+            // The target's oplog would show a diff, which cannot be told from another client's write.
             (Some(_), Some(new)) if Destination::replaces_by_pipeline(new) => {
                 spool.push(self.position, &self.destination, old, None)?;
                 spool.push(self.position, &self.destination, None, Some(new))
@@ -281,7 +281,7 @@ impl<'a> Documents<'a> {
             }
             let inserted = target.insert(name, &insert.finish()?).await?;
             if inserted.was_repeated {
-                // Documents that the first attempt had pushed out again may now be out of order.
+                // Documents that the first attempt inserted and evicted may now be out of order.
                 return Err(Error::unavailable(format!("an insert into {name} had to be sent twice")));
             }
             let refusals = inserted.clashes.iter().chain(&inserted.refused).map(|(_, words)| words.as_str());

@@ -14,7 +14,7 @@ use super::catalog::{Changed, Kept};
 #[derive(Default)]
 pub(super) struct Edits {
     drops: BTreeSet<Namespace>,
-    /// In an order in which each finds its name free.
+    /// In an order in which each new name is free.
     renames: Vec<(Namespace, Namespace)>,
     creations: Vec<usize>,
     redefined: Vec<usize>,
@@ -86,7 +86,7 @@ impl Edits {
         for &position in &edits.reloads {
             edits.drops.remove(&new[position].target.namespace);
         }
-        // The name of a new collection is dropped only after its last holder has moved.
+        // Do not drop a new collection's name while a collection that is to be renamed still has it.
         edits.drops.retain(|name| edits.renames.iter().all(|(from, _)| from != name));
         Ok(edits)
     }
@@ -141,7 +141,7 @@ impl Edits {
         Ok(())
     }
 
-    /// All that comes before the documents. Returns what is left for afterwards.
+    /// Runs the edits that come before the documents. Returns the alterations to finish afterwards.
     pub async fn begin(&mut self, target: &Target, new: &[Kept]) -> Result<Vec<Alteration>> {
         for name in &self.drops {
             target.drop_collection(name).await?;

@@ -21,7 +21,7 @@ pub(super) struct Expected {
     pub own: Option<HashSet<Namespace>>,
     pub redefined: HashSet<Namespace>,
     pub reloaded: HashSet<Namespace>,
-    /// They delete their oldest documents by themselves.
+    /// Capped collections, which delete their oldest documents by themselves.
     pub capped: HashSet<Namespace>,
     pub documents: HashMap<Namespace, Versions>,
 }
@@ -66,7 +66,7 @@ impl Oplogs {
         self.0.is_empty()
     }
 
-    /// The newest entry of each.
+    /// The newest entry of each oplog.
     pub async fn ends(&self) -> Result<Vec<(String, Point)>> {
         let mut ends = Vec::new();
         for (set, connection) in &self.0 {
@@ -75,7 +75,7 @@ impl Oplogs {
         Ok(ends)
     }
 
-    /// Refuses if an entry after `checked` is not `expected`. Returns how far that is now known.
+    /// Refuses if an entry after `checked` is not `expected`. Returns how far each oplog is now checked.
     pub async fn check(
         &self,
         checked: &[(String, Point)],
@@ -160,7 +160,7 @@ impl Expected {
             _ if write.is_migration => Vec::new(),
             // Each of its collections is dropped first.
             (Action::Command(Command::DropDatabase), _) => Vec::new(),
-            // An insert of buckets can need a flag on their time series.
+            // An insert of buckets can make the server set a flag on their time series with `collMod`.
             (Action::Command(Command::Modify), _)
                 if write.namespace().is_buckets() && self.documents.contains_key(&name) =>
             {

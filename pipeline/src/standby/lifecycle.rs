@@ -119,7 +119,7 @@ fn check_source(manifest: &Manifest) -> Result<()> {
         return Err(Error::refused(format!("no oplog can follow the backup {}", manifest.id))
             .with_hint("back up a replica set or a sharded cluster with a user who may read the oplog"));
     }
-    // Before that, a shard logs writes to orphans as it logs any other.
+    // Older shards log writes to orphans just as they log any other write.
     if manifest.layout == Layout::Sharded && Version::parse(&manifest.server_version) < Version::new(6, 0, 0)
     {
         return Err(Error::refused(

@@ -10,7 +10,7 @@ use super::position::Position;
 const NEW_STANDBY: &str = "if `tidemark follow` cannot fill the gap, start a new standby on an empty target";
 
 pub(super) struct NextPoint {
-    /// Of the standby's own point. Its base is the newest backup that leads there.
+    /// The plan for the standby's current point. Its base is the newest backup that leads there.
     pub here: Plan,
     /// The last point that saved oplog leads to with no gap.
     pub reach: Point,
@@ -20,7 +20,7 @@ pub(super) struct NextPoint {
 
 pub(super) struct Obstacle {
     pub error: Error,
-    /// A newer backup is no gap yet: `follow` saves its oplog a little later.
+    /// Whether it may be temporary, as with a newer backup whose oplog `follow` has yet to save.
     pub may_pass: bool,
 }
 

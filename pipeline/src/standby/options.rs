@@ -57,7 +57,8 @@ impl StandbyOptions {
         self.once || self.promote
     }
 
-    /// Expiry would delete what later oplog still writes to.
+    /// The options of the standby's loads. Expiry stays off, since it would delete documents
+    /// that later oplog updates.
     pub(super) fn for_restore(&self) -> RestoreOptions {
         RestoreOptions {
             selection: self.selection.clone(),

@@ -1,4 +1,4 @@
-//! Where a standby stands. It is kept on the target, so that the two cannot part.
+//! A standby's position. It is stored on the target, so that it stays consistent with the data there.
 
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::target::Control;
@@ -22,9 +22,9 @@ pub(super) enum Stage {
 #[serde(deny_unknown_fields)]
 pub(super) struct Position {
     pub stage: Stage,
-    /// Stands for the options that decide which documents the target has.
+    /// A fingerprint of the options that decide which documents the target has.
     pub options: String,
-    /// Of its pseudonyms.
+    /// The salt of the standby's pseudonyms.
     pub salt: String,
     /// The id of the deployment that it follows.
     pub deployment: String,
@@ -33,15 +33,16 @@ pub(super) struct Position {
     pub point: Point,
     /// Set while a round is writing: each document is then as at `point` or as at this.
     pub next: Option<Point>,
-    /// The collections of the source that that round has begun to load whole. Any of them can be half there.
+    /// The source's collections that this round has begun to reload. Any of them can be half loaded.
     pub reloading: Vec<Namespace>,
     /// For each replica set of the source, the entry after which reading goes on.
     pub needed_after: Vec<(String, Point)>,
     /// For each replica set of the target, the entry up to which all writes were the standby's own.
     pub checked: Vec<(String, Point)>,
-    /// Names the source's collections at `point`, which are stored apart since they can be many.
+    /// The name of the attachment that lists the source's collections at `point`. It is
+    /// separate since it can be large.
     pub catalog: String,
-    /// Why it can never go on.
+    /// Why the standby has stopped permanently.
     pub failure: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! Carries the target over one stretch of oplog.
+//! Applies one stretch of oplog to the target.
 
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ use crate::apply::{Spool, Writer};
 use crate::restore::RestoreOptions;
 
 const PROBLEMS_SHOWN: usize = 5;
-/// With no oplog to apply, the target's own is still looked at this often.
+/// With no oplog to apply, the target's own oplog is still checked this often.
 const IDLE_CHECK: Duration = Duration::from_secs(1);
 
 /// A loaded standby. After an error, it must be opened again.
@@ -47,7 +47,7 @@ impl<'a> Rounds<'a> {
         })
     }
 
-    /// Refuses if another client has written to the target. With `is_due` unset, it may look later.
+    /// Refuses if another client has written to the target. Unless `is_due`, a recent check counts.
     pub async fn check_untouched(&mut self, is_due: bool) -> Result<()> {
         if is_due || self.checked.is_none_or(|checked| checked.elapsed() > IDLE_CHECK) {
             let mut nothing = Expected { own: self.own_names(&[]), ..Expected::default() };
@@ -113,7 +113,8 @@ impl<'a> Rounds<'a> {
             if !is_repeated && changed.is_some() {
                 edits.check_names_are_free(target, &self.catalog, catalog, *database).await?;
             }
-            // Also for a repeat: what the earlier attempt left must not be rolled back once it was read.
+            // Save on a repeat too: this majority write keeps the earlier attempt's writes from being rolled
+            // back after they are read.
             self.position.next = Some(point);
             self.position.save(control).await?;
             *has_written = true;
@@ -183,7 +184,7 @@ impl<'a> Rounds<'a> {
                 Documents::new(kept, position, destination, self.rules.of(&kept.source)?, is_repeated);
             documents.work_out(target, touched, &mut spool, &reading).await?;
             if documents.has_unknown() && kept.source.is_capped() {
-                // Only a load puts them in their place.
+                // Only a reload keeps the order of a capped collection.
                 edits.reloads.insert(position);
                 continue;
             } else if documents.has_unknown() {
@@ -245,7 +246,8 @@ impl<'a> Rounds<'a> {
         Ok(())
     }
 
-    /// Another attempt would take what is wrong for its own unfinished work, so none may follow.
+    /// Stops the standby permanently, since another attempt would mistake the wrong data for
+    /// its own unfinished work.
     async fn fail_for_good(&mut self, mut problems: Vec<String>) -> Error {
         problems.truncate(PROBLEMS_SHOWN);
         let (control, failure) = (&self.setting.control, problems.join("; "));

@@ -43,7 +43,7 @@ struct Run<'a> {
     started: Instant,
     has_written: bool,
     report: StandbyReport,
-    /// What the repository is to say of this standby, and what it was last told.
+    /// The standby's record for the repository, and the version that was last stored.
     record: Option<StandbyRecord>,
     reported: Option<(Instant, StandbyRecord)>,
     cannot_report: bool,
@@ -109,7 +109,7 @@ pub async fn standby(
     let _ = tokio::time::timeout(LEAVE_LIMIT, leave).await;
     match outcome {
         Ok(()) => Ok(run.report),
-        // These two promise that nothing was changed.
+        // These two kinds promise that nothing was changed.
         Err(error) if run.has_written && matches!(error.kind(), ErrorKind::Refused | ErrorKind::Usage) => {
             Err(error.with_kind(ErrorKind::Failed))
         }
@@ -263,7 +263,8 @@ impl Run<'_> {
         if !options.is_once() && !has_arrived {
             return Ok(Progress::Idle);
         }
-        // It is what the source held, and a standby that cannot go back must still be of use.
+        // Only warn: the source did hold this half-written state, and a standby cannot go back
+        // to an earlier one.
         let Position { deployment, point, .. } = &rounds.position;
         if let Err(error) = timeline.check_not_half_written(deployment, Some(*point), &options.selection) {
             context.warn(&error);

@@ -19,7 +19,7 @@ use crate::apply::{Counts, Kind, Writer, describe_id, id_is_taken, is_taken_id, 
 use crate::in_place::Expiries;
 
 pub(super) const EXAMPLES_MAX: usize = 10;
-/// A pipeline cannot give a document that has one name twice, though an insert can.
+/// A pipeline cannot produce a document with a duplicate field name, though an insert can store one.
 const REPEATED_FIELD: i32 = 7_693_400;
 const ATTEMPTS_MAX: usize = 16;
 /// A transaction ends at the first document that is refused, and is then tried without it.
@@ -32,7 +32,7 @@ pub(super) enum Pass {
     Survey,
     /// What a unique index refuses is handed back.
     Write,
-    /// The same, with the updates in one transaction, so that they can swap unique values.
+    /// As `Write`, with the updates in one transaction, so that they can swap unique values.
     Together,
     /// What a unique index refuses is a conflict.
     Last,
@@ -114,7 +114,7 @@ impl Merger {
             {
                 match outcome {
                     Outcome::Done => tally.note_reverted(kind_of(&write), loses_a_write),
-                    // Twice the _id was taken, and no reading has shown by what.
+                    // Two inserts hit a duplicate `_id`, yet no read found a document with it.
                     Outcome::Unknown
                         if versions.live.is_none() && matches!(change.sent, Some((Kind::Insert, _))) =>
                     {

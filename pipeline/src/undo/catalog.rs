@@ -22,7 +22,7 @@ pub(super) struct Catalog {
     pub merged: Vec<Merged>,
     /// The dropped collections whose name is free.
     pub reloaded: Vec<Namespace>,
-    /// Those that another was renamed over. Their name is free once that has its own back.
+    /// The collections that another was renamed over. Their name is free once that one is renamed back.
     pub displaced: Vec<Namespace>,
     pub dropped_views: Vec<Namespace>,
     pub created_views: Vec<Definition>,
@@ -48,7 +48,7 @@ impl Merged {
     }
 }
 
-/// The collections and views that the changed databases have now. A chosen one can have any name by now.
+/// The collections and views that the changed databases have now. A selected one may have been renamed since.
 struct Live {
     by_name: HashMap<Namespace, CollectionSpec>,
     names: HashMap<CollectionId, Namespace>,
@@ -227,7 +227,8 @@ impl Catalog {
         self.created_views.extend(wanted);
     }
 
-    /// `live`, with each option and index as `before` has it where `after` differs and `live` is still like that.
+    /// `live`, with each option and index that changed from `before` to `after` set back,
+    /// unless it has changed again.
     fn merge_definition(
         &mut self,
         before: &CollectionSpec,
@@ -283,7 +284,7 @@ impl Catalog {
     }
 }
 
-/// The value to have, and whether a later change stands in the way of the one from before.
+/// The value to keep, and whether a later change conflicts with restoring the earlier one.
 fn choose<T: Copy>(
     [before, after, live]: [Option<T>; 3],
     is_same: impl Fn(&T, &T) -> bool,

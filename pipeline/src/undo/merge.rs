@@ -28,7 +28,7 @@ pub(super) enum Scope {
 pub(super) enum Write<'a> {
     Delete,
     Insert(Vec<u8>),
-    /// The new document, and the edits that make it of the live one if any do.
+    /// The new document, and the edits that turn the live one into it, if edits can.
     Update(Vec<u8>, Option<Vec<Edit<'a>>>),
 }
 
@@ -60,7 +60,8 @@ impl Scope {
     }
 }
 
-/// Whether the change is of the dotted path `field`, inside it or around it. A name with a dot is on no such path.
+/// Whether the change is at the dotted path `field`, below it or above it. A name that holds a
+/// dot never matches.
 pub(super) fn is_at(change: &PathChange<'_>, field: &str) -> bool {
     !change.path.is_empty()
         && change.path.iter().zip(field.split('.')).all(|(own, name)| *own == name.as_bytes())
@@ -114,7 +115,7 @@ fn merge_paths<'a>(before: &'a [u8], after: &'a [u8], live: &'a [u8], scope: &Sc
         return Ok(Merged::default());
     }
     let edited = apply(live, &edits, 0)?;
-    // Edits put a field that comes back last. With no later write, it can have its old place.
+    // Edits append a restored field at the end. With no later write, it can get its old position instead.
     let write = match live == after && !scope.is_narrowed() && edited != before {
         true => Write::Update(before.to_vec(), None),
         false => Write::Update(edited, Some(edits)),

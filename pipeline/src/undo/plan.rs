@@ -26,13 +26,13 @@ pub struct Undo {
     pub(super) place: InPlace,
     pub(super) options: UndoOptions,
     pub(super) catalog: Catalog,
-    /// For each of `catalog.merged`, as are the numbers in `changes`.
+    /// One for each of `catalog.merged`. The collection numbers in `changes` are the same positions.
     pub(super) alterations: Vec<Alteration>,
     pub(super) changes: Spooled,
     pub(super) reload: Option<Restore>,
     /// The state that dropped collections are loaded from.
     before: Wanted,
-    /// Without the documents, which each pass counts anew.
+    /// The report without the documents, which each pass counts again.
     pub(super) outline: UndoReport,
     report: UndoReport,
 }
@@ -40,7 +40,7 @@ pub struct Undo {
 impl Undo {
     /// With `counts`, the report has the documents and conflicts, which costs a reading of them.
     ///
-    /// It heeds the cancellation of `context` by itself. Dropping it early can leave a scratch collection.
+    /// Cancel it through `context`. Dropping the future early can leave a scratch collection.
     pub async fn plan(
         request: Request<'_>,
         options: &UndoOptions,
@@ -74,7 +74,7 @@ impl Undo {
         self.place.plan_load(names, self.before.clone(), load, context).await
     }
 
-    /// Plans all but the loads, by reading alone.
+    /// Plans all but the loads, without writing.
     async fn draft(request: Request<'_>, options: &UndoOptions, context: &Context) -> Result<Self> {
         let (from, to) = options.moments()?;
         let from = Wanted::new(None, Some(from)).of(options.deployment.clone());

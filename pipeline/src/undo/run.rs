@@ -32,7 +32,7 @@ impl Undo {
         })
     }
 
-    /// A user may have been asked since the plan was made.
+    /// The target may have changed since the plan was made, as during a confirmation prompt.
     async fn check_still_holds(&self) -> Result<()> {
         match &self.reload {
             Some(reload) => reload.check_still_holds().await,

@@ -11,7 +11,7 @@ use toml::{Table, Value};
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
-/// Flags that consent to a loss or choose what a run is about. A file must not do that unseen.
+/// Flags that accept data loss or choose what a run acts on. A config file must not set those silently.
 const ONLY_ON_THE_COMMAND_LINE: &[&str] =
     &["config", "drop", "promote", "yes", "on-conflict", "remove-others", "help", "version"];
 

@@ -128,7 +128,7 @@ impl SelectionFlags {
     }
 }
 
-/// Reads a value of the library's. Unlike clap's own reader, it keeps the error's hint.
+/// Parses a value of one of the library's types. Unlike clap's own parser, it keeps the error's hint.
 pub fn parsed<T: std::str::FromStr<Err = tidemark::Error>>(text: &str) -> Result<T, String> {
     text.parse().map_err(with_hint)
 }

@@ -89,7 +89,7 @@ fn run(arguments: &[OsString]) -> Result<Outcome> {
 fn report(error: &Error, as_json: bool) {
     let message = format::without_passwords(&error.to_string());
     let hint = error.hint().map(|hint| format!("\nhint: {}", hint.replace('\n', "\n  "))).unwrap_or_default();
-    // There is nowhere left to report a failure to report.
+    // If stderr fails, there is nowhere left to report that.
     let _ = writeln!(std::io::stderr(), "error: {}", format::printable(&format!("{message}{hint}")));
     if as_json {
         let error = serde_json::json!({ "message": message, "hint": error.hint(), "status": session::status_of(error.kind()) });

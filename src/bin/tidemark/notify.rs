@@ -84,7 +84,7 @@ impl Notifier {
 
     /// A failure here is only a warning, even a URL that is not one: the work matters more.
     pub async fn send(&self, notice: &Notice, context: &Context) {
-        // Another job's success must not stand in for a backup's.
+        // Another job's success must not be mistaken for a successful backup.
         let is_sign_of_life = notice.ok && (notice.job.is_none() || notice.command == "backup");
         let switches = self.notify_success.iter().filter(|_| is_sign_of_life);
         let urls = self.notify.iter().chain(switches).filter(|url| !url.is_empty());

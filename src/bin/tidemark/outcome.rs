@@ -2,7 +2,7 @@
 
 use tidemark::ErrorKind;
 
-/// How a command ended that has printed its result.
+/// How a command ended, once it has printed its result.
 pub enum Outcome {
     Done,
     /// Damage or a difference was found, or a limit was passed.

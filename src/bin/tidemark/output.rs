@@ -14,7 +14,7 @@ pub struct Output<'a> {
     session: &'a Session,
     out: BufWriter<Stdout>,
     items: u64,
-    /// The reader has gone, as `head` does. That is no failure.
+    /// The reader has closed the pipe, as `head` does. That is no failure.
     is_closed: bool,
 }
 

@@ -1,4 +1,4 @@
-//! What the commands that write to a deployment share: the lines of their plans, and the question.
+//! What the commands that write to a deployment share: the lines of their plans, and the confirmation prompt.
 
 use std::fmt::Display;
 

@@ -36,7 +36,7 @@ pub fn hide_secrets(arguments: &[OsString]) {
 #[cfg(not(target_os = "linux"))]
 pub fn hide_secrets(_: &[OsString]) {}
 
-/// Where an argument with a URI in it holds secrets. It may be malformed, so this errs towards more.
+/// Where an argument with a URI in it holds secrets. It may be malformed, so this errs towards hiding more.
 #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
 fn secrets(argument: &[u8]) -> Vec<Range<usize>> {
     let find = |byte: u8, from: usize| Some(from + argument[from..].iter().position(|&other| other == byte)?);

@@ -1,4 +1,4 @@
-//! What the shared flags come to: a repository, a deployment, a context and a way to print.
+//! Builds a repository, a deployment, a context and the output mode from the shared flags.
 
 use std::io::{IsTerminal, Write};
 use std::path::Path;
@@ -25,7 +25,7 @@ pub struct Session {
     matches: ArgMatches,
     progress: Arc<Progress>,
     context: Context,
-    /// Of the printed report, for the notification.
+    /// The figures of the printed report, for the notification.
     figures: OnceLock<serde_json::Map<String, serde_json::Value>>,
 }
 
@@ -91,7 +91,7 @@ impl Session {
         Ok(options)
     }
 
-    /// A secret from its file or its variable. A flag wins over the variable, and the config file loses.
+    /// A secret from its file or its variable. The order of precedence is flag, variable, config file.
     fn secret(&self, flag: &str, file: &Option<impl AsRef<Path>>, variable: &str) -> Result<Option<Vec<u8>>> {
         let from_variable = std::env::var_os(variable).map(std::ffi::OsString::into_encoded_bytes);
         match file {
@@ -193,7 +193,7 @@ impl Session {
     /// Tells `--notify` how the command ended.
     pub async fn notify(&self, outcome: &Result<Outcome>) {
         let command = self.matches.subcommand_name().unwrap_or_default();
-        // An agent tells of its jobs, and its own leaving is no sign of life.
+        // An agent notifies for each job. Its own clean exit must not be posted as a success.
         if command == "agent" && outcome.is_ok() {
             return;
         }

@@ -1,4 +1,4 @@
-//! SIGINT and SIGTERM: the first lets the command tidy up, for a while.
+//! SIGINT and SIGTERM: the first gives the command a limited time to clean up.
 
 use std::io::Write;
 use std::time::Duration;
@@ -8,7 +8,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::session::status_of;
 
-/// Above the time that an agent gives to handing its locks over.
+/// Longer than an agent takes to hand its locks over.
 const TIDY_LIMIT: Duration = Duration::from_secs(10);
 const LAST_WORDS_LIMIT: Duration = Duration::from_millis(200);
 

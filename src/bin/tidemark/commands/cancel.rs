@@ -24,7 +24,8 @@ impl Args {
         let id = self.job.trim();
         let mut job = queue.cancel(id, None).await?;
         if !job.state.has_ended() {
-            // Whoever cancels needs no access to the repository; with it, a hung agent is shut out too.
+            // Cancelling needs no access to the repository, but with access even a hung agent
+            // is kept from publishing.
             if let Ok(Ok(repository)) =
                 tokio::time::timeout(OPEN_LIMIT, repository_of(&deployment, session)).await
             {

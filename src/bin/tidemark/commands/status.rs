@@ -75,13 +75,14 @@ async fn repository(
     match in_time(Box::pin(repository_of(deployment, session))).await {
         Ok(repository) => Ok(Some(repository)),
         Err(error) => {
-            // The agents' copy of the list must not vouch for some other repository.
+            // Show the agents' copy of the list only if it is of the repository that was asked for.
             let registered = deployment.queue().repository_location().await?;
             match (session.given_repo(), registered) {
                 (_, None) if error.kind() == ErrorKind::NotFound => session.notice(error.to_string()),
                 (given, Some(registered)) if given.is_none_or(|given| is_same_place(given, &registered)) => {
                     let reason = format!("showing the agents' copy of the backup list, since {error}");
-                    // A login that was never meant to read the repository is nothing to act on.
+                    // Only an outage is a warning. This user may never have been meant to read
+                    // the repository.
                     match error.kind() {
                         ErrorKind::Unavailable => warnings.push(reason),
                         _ => session.notice(reason),

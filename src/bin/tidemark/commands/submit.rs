@@ -51,8 +51,8 @@ impl Args {
     }
 }
 
-/// Fixes the point, holds the restore to the database of the URI, and gets a drop confirmed. Only these
-/// need the repository.
+/// Fixes the point, limits the restore to the database of the URI, and gets a drop confirmed.
+/// Only these need the repository.
 async fn prepare_restore(
     work: &mut Work,
     is_confirmed: bool,
@@ -74,14 +74,14 @@ async fn prepare_restore(
     let plan = repository.plan_restore(target, options, context).await?;
     options.fix_state(&plan.report().deployment, &plan.report().backup, plan.report().point);
     if must_ask {
-        // With nothing to confirm, the job must not drop what comes into being while it waits.
+        // With nothing to confirm, the job must not drop collections that are created while it waits.
         options.drop = confirm_drop(session, plan.report()).await?;
     }
     Ok(())
 }
 
-/// Connects to the target of an undo or a rewind. Plans the work here too where that fixes `latest`, holds
-/// it to the database of the URI, or gets it confirmed.
+/// Connects to the target of an undo or a rewind. Also plans the work here if that is needed to fix `latest`,
+/// to limit it to the database of the URI, or to get it confirmed.
 async fn prepare_in_place(work: &mut Work, is_confirmed: bool, session: &Session) -> Result<Deployment> {
     let (target, context) = (session.target().await?, session.context());
     let (is_dry_run, ends_at_latest) = match &*work {
