@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tidemark_cluster::target::{Target, blame_majority};
+use tidemark_cluster::target::{Target, explain_missing_majority};
 use tidemark_pipeline::restore::{Request, Restore, restore_part};
 
 use crate::agent::exclusively;
@@ -135,7 +135,7 @@ impl Deployment {
         work: impl FnOnce(Context) -> F,
     ) -> Result<T> {
         match exclusively(self, "restore", context, work).await {
-            Err(error) => Err(blame_majority(&self.connection, error).await),
+            Err(error) => Err(explain_missing_majority(&self.connection, error).await),
             done => done,
         }
     }

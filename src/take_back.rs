@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tidemark_cluster::target::blame_majority;
+use tidemark_cluster::target::explain_missing_majority;
 use tidemark_pipeline::in_place::Request;
 use tidemark_pipeline::rewind::Rewind;
 use tidemark_pipeline::undo::Undo;
@@ -158,7 +158,7 @@ async fn locked<T, F: Future<Output = Result<T>>>(
     work: impl FnOnce(Context) -> F,
 ) -> Result<T> {
     match exclusively(target, command, context, work).await {
-        Err(error) => Err(blame_majority(&target.connection, error).await),
+        Err(error) => Err(explain_missing_majority(&target.connection, error).await),
         done => done,
     }
 }

@@ -118,6 +118,16 @@ impl Error {
         self
     }
 
+    /// For an error after the first write, since `Refused` and `Usage` promise that nothing was changed.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn after_a_write(self) -> Self {
+        match self.kind() {
+            ErrorKind::Refused | ErrorKind::Usage => self.with_kind(ErrorKind::Failed),
+            _ => self,
+        }
+    }
+
     /// Keeps the underlying error, for [`source`](std::error::Error::source). It must hold no secret.
     #[must_use]
     pub fn with_source(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {

@@ -265,6 +265,12 @@ impl Selection {
         self.contains_name(namespace.database(), namespace.collection())
     }
 
+    /// Whether an exclude matches `namespace`.
+    #[doc(hidden)]
+    pub fn excludes(&self, namespace: &Namespace) -> bool {
+        !Self { include: Vec::new(), exclude: self.exclude.clone() }.contains(namespace)
+    }
+
     #[doc(hidden)]
     pub fn contains_name(&self, database: &str, collection: &str) -> bool {
         let collection = collection.strip_prefix("system.buckets.").unwrap_or(collection);

@@ -8,7 +8,7 @@ use tidemark_model::Backoff;
 use crate::{Context, Deployment, ErrorKind, Result};
 
 /// Long enough for most elections, and only a short delay for the backup of a set that has lost its majority.
-const BACKUP_PATIENCE: Duration = Duration::from_secs(10);
+const BACKUP_RETRY_LIMIT: Duration = Duration::from_secs(10);
 
 /// Runs `work` under the deployment's lock, if agents have run there and the user may write it.
 pub(crate) async fn exclusively<T, F: Future<Output = Result<T>>>(
@@ -43,12 +43,12 @@ async fn enter(deployment: &Deployment, kind: &str, context: &Context) -> Result
     }
     // A backup without the lock harms nothing, and is needed most when the deployment is unhealthy.
     let only_reads = kind == "backup";
-    let mut patience = deployment.connection.backoff();
+    let mut retries = deployment.connection.backoff();
     if only_reads {
-        patience = Backoff::for_up_to(BACKUP_PATIENCE.min(patience.limit() / 4));
+        retries = Backoff::for_up_to(BACKUP_RETRY_LIMIT.min(retries.limit() / 4));
     }
     let lock = deployment.leading_lock();
-    match patience.retry(|| OneShotLock::enter(deployment.control_db(), &lock, kind)).await {
+    match retries.retry(|| OneShotLock::enter(deployment.control_db(), &lock, kind)).await {
         Err(error) if error.kind() == ErrorKind::Denied => {
             context.notice(format!(
                 "this user may not take the agents' lock, so the {kind} can overlap with their jobs"

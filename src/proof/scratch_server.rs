@@ -89,7 +89,7 @@ impl ScratchServer {
         };
         let log = std::fs::read(self.folders[0].path().join(LOG)).unwrap_or_default();
         let cause =
-            last_words(&String::from_utf8_lossy(&log)).map(|words| format!(": {words}")).unwrap_or_default();
+            last_output(&String::from_utf8_lossy(&log)).map(|words| format!(": {words}")).unwrap_or_default();
         Err(Error::failed(format!("the drill's mongod ended early ({status}){cause}"))
             .with_hint("it needs room for all the data in --temp-dir, and `ulimit -n` above the number of collections and indexes"))
     }
@@ -161,7 +161,7 @@ async fn connect(socket: &Path, is_replica_set: bool) -> Result<Deployment> {
 }
 
 /// The first error that the server logged, or else what it said before its log began.
-fn last_words(log: &str) -> Option<String> {
+fn last_output(log: &str) -> Option<String> {
     let entries = log.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     let mut errors = entries.filter(|entry| matches!(entry["s"].as_str(), Some("E" | "F")));
     let words = match errors.next() {

@@ -37,13 +37,18 @@ impl Repository {
         };
         let mut found = Vec::new();
         for deployment in candidates {
-            found.extend(self.newest_schedules(&deployment.id).await?.map(|key| (&*deployment.name, key)));
+            found.extend(self.newest_schedules(&deployment.id).await?.map(|key| (deployment, key)));
+        }
+        // Those of a retired deployment serve until its successor has its own.
+        if found.iter().any(|(deployment, _)| !deployment.retired) {
+            found.retain(|(deployment, _)| !deployment.retired);
         }
         let saved = match &found[..] {
             [] => None,
             [(_, key)] => self.read::<Saved>(key).await?,
             _ => {
-                let flags: Vec<_> = found.iter().map(|(name, _)| format!("--deployment {name}")).collect();
+                let flags: Vec<_> =
+                    found.iter().map(|(own, _)| format!("--deployment {}", own.name)).collect();
                 return Err(Error::refused("several deployments have saved schedules")
                     .with_hint(format!("choose with {}", flags.join(" or "))));
             }

@@ -39,7 +39,11 @@ async fn completions_and_man_pages_come_from_the_flags() {
 #[tokio::test]
 async fn mistakes_name_their_fix() {
     let cli = cli().env("TIDEMARK_URI", "not used by restore");
-    let mistakes: [(&[&str], &str); 9] = [
+    let mistakes: [(&[&str], &str); 10] = [
+        (
+            &["schedule", "add", "n", "--cron", "@daily", "--notify", "unused", "--", "backup"],
+            "every `tidemark agent`",
+        ),
         (&["backup", "--db", "shop"], "--include DB"),
         (&["restore", "--nsFrom=a.*"], "--rename"),
         (&["backup", "--gzip"], "always compressed"),

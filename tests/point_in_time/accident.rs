@@ -41,6 +41,7 @@ impl Afternoon {
         for name in ["crm.people", "crm.firms"] {
             source.insert(name, [rawdoc! { "_id": name }]).await;
         }
+        source.run("crm", doc! { "create": "view", "viewOn": "firms", "pipeline": [] }).await;
         let backup = parse_point(&cli.json(&["backup", "--uri", source.uri()]).await["point"]);
 
         let orders = collection(&source, "shop.orders");
@@ -96,7 +97,9 @@ impl Afternoon {
         assert_eq!(saved(&self.cli, "shop.carts", parse_point(&ddl[2]["before"])).await, self.carts);
 
         // The server drops a database's collections first, and `before` lies ahead of them all.
-        let dropped = self.log(&["--include", "crm"]).await.pop().unwrap();
+        let mut drops = self.log(&["--include", "crm"]).await;
+        let dropped = drops.pop().unwrap();
+        assert_eq!(drops[0]["before"], dropped["before"], "the drop of the views has a line too");
         assert_eq!((&dropped["command"], &dropped["namespace"]), (&json!("dropDatabase"), &json!("crm")));
         let names = state(&self.cli, parse_point(&dropped["before"])).await.namespaces();
         assert_eq!(names[..2], ["crm.firms", "crm.people"].map(Namespace::parse));
@@ -197,7 +200,7 @@ impl Afternoon {
 
         let gone = [
             ("crm.people", "crm.people was dropped at", &["crm.people"][..]),
-            ("crm", "the database crm was dropped at", &["crm.firms", "crm.people"]),
+            ("crm", "the database crm was dropped at", &["crm.firms", "crm.people", "crm.view"]),
             ("shop.drafts", "renamed to shop.quotes at", &["shop.drafts"]),
         ];
         for (include, cause, names) in gone {

@@ -17,6 +17,8 @@ async fn a_standby_keeps_up_or_says_why_not() {
     cases.busy_through_kills_backups_and_prunes().await;
     cases.rounds_that_are_cut_off().await;
     cases.masked_filtered_and_renamed().await;
+    cases.capped_collections().await;
+    cases.masks_hold_through_renames_and_promotion().await;
     cases.other_writers().await;
     cases.gaps_and_forks().await;
 }
@@ -227,6 +229,55 @@ impl Cases<'_> {
         }
         // Other collections of the target are not this standby's concern.
         self.run(&cli, 0, &flags).await;
+    }
+
+    async fn capped_collections(&self) {
+        let (Self { source, target }, cli) = (self, self.begin().await);
+        let numbered = |count| (0..count).map(|n| rawdoc! { "_id": n });
+        source.insert("d.plain", numbered(3)).await;
+        source.run("d", doc! { "create": "grown", "capped": true, "size": 4096 }).await;
+        self.back_up(&cli).await;
+        self.run(&cli, 0, &["--once"]).await;
+        source
+            .run("d", doc! { "cloneCollectionAsCapped": "plain", "toCollection": "clone", "size": 8192 })
+            .await;
+        source.run("d", doc! { "convertToCapped": "plain", "size": 8192 }).await;
+        source.insert("d.grown", numbered(100)).await;
+        // Older servers refuse to let such a document grow.
+        if source.version() >= (6, 0) {
+            self.update("d.grown", doc! {}, doc! { "$set": { "pad": "x".repeat(90) } }).await;
+        }
+        self.run(&cli, 0, &["--once"]).await;
+        assert_same(source, target).await;
+    }
+
+    async fn masks_hold_through_renames_and_promotion(&self) {
+        let Self { source, target } = self;
+        let flags = ["--once", "--mask", "d.users:mail=pseudonym", "--mask", "d.users:at=pseudonym"];
+        for name in ["d.old", "other.users"] {
+            let cli = self.begin().await;
+            let user = |n: i64| {
+                let at = bson::DateTime::from_millis(bson::DateTime::now().timestamp_millis() - n);
+                rawdoc! { "mail": "secret", "mail.work": "secret", "at": at }
+            };
+            source.insert("d.users", (0..50).map(user)).await;
+            let expiry = doc! { "name": "old", "key": { "at": 1 }, "expireAfterSeconds": 86_400 };
+            source.run("d", doc! { "createIndexes": "users", "indexes": [expiry] }).await;
+            self.back_up(&cli).await;
+            let point = self.run(&cli, 0, &flags).await["point"].as_str().unwrap().to_owned();
+            source.admin(doc! { "renameCollection": "d.users", "to": name }).await;
+            assert_says(&self.run(&cli, 4, &flags).await, &format!("d.users was renamed to {name}"));
+            assert_eq!(namespaces(target).await, ["d.users"]);
+
+            let promote = [&flags[1..], &["--promote", "--to", &point]].concat();
+            assert_says(&self.run(&cli, 0, &promote).await["omissions"], "held off");
+            assert!(!format!("{:?}", definition(target, "d.users").await.keys()).contains("expireAfter"));
+            let masked = held(target, "d.users").await;
+            assert!(
+                masked.len() == 50
+                    && masked.iter().all(|user| user.get_str("mail.work").unwrap() != "secret")
+            );
+        }
     }
 
     async fn other_writers(&self) {

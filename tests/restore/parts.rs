@@ -53,6 +53,9 @@ async fn one_after_another(cli: &Cli, source: &Deployment, target: &Deployment) 
     cli.json(&["follow", "--uri", source.uri(), "--once"]).await;
     source.run("app", doc! { "drop": "later" }).await;
     assert_says(&part(cli, 4, target, "1/3", &["--expire"]).await, &["other flags"]);
+    for (number, flag) in [("1/3", "--no-expiry"), ("1/2", "--quiet")] {
+        assert_says(&part(cli, 4, target, number, &[flag, "--drop", "--yes"]).await, &["the same flags"]);
+    }
     assert_eq!(part(cli, 0, target, "1/3", &[]).await["point"], third["point"]);
     assert_eq!(part(cli, 0, target, "3/3", &[]).await["documents"], third["documents"]);
     assert_eq!(part(cli, 0, target, "2/3", &[]).await["part"]["finished"], true);

@@ -17,6 +17,9 @@ async fn changes_are_taken_back_beside_later_writes() {
     unique_values_are_swapped_back(&Case::new(&server, "unique")).await;
     definitions_go_back(&Case::new(&server, "ddl")).await;
     renamed_collections_are_followed(&Case::new(&server, "renamed")).await;
+    a_successor_of_the_same_name_is_left_alone(&Case::new(&server, "successor")).await;
+    a_unique_index_is_never_built_again(&Case::new(&server, "rebuilt")).await;
+    a_move_between_databases_needs_both_names(&Case::new(&server, "mov*")).await;
     an_expiry_spares_later_documents(&Case::new(&server, "ttl")).await;
     capped_collections_and_time_series(&Case::new(&server, "kinds")).await;
 }
@@ -202,7 +205,7 @@ async fn definitions_go_back(case: &Case<'_>) {
     );
     let done = case.report(3, &undo).await;
     assert_eq!((counts(&done), &done["reloaded"]), ([10, 0], &json!(["ddl.gone"])));
-    assert_says(&done["problems"], &["ddl.lost was dropped or renamed later"]);
+    assert_says(&done["problems"], &["ddl.lost was dropped or replaced later"]);
     expected.retain(|(name, ..)| name != "lost");
     let used = expected.iter_mut().find(|(name, ..)| name == "used").unwrap();
     used.2 = sorted(numbered(5).chain([rawdoc! { "_id": "later" }]).collect());
@@ -285,4 +288,46 @@ async fn capped_collections_and_time_series(case: &Case<'_>) {
     // The server must not go on filling the buckets that it had in memory.
     case.insert("series", measurements(60..63)).await;
     assert_eq!(case.held("series").await.len(), 33);
+}
+
+async fn a_successor_of_the_same_name_is_left_alone(case: &Case<'_>) {
+    case.insert("live", numbered(1)).await;
+    case.insert("archive", numbered(3)).await;
+    let start = case.back_up().await;
+    case.insert("live", numbered(2).skip(1)).await;
+    let end = case.now().await;
+    let rename = doc! { "renameCollection": "successor.archive", "to": "successor.live", "dropTarget": true };
+    case.server.admin(rename).await;
+    let done = case.report(3, &["undo", "--between", &start, &end]).await;
+    assert_says(&done["problems"], &["successor.live was dropped or replaced later"]);
+    assert_eq!(case.held("live").await, sorted(numbered(3).collect()));
+}
+
+async fn a_unique_index_is_never_built_again(case: &Case<'_>) {
+    let ago =
+        |seconds: i64| bson::DateTime::from_millis(bson::DateTime::now().timestamp_millis() - seconds * 1000);
+    case.index("a", doc! { "name": "at", "key": { "at": 1 }, "unique": true, "expireAfterSeconds": 600 })
+        .await;
+    case.index("b", doc! { "name": "k", "key": { "k": 1 }, "unique": true }).await;
+    let start = case.back_up().await;
+    case.run(doc! { "collMod": "a", "index": { "name": "at", "expireAfterSeconds": 86_400 } }).await;
+    case.run(doc! { "dropIndexes": "b", "index": "k" }).await;
+    case.index("b", doc! { "name": "k", "key": { "k": 1 }, "unique": true, "sparse": true }).await;
+    let end = case.now().await;
+    case.insert("a", [rawdoc! { "at": ago(5000) }]).await;
+    let before = case.contents().await;
+    let done = case.report(3, &["undo", "--between", &start, &end]).await;
+    assert_says(&done["omissions"], &["the index at of rebuilt.a", "held off"]);
+    assert_says(&done["problems"], &["the unique index k of rebuilt.b stays"]);
+    assert_eq!((&done["definitions"], case.contents().await), (&json!([]), before));
+}
+
+async fn a_move_between_databases_needs_both_names(case: &Case<'_>) {
+    case.server.insert("moving.a", numbered(3)).await;
+    let start = case.back_up().await;
+    case.server.admin(doc! { "renameCollection": "moving.a", "to": "moved.a" }).await;
+    let undo = ["undo", "--between", &start, "latest", "--include", "moved"];
+    assert_says(&case.report(4, &undo).await, &["moving.a was renamed to moved.a"]);
+    case.report(0, &[&undo[..], &["--include", "moving"]].concat()).await;
+    assert_eq!(tidemark_testbed::documents(case.server, "moving.a", None).await.len(), 3);
 }

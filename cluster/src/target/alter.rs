@@ -128,14 +128,7 @@ impl Alteration {
     fn compare_index(&mut self, live: &Index, wanted: &Definition, is_for_shard_key: bool) {
         let what = format!("the index {} of {}", live.name, wanted.namespace.logical());
         let new = wanted.indexes.iter().find(|index| index.name == live.name);
-        // `collMod` cannot take an expiry away, nor add one on every server.
-        let is_modifiable = |new: &&Index| {
-            live.expiry().is_some() == new.expiry().is_some()
-                && differing_fields(live, new)
-                    .iter()
-                    .all(|name| [b"hidden", EXPIRY.as_bytes()].contains(name))
-        };
-        let Some(new) = new.filter(is_modifiable) else {
+        let Some(new) = new.filter(|new| is_modifiable(live, new)) else {
             match (new, is_for_shard_key) {
                 // The index would have to be dropped before it is rebuilt, but the shard key needs it.
                 (Some(new), true) => {
@@ -168,6 +161,12 @@ fn is_same(one: Option<Element<'_>>, other: Option<Element<'_>>) -> bool {
         (Some(one), Some(other)) => order::compare(one, other).is_ok_and(|order| order.is_eq()),
         _ => one.is_none() && other.is_none(),
     }
+}
+
+/// Whether `collMod` turns one index into the other. It cannot take an expiry away, nor add one on every server.
+pub fn is_modifiable(live: &Index, new: &Index) -> bool {
+    live.expiry().is_some() == new.expiry().is_some()
+        && differing_fields(live, new).iter().all(|name| [b"hidden", EXPIRY.as_bytes()].contains(name))
 }
 
 /// The fields in which the specs of two indexes differ.

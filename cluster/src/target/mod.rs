@@ -18,12 +18,12 @@ use bson::raw::{CStr, cstr};
 use bson::{RawArrayBuf, RawDocumentBuf, rawdoc};
 use tidemark_model::{Definition, Error, ErrorKind, Index, Layout, Namespace, Result, Version, raw};
 
-pub use alter::{Alteration, differing_fields};
+pub use alter::{Alteration, differing_fields, is_modifiable};
 pub use control::{Control, Lease};
 pub use insert::{Insert, InsertBuilder, Inserted};
 pub use standing::Standing;
 pub use statement::{Destination, Edit};
-pub use trial::{Refused, Trials, Tried, blame_majority};
+pub use trial::{Refused, Trials, Tried, explain_missing_majority};
 pub use users::require_account_rights;
 pub use write::{Exchanged, Written};
 

@@ -57,7 +57,7 @@ pub struct Trials<'a> {
 }
 
 /// Adds a lost majority as the cause of `error`, if that only says that the server did not answer in time.
-pub async fn blame_majority(connection: &Connection, error: Error) -> Error {
+pub async fn explain_missing_majority(connection: &Connection, error: Error) -> Error {
     let is_blamed = error.hint() == Some(MAJORITY_HINT);
     if is_blamed || error.kind() != ErrorKind::Unavailable || connection.layout() != Layout::ReplicaSet {
         return error;

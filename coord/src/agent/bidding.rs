@@ -102,10 +102,10 @@ impl Bidder {
             turn.commands.push(Command::Discover);
         }
         self.to_shed = 0;
-        let patience = turn.poll(POLL_IDLE) * 2;
+        let retries = turn.poll(POLL_IDLE) * 2;
         // After an outage of the control database all others look dead, and the first one back would take everything.
         if self.last_step.replace(local).is_some_and(|last| local - last > turn.lease() / 2) {
-            self.quiet_until = local + patience;
+            self.quiet_until = local + retries;
         }
         if local < self.quiet_until {
             return;
@@ -121,13 +121,13 @@ impl Bidder {
             let since = was_open.get(&key).copied().unwrap_or(local);
             self.open_since.insert(key, since);
             // Of others' shares one at a time, so that they too are spread.
-            let is_overdue = local - since >= patience && !took_anothers;
+            let is_overdue = local - since >= retries && !took_anothers;
             if !is_mine && !is_overdue {
                 continue;
             }
             let takes = match self.fitness(&opening, turn) {
                 Some(Fitness::Fit) => true,
-                Some(Fitness::LastResort) => local - since >= patience * 2,
+                Some(Fitness::LastResort) => local - since >= retries * 2,
                 Some(Fitness::Unfit) => {
                     opening.job.is_some() && local - since >= turn.lease() * UNSERVED_LEASES_MAX
                 }

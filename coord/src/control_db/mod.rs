@@ -12,7 +12,7 @@ use std::time::Duration;
 use bson::{DateTime, Document, RawDocumentBuf, doc};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use tidemark_cluster::target::blame_majority;
+use tidemark_cluster::target::explain_missing_majority;
 use tidemark_cluster::{Connection, Rights, code, server_error};
 use tidemark_model::{Error, ErrorKind, Namespace, Result};
 
@@ -90,7 +90,7 @@ impl ControlDb {
         attempt: impl FnMut() -> F,
     ) -> Result<T> {
         match self.connection.backoff().retry(attempt).await {
-            Err(error) => Err(Box::pin(blame_majority(&self.connection, error)).await),
+            Err(error) => Err(Box::pin(explain_missing_majority(&self.connection, error)).await),
             done => done,
         }
     }

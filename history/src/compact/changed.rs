@@ -79,7 +79,7 @@ impl Changed {
             let batch = batches.try_next().await?.ok_or_else(|| Error::failed("a frame was not read"))?;
             context.progress(0, batch.document_bytes() as u64);
             let keys = Arc::clone(&keys);
-            old = blocking(move || pass_untouched(&batch, frame, &keys, &mut old).map(|()| old)).await?;
+            old = blocking(move || collect_candidates(&batch, frame, &keys, &mut old).map(|()| old)).await?;
         }
 
         let folded = Arc::clone(&sets.folded[place.set]);
@@ -103,7 +103,7 @@ fn is_ordered(folded: &Folded, place: Place) -> bool {
 }
 
 /// Adds the documents of one frame that may have been written.
-fn pass_untouched(batch: &Batch, frame: u32, keys: &Keys, old: &mut Sorter) -> Result<()> {
+fn collect_candidates(batch: &Batch, frame: u32, keys: &Keys, old: &mut Sorter) -> Result<()> {
     let mut key = Vec::new();
     for (position, document) in (0..).zip(batch.documents()) {
         let Some(id) = raw::field(document, "_id")? else { continue };

@@ -72,7 +72,7 @@ pub fn touched_documents(stretch: &Stretch) -> Result<HashMap<CollectionId, Vec<
     for (collection, documents) in collections {
         let mut touched = Vec::with_capacity(documents.len());
         for (key, (id, mut writes)) in documents {
-            writes.chunk_by_mut(|a, b| a.point == b.point).for_each(put_leavers_first);
+            writes.chunk_by_mut(|a, b| a.point == b.point).for_each(put_deletes_first);
             touched.push(Touched { key, id, writes });
         }
         touched.sort_unstable_by(|a, b| a.key.cmp(&b.key));
@@ -83,7 +83,7 @@ pub fn touched_documents(stretch: &Stretch) -> Result<HashMap<CollectionId, Vec<
 
 /// Puts the writes of the shard that loses the document first. A change of shard key is a delete on one shard
 /// and an insert on another, at the same point.
-fn put_leavers_first(writes: &mut [Write<'_>]) {
+fn put_deletes_first(writes: &mut [Write<'_>]) {
     if writes.iter().all(|write| write.set == writes[0].set) {
         return;
     }
@@ -101,6 +101,10 @@ impl<'a> Touched<'a> {
     /// The place in the stretch of its last insert, which is its place in a capped collection.
     pub fn last_insert(&self) -> Option<usize> {
         self.writes.iter().rfind(|write| write.kind == Kind::Insert).map(|write| write.serial)
+    }
+
+    pub fn is_updated(&self) -> bool {
+        self.writes.iter().any(|write| matches!(write.kind, Kind::Update | Kind::Replace))
     }
 
     /// Whether one shard inserted this `_id` while another had it.

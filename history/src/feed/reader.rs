@@ -96,9 +96,8 @@ impl Feed {
                 .with_hint("run `tidemark follow --once`"));
             };
             match stream.try_next().await? {
-                Some(entries) => {
-                    committed.accept(&entries, |operation| is_wanted(operation, &self.selection))?
-                }
+                Some(entries) => committed
+                    .accept(&entries, |operation| is_wanted(operation, &self.selection, plan.base.layout))?,
                 None => {
                     committed.pass(*end);
                     streams.remove(&slowest);
@@ -173,11 +172,12 @@ impl Feed {
 }
 
 /// A rename can bring any collection of a database into the selection.
-fn is_wanted(operation: &Operation<'_>, selection: &Selection) -> bool {
+fn is_wanted(operation: &Operation<'_>, selection: &Selection, layout: Layout) -> bool {
     match (Purpose::of(operation.database, operation.collection), operation.action) {
         (Purpose::Routing, _) => !matches!(operation.collection, "chunks" | "shards" | "tags"),
         (Purpose::Internal | Purpose::Auth, _) => false,
-        _ if operation.is_migration => false,
+        // Without shards, the flag marks real inserts, such as those of `convertToCapped`.
+        _ if operation.is_migration && layout == Layout::Sharded => false,
         (_, Action::Command(Command::Rename(database, _))) if selection.touches_database(database) => true,
         _ => selection.touches_database(operation.database),
     }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use tidemark_model::sort::{Scratch, Sorter};
-use tidemark_model::{Batch, Namespace, OpTime, Point, Purpose, Result, Selection, raw};
+use tidemark_model::{Batch, Namespace, OpTime, Point, Purpose, Result, Selection, SetRole, raw};
 use tidemark_oplog::{Action, Command, Entry, Operation, Step, Transactions, push_key, updated_paths};
 use tidemark_storage::SetCopy;
 
@@ -40,6 +40,8 @@ struct Matcher {
     keys: Vec<Vec<u8>>,
     /// Only updates that wrote one of these paths; empty for any change.
     fields: Vec<String>,
+    /// Without shards, the flag of a migration marks real inserts, such as those of `convertToCapped`.
+    skips_migrations: bool,
     wants_details: bool,
     wants_writes: bool,
     /// Every name that was met, so that an include that matches none can be refused.
@@ -56,6 +58,7 @@ impl<S: Sink> Search<S> {
             kinds: filter.kinds.clone(),
             keys: filter.id.as_deref().map(ids::keys_of).transpose()?.unwrap_or_default(),
             fields: filter.fields.clone(),
+            skips_migrations: true,
             wants_details: S::WANTS_DETAILS,
             wants_writes: S::WANTS_WRITES,
             names: HashSet::new(),
@@ -73,6 +76,7 @@ impl<S: Sink> Search<S> {
 
     /// Starts on one replica set's oplog.
     pub fn begin(&mut self, set: &SetCopy, after: Point, through: Point) {
+        self.matcher.skips_migrations = set.role != SetRole::Whole;
         (self.transactions, self.bounds) = (Transactions::new(OpTime::default()), (after, through));
         self.matcher.drops.clear();
         self.matcher.names.extend(set.collections.iter().map(|copy| copy.spec.namespace.logical()));
@@ -132,7 +136,7 @@ impl Matcher {
     }
 
     fn change(&mut self, operation: &Operation<'_>, point: Point) -> Result<Option<Found>> {
-        if operation.is_migration {
+        if operation.is_migration && self.skips_migrations {
             return Ok(None);
         }
         let before = self.before(operation, point);
@@ -228,6 +232,8 @@ impl Matcher {
                     (Some(from), to) => (from, to),
                 }
             }
+            // This drops every view of the database.
+            Command::Drop if on.purpose() == Purpose::Views => (on, None),
             _ => (shown(on)?, None),
         };
         let (is_selected, namespace) = match command {

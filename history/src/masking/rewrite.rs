@@ -36,7 +36,11 @@ impl Node {
     fn inside(&self, name: &[u8], is_item: bool) -> Option<&Self> {
         match self {
             Self::Fields(fields) if !is_item => {
-                fields.iter().find(|(own, _)| own.as_bytes() == name).map(|(_, node)| node)
+                // A field that is called `a.b` counts as that path.
+                let mut parts = name.splitn(2, |&byte| byte == b'.');
+                let first = parts.next()?;
+                let (_, node) = fields.iter().find(|(own, _)| own.as_bytes() == first)?;
+                parts.next().map_or(Some(node), |rest| node.inside(rest, false))
             }
             _ => Some(self),
         }

@@ -1,5 +1,6 @@
 //! All filters and masks of one command.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -53,7 +54,8 @@ impl Masking {
     pub fn fingerprint(&self) -> Result<String> {
         let key = self.key_file.as_deref().map(read_key).transpose()?;
         let key = key.map(|key| Pseudonyms::new(&key).fingerprint());
-        let all = serde_json::to_vec(&(&self.filters, &self.masks, key)).map_err(Error::failed)?;
+        let [filters, masks] = [&self.filters, &self.masks].map(BTreeSet::from_iter);
+        let all = serde_json::to_vec(&(filters, masks, key)).map_err(Error::failed)?;
         Ok(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&all)))
     }
 }
@@ -121,6 +123,18 @@ impl Rules {
             )),
             None => Ok(()),
         }
+    }
+
+    /// A mask of the collection `before` whose path nothing masks in `after`.
+    pub fn mask_lost(&self, before: &CollectionSpec, after: &CollectionSpec) -> Option<String> {
+        let of = |spec| self.masks.iter().filter(move |mask| reaches(&mask.collections, spec));
+        let mut lost = of(before).filter(|mask| !of(after).any(|other| mask.path.starts_with(&other.path)));
+        lost.next().map(ToString::to_string)
+    }
+
+    /// Whether a mask changes what `spec` has at `path`.
+    pub fn changes(&self, spec: &CollectionSpec, path: &[String]) -> bool {
+        self.masks.iter().any(|mask| reaches(&mask.collections, spec) && mask.overlaps(path))
     }
 
     /// Refuses a mask that has matched no value so far: its path is most likely misspelt.

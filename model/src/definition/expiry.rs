@@ -17,7 +17,7 @@ pub struct Expiry {
     /// `None` for the option of a time series or a clustered collection.
     pub index: Option<Index>,
     pub seconds: i64,
-    path: Vec<String>,
+    pub path: Vec<String>,
     /// With no filter that can be evaluated here, every document counts.
     filter: Option<Query>,
     oldest_millis: AtomicI64,
@@ -71,7 +71,7 @@ impl Expiry {
     pub fn warning(&self, namespace: &Namespace) -> Option<String> {
         let at =
             jiff::Timestamp::from_millisecond(self.first_delete_millis()?).unwrap_or(jiff::Timestamp::MIN);
-        Some(format!("{} deletes the restored documents from {at:.0} on", self.describe(namespace)))
+        Some(format!("{} starts to delete documents at {at:.0}", self.describe(namespace)))
     }
 
     pub fn describe(&self, namespace: &Namespace) -> String {

@@ -158,7 +158,7 @@ impl Copier {
                 return Ok((size, parts.collect()));
             }
             reservation.shrink_to(batch.held_bytes());
-            self.resources.pay_for(batch.document_bytes()).await;
+            self.resources.reserve_for(batch.document_bytes()).await;
             let pending = self.write(batch.with_reservation(reservation)).await?;
             Ok((
                 seen,
@@ -224,7 +224,7 @@ impl Copier {
                 if bytes_read < unpaced_bytes && reader.left().is_some() {
                     self.resources.charge(batch.document_bytes());
                 } else {
-                    self.resources.pay_for(batch.document_bytes()).await;
+                    self.resources.reserve_for(batch.document_bytes()).await;
                 }
                 behind =
                     Some((self.write(batch.with_reservation(reservation)).await?, reader.left().cloned()));

@@ -194,11 +194,11 @@ async fn choose_consistency(
         None => {
             // Retry, so that an election does not lower the consistency. Shards get a short limit, since a
             // firewall may block them for good.
-            let patience = match layout {
+            let retries = match layout {
                 Layout::Sharded => tidemark_model::Backoff::for_up_to(std::time::Duration::from_secs(5)),
                 _ => source.connection().backoff(),
             };
-            match patience.retry(|| source.readable_sets()).await {
+            match retries.retry(|| source.readable_sets()).await {
                 Ok(sets) => Ok((Consistency::Oplog, sets)),
                 Err(error) if error.kind() == ErrorKind::Denied || layout == Layout::Sharded => {
                     context.warn_with_hint(

@@ -73,7 +73,7 @@ impl Resources {
     }
 
     /// Waits until the rate limit allows for `bytes` that have just been read.
-    pub(super) async fn pay_for(&self, bytes: usize) {
+    pub(super) async fn reserve_for(&self, bytes: usize) {
         if let Some(until) = self.charge(bytes) {
             tokio::time::sleep_until(until).await;
         }

@@ -72,7 +72,7 @@ impl Follower {
         let mut last_group = None;
         loop {
             let (group, unsaved, served) =
-                context.interruptible(self.patience().retry(|| self.review())).await?;
+                context.interruptible(self.retries().retry(|| self.review())).await?;
             if last_group.replace(group.clone()).is_some_and(|last| last != group) {
                 (tried, running) = (Tried::default(), None);
             }
@@ -113,7 +113,7 @@ impl Follower {
     async fn start_anew(&self, tried: &Tried) -> Result<OpTime> {
         let Some((lacked, resumes)) = tried.gap else {
             let now = async || self.set.members.pick_member().await?.capture_start().await;
-            return self.patience().retry(now).await;
+            return self.retries().retry(now).await;
         };
         self.context.warn(format!(
             "the oplog of {} has a gap from {} to {}: take a new backup, since no restore can cross it",
@@ -128,7 +128,7 @@ impl Follower {
         let interval = self.options.interval;
         let review_after = interval.saturating_mul(REVIEW_INTERVALS).clamp(REVIEW_AFTER.0, REVIEW_AFTER.1);
         let started = Instant::now();
-        let mut backoff = self.patience();
+        let mut backoff = self.retries();
         let mut due = started + interval;
         loop {
             let tailed = context.interruptible(self.read(stretch)).await;
@@ -181,7 +181,7 @@ impl Follower {
     }
 
     async fn save(&mut self, stretch: &mut Stretch) -> Result<()> {
-        let mut backoff = self.patience();
+        let mut backoff = self.retries();
         let saved = loop {
             match stretch.save(&self.repository, &self.set.name).await {
                 Ok(saved) => break saved,
@@ -202,7 +202,7 @@ impl Follower {
     }
 
     /// The retry limit: none for a continuous follower, and the usual one for a run that only catches up.
-    fn patience(&self) -> Backoff {
+    fn retries(&self) -> Backoff {
         self.until.map_or(Backoff::for_up_to(Duration::MAX), |_| self.source.connection().backoff())
     }
 

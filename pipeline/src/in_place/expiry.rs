@@ -1,7 +1,7 @@
 //! Keeps expiry (TTL) from deleting the documents that come back.
 
 use futures::TryStreamExt;
-use tidemark_cluster::target::Target;
+use tidemark_cluster::target::{Target, is_modifiable};
 use tidemark_history::state::State;
 use tidemark_model::{Batch, Context, Definition, Expiry, Namespace, Result, Version};
 
@@ -68,10 +68,12 @@ impl Expiries {
 
 impl ExpiryNotes {
     /// Takes out of `wanted` each of `expiries` that is due at `now`. With no `now`, all stay on.
+    /// Where `live` has an expiry in the same place, that one stays, so that no index is built again.
     pub fn hold<'a>(
         &mut self,
         expiries: impl Iterator<Item = &'a Expiry>,
         wanted: &mut Definition,
+        live: Option<&Definition>,
         now: Option<i64>,
         server: Version,
     ) -> Result<()> {
@@ -85,10 +87,14 @@ impl ExpiryNotes {
             self.omissions.push(format!("{what}: it would delete documents at once, and is held off"));
             self.commands.extend(expiry.commands(&name, server)?);
             match &expiry.index {
-                None => wanted.expiry = None,
+                None => wanted.expiry = live.and_then(|live| live.expiry),
                 Some(held) => {
                     for index in wanted.indexes.iter_mut().filter(|index| index.name == held.name) {
-                        *index = held.without_expiry()?;
+                        let mut own = live.iter().flat_map(|live| &live.indexes);
+                        *index = match own.find(|own| own.name == held.name && is_modifiable(own, held)) {
+                            Some(own) => own.clone(),
+                            None => held.without_expiry()?,
+                        };
                     }
                 }
             }

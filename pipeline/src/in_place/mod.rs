@@ -262,15 +262,6 @@ pub(crate) fn wanted_as(state: &State) -> Wanted {
         .of(Some(state.deployment().into()))
 }
 
-/// Changes `Refused` and `Usage` to `Failed` after the first write, since they promise that
-/// nothing was changed.
-pub(crate) fn after_a_write(error: Error) -> Error {
-    match error.kind() {
-        ErrorKind::Refused | ErrorKind::Usage => error.with_kind(ErrorKind::Failed),
-        _ => error,
-    }
-}
-
 /// Keeps a failure that concerns one collection among `problems`, and passes on one that would fail
 /// all others too.
 pub(crate) fn tolerate(outcome: Result<()>, problems: &mut Vec<String>) -> Result<()> {

@@ -25,8 +25,23 @@ pub(crate) async fn check_renames(
     // By its latest name, the name that a collection had at the earlier end; `None` if it began later.
     let mut origins = BTreeMap::<Namespace, Option<Namespace>>::new();
     let mut changes = place.search(one.min(other), one.max(other), vec![ChangeKind::Ddl], context).await?;
+    let mut last_copy: Option<(Namespace, u32)> = None;
     while let Some(change) = changes.try_next().await? {
         let name = Namespace::from(change.namespace);
+        let second = change.point.seconds();
+        // A move to another database is logged as a copy that takes its name, and then a drop.
+        if let Some((copy, at)) = last_copy.take()
+            && change.command.as_deref() == Some("drop")
+            && copy.database() != name.database()
+            && second <= at + 1
+        {
+            let origin = origins.insert(name.clone(), None).unwrap_or(Some(name));
+            origins.insert(copy, origin);
+            continue;
+        }
+        if change.command.as_deref() == Some("renameCollection") && change.renamed_to.is_none() {
+            last_copy = Some((name.clone(), second));
+        }
         match (change.command.as_deref(), change.renamed_to) {
             (_, Some(to)) => {
                 let origin = origins.remove(&name).unwrap_or(Some(name));

@@ -45,14 +45,14 @@ pub fn place(sharding: &Sharding, shards: &[Shard], present: &[Chunk]) -> Result
     let target = Target { shards, present };
 
     if key.iter().any(|part| part.name != b"_id")
-        && let Some(shards_by_zone) = target.shards_by_zone(&ranges)
+        && let Some(target_shards) = target.target_shards(&ranges)
     {
         let mut cut = Vec::new();
         for (position, range) in ranges.iter().enumerate() {
-            let parts = if is_hashed { shards_by_zone[range.source].len() } else { 1 };
+            let parts = if is_hashed { target_shards[range.source].len() } else { 1 };
             cut.extend(cut_by_hash(range, ranges.get(position + 1), parts)?);
         }
-        let placements = target.assign(&cut, Some(&shards_by_zone));
+        let placements = target.assign(&cut, Some(&target_shards));
         if placements.len() <= RANGES_MAX {
             return Ok(placements);
         }
@@ -139,7 +139,7 @@ fn cut_by_hash<'a>(range: &Range<'a>, next: Option<&Range<'_>>, parts: usize) ->
 }
 
 /// For each shard of the backup, the shards of the target that share its documents.
-type ShardsByZone<'a> = BTreeMap<&'a str, Vec<&'a Shard>>;
+type TargetShards<'a> = BTreeMap<&'a str, Vec<&'a Shard>>;
 
 struct Target<'a> {
     shards: &'a [Shard],
@@ -152,7 +152,7 @@ impl<'a> Target<'a> {
     }
 
     /// `None` if the backup has one shard, or more than the target.
-    fn shards_by_zone(&self, ranges: &[Range<'a>]) -> Option<ShardsByZone<'a>> {
+    fn target_shards(&self, ranges: &[Range<'a>]) -> Option<TargetShards<'a>> {
         let mut bytes = BTreeMap::<&str, u64>::new();
         ranges.iter().for_each(|range| *bytes.entry(range.source).or_default() += range.bytes);
         if !(2..=self.shards.len()).contains(&bytes.len()) {
@@ -167,35 +167,34 @@ impl<'a> Target<'a> {
         let mut pairs: Vec<_> =
             bytes.keys().flat_map(|&source| self.shards.iter().map(move |shard| (source, shard))).collect();
         pairs.sort_by_cached_key(|&(source, shard)| Reverse(fit(source, shard)));
-        let mut shards_by_zone = ShardsByZone::new();
+        let mut target_shards = TargetShards::new();
         let mut spare = self.shards.iter().collect::<Vec<_>>();
         for (source, shard) in pairs {
             let free = spare.iter().position(|other| other.name == shard.name);
-            if let Some(position) = free.filter(|_| !shards_by_zone.contains_key(source)) {
-                shards_by_zone.insert(source, vec![spare.remove(position)]);
+            if let Some(position) = free.filter(|_| !target_shards.contains_key(source)) {
+                target_shards.insert(source, vec![spare.remove(position)]);
             }
         }
         for shard in spare {
-            let neediest = shards_by_zone
+            let neediest = target_shards
                 .iter_mut()
                 .max_by_key(|(source, team)| (fit(source, shard).0, bytes[*source] / team.len() as u64));
             neediest?.1.push(shard);
         }
-        Some(shards_by_zone)
+        Some(target_shards)
     }
 
     /// Groups the ranges by source shard and zone, and divides each group among its target
     /// shards in runs of about equal size.
-    fn assign(&self, ranges: &[Range<'a>], shards_by_zone: Option<&ShardsByZone<'a>>) -> Vec<Placement> {
+    fn assign(&self, ranges: &[Range<'a>], target_shards: Option<&TargetShards<'a>>) -> Vec<Placement> {
         let mut groups = BTreeMap::<_, Vec<usize>>::new();
         for (position, range) in ranges.iter().enumerate() {
-            groups.entry((shards_by_zone.map(|_| range.source), range.zone)).or_default().push(position);
+            groups.entry((target_shards.map(|_| range.source), range.zone)).or_default().push(position);
         }
         let mut homes = vec![""; ranges.len()];
         for ((source, zone), members) in groups {
-            let team = source
-                .zip(shards_by_zone)
-                .map_or(&[][..], |(source, shards_by_zone)| &shards_by_zone[source]);
+            let team =
+                source.zip(target_shards).map_or(&[][..], |(source, target_shards)| &target_shards[source]);
             let is_allowed = |shard: &&Shard| zone.is_none_or(|zone| is_in(shard, zone));
             let mut free: Vec<_> = team.iter().copied().filter(is_allowed).collect();
             if free.is_empty() {

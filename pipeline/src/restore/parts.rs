@@ -29,7 +29,7 @@ const SILENCE_MAX: Duration = Duration::from_secs(15 * 60);
 /// After this long, a command that asks for the latest state no longer joins the restore that fixed one.
 const LATEST_AGE_MAX: SignedDuration = SignedDuration::from_hours(12);
 
-/// The plan that all parts follow. Each new restore with the same options has the next serial number.
+/// What all parts go by. Each restore into one target, under one `--run`, has the next serial.
 #[derive(Clone, Serialize, Deserialize)]
 struct Agreement {
     serial: u64,
@@ -41,9 +41,12 @@ struct Agreement {
     preparer: u32,
     drop: bool,
     flags: Flags,
+    /// A hash of the options that choose, rename and mask the documents.
+    documents: String,
+    count: u32,
 }
 
-/// The options that change the outcome, and are not in the agreement's name.
+/// The other options that change the outcome.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 struct Flags {
     users: bool,
@@ -105,13 +108,14 @@ pub async fn restore_part(request: Request<'_>, part: Part, context: &Context) -
 impl Parts<'_> {
     async fn agree(&mut self) -> Result<Agreement> {
         let target_id = self.source.connection().backoff().retry(|| self.source.deployment_id()).await?;
-        let key = journal::key(&target_id, self.options)?;
-        let name = format!("parts {key} {} {:?}", self.part.count(), self.options.run);
+        let documents = journal::key(&target_id, self.options)?;
+        // The options stay out of the name, or a part with a mistyped flag would drop the others' work.
+        let name = format!("parts {target_id} {:?}", self.options.run);
         loop {
             let known: Option<Agreement> = self.repository.restore_record(&name).await?;
             let serial = known.as_ref().map_or(0, |known| known.serial + 1);
             if let Some(known) = known
-                && self.is_meant(&known).await?
+                && self.is_meant(&known, &documents).await?
             {
                 return Ok(known);
             }
@@ -127,6 +131,8 @@ impl Parts<'_> {
                 preparer: self.part.number(),
                 drop: self.options.drop,
                 flags: self.flags(),
+                documents: documents.clone(),
+                count: self.part.count(),
             };
             self.state = Some(state);
             let claim = self.repository.claim_restore_record(&name, serial, &proposal).await;
@@ -144,10 +150,12 @@ impl Parts<'_> {
     }
 
     /// Whether this command belongs to the restore of `known`, and does not begin the next one.
-    async fn is_meant(&mut self, known: &Agreement) -> Result<bool> {
+    async fn is_meant(&mut self, known: &Agreement, documents: &str) -> Result<bool> {
+        let is_other_work = known.documents != documents || known.count != self.part.count();
         let is_named = self.options.run.is_some();
-        let differs =
-            choose::names_another(self.options, &known.base, known.point) || known.flags != self.flags();
+        let differs = choose::names_another(self.options, &known.base, known.point)
+            || known.flags != self.flags()
+            || is_other_work;
         match self.read(known, "prepared").await? {
             Some(Preparation::Failed { .. }) => return Ok(false),
             Some(Preparation::Ready(prepared)) => {
@@ -168,6 +176,13 @@ impl Parts<'_> {
             !is_named && is_latest && Timestamp::now().duration_since(known.began) > LATEST_AGE_MAX;
         if !differs && !is_stale {
             return Ok(true);
+        }
+        if is_other_work {
+            return Err(Error::refused(format!(
+                "the restore in {} parts that began at {:.0} has other collections, names, masks or another number of parts",
+                known.count, known.began
+            ))
+            .with_hint("to join it, give the same flags as its other parts; to start another, give all parts a new --run NAME"));
         }
         let Flags { users, expire, skip_refused } = known.flags;
         let flags = [(users, " --users"), (expire, " --expire"), (skip_refused, " --skip-refused")];
@@ -241,13 +256,10 @@ impl Parts<'_> {
                 return Err(hint.into_iter().fold(error, |error, hint| error.with_hint(hint)));
             }
         };
-        // These two kinds promise that nothing was changed.
-        let after_writes = |error: Error| match error.kind() {
-            ErrorKind::Refused | ErrorKind::Usage => error.with_kind(ErrorKind::Failed),
-            _ => error,
-        };
-        let (mut report, was_loaded) = self.load(agreement, &prepared).await.map_err(after_writes)?;
-        self.finish_if_last(agreement, &prepared, was_loaded, &mut report).await.map_err(after_writes)?;
+        let (mut report, was_loaded) = self.load(agreement, &prepared).await.map_err(Error::after_a_write)?;
+        self.finish_if_last(agreement, &prepared, was_loaded, &mut report)
+            .await
+            .map_err(Error::after_a_write)?;
         let counts: HashMap<_, _> = prepared.counts.into_iter().collect();
         for collection in &mut report.collections {
             collection.counts = counts.get(&collection.namespace).copied().unwrap_or_default();

@@ -257,11 +257,7 @@ impl Work {
         self.loading
             .context
             .warn(format!("the restore is unfinished, and the target may hold a part of it{next}"));
-        match error.kind() {
-            // These two kinds promise that nothing was changed.
-            ErrorKind::Refused | ErrorKind::Usage => error.with_kind(ErrorKind::Failed),
-            _ => error,
-        }
+        error.after_a_write()
     }
 
     async fn drop_replaced(&self, steps: &[Arc<Step>]) -> Result<()> {

@@ -134,7 +134,7 @@ impl Rewind {
         for (kept, expiries) in catalog.kept.iter_mut().zip(&expiries) {
             expiries.observe_state(at_point, kept.index_at_point, context).await?;
             let all = expiries.kept.iter().chain(&expiries.added);
-            notes.hold(all, &mut kept.wanted, clock, place.target.connection().version())?;
+            notes.hold(all, &mut kept.wanted, None, clock, place.target.connection().version())?;
         }
         let alterations: Vec<_> = catalog.kept.iter().map(Kept::alteration).collect::<Result<_>>()?;
         if let Some(stuck) = alterations.iter().position(|alteration| alteration.fixed_option.is_some()) {

@@ -12,7 +12,7 @@ use super::others::{self, Writes};
 use super::plan::COMMAND;
 use super::{Rewind, RewindReport};
 use crate::apply::{Applied, Writer};
-use crate::in_place::{after_a_write, tolerate};
+use crate::in_place::tolerate;
 
 impl Rewind {
     /// A report that is not complete is no error: all else was put back.
@@ -51,7 +51,7 @@ impl Rewind {
                 context.warn(format!(
                     "the rewind is unfinished; the same command finishes it, and a rewind to {before} takes it back"
                 ));
-                Err(after_a_write(error))
+                Err(error.after_a_write())
             }
         }
     }

@@ -27,6 +27,8 @@ pub(super) struct Changed {
     pub new: HashSet<CollectionId>,
     /// The collections whose documents cannot be derived from their writes.
     pub unexplained: HashSet<CollectionId>,
+    /// Whether a collection was renamed into another database.
+    pub has_move: bool,
 }
 
 impl Kept {
@@ -69,7 +71,7 @@ pub(super) async fn after(
     let mut commands = Vec::new();
     let mut emptied = HashSet::new();
     let mut named = HashSet::<Namespace>::new();
-    let mut strangers = HashSet::new();
+    let mut unknown_ids = HashSet::new();
     let mut needs_state = false;
     for operation in stretch.operations() {
         let operation = operation?;
@@ -86,7 +88,7 @@ pub(super) async fn after(
             }
             (Purpose::Views, ..) => commands.push(operation),
             (_, _, None) => drop(named.insert(operation.namespace())),
-            (Purpose::Data, _, Some(id)) if !known.contains(&id) && strangers.insert(id) => {
+            (Purpose::Data, _, Some(id)) if !known.contains(&id) && unknown_ids.insert(id) => {
                 needs_state |= source.holds(&operation.namespace());
             }
             _ => {}
@@ -96,13 +98,18 @@ pub(super) async fn after(
     if commands.is_empty() && named.is_empty() && !needs_state {
         return Ok(None);
     }
+    // The server copies such a collection under a temporary name, and then renames the copy.
+    let has_move = commands.iter().any(|command| {
+        matches!(command.action, Action::Command(Command::Rename(..)))
+            && command.collection.ends_with(".renameCollection")
+    });
     if !is_sharded && named.is_empty() && !needs_state {
         let mut evolved = evolve(kept.iter().map(|kept| &kept.source), &commands)?;
         evolved.retain(|one| one.spec.purpose() == Purpose::Data && source.holds(&one.spec.namespace));
         if evolved.iter().all(|one| !one.is_unknown) {
             let new = evolved.iter().filter(|one| one.is_new).filter_map(|one| one.spec.id).collect();
             let specs = evolved.into_iter().map(|one| one.spec).collect();
-            return Ok(Some(Changed { specs, new, unexplained: emptied }));
+            return Ok(Some(Changed { specs, new, unexplained: emptied, has_move }));
         }
     }
     let state = source.get().await?;
@@ -111,7 +118,7 @@ pub(super) async fn after(
     let is_in_doubt =
         |spec: &&CollectionSpec| named.iter().any(|name| name.database() == spec.namespace.database());
     emptied.extend(specs.iter().filter(is_in_doubt).filter_map(|spec| spec.id));
-    Ok(Some(Changed { specs, new: HashSet::new(), unexplained: emptied }))
+    Ok(Some(Changed { specs, new: HashSet::new(), unexplained: emptied, has_move }))
 }
 
 /// Whether a write to `config` can change which collections a client sees.

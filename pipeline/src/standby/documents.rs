@@ -40,6 +40,8 @@ pub(super) struct Documents<'a> {
     pub counts: Counts,
     /// For a capped collection: the documents to insert last, each with its place in their order.
     appended: Vec<(usize, Vec<u8>)>,
+    /// Whether updates or masks can make the documents larger than those that the source's cap admitted.
+    may_outgrow_cap: bool,
     /// The documents that must be read from the repository, by their keys in the source.
     unknown: HashMap<Vec<u8>, Unknown<'a>>,
     /// Problems that stop the standby permanently.
@@ -64,6 +66,7 @@ impl<'a> Documents<'a> {
             kept,
             position,
             destination,
+            may_outgrow_cap: rules.as_ref().is_some_and(|rules| rules.has_masks()),
             rules,
             is_repeated,
             versions: Versions::default(),
@@ -83,6 +86,7 @@ impl<'a> Documents<'a> {
         budget: &Budget,
     ) -> Result<()> {
         let (mut per_read, mut largest) = (READ_DOCUMENTS_FIRST, 1);
+        self.may_outgrow_cap |= touched.iter().any(Touched::is_updated);
         while !touched.is_empty() {
             let next;
             (next, touched) = touched.split_at(touched.len().min(per_read * READS_AT_ONCE));
@@ -265,8 +269,24 @@ impl<'a> Documents<'a> {
         Ok(())
     }
 
-    /// Inserts the new documents of a capped collection, in the source's order. Returns how many.
-    pub async fn append(&mut self, target: &Target) -> Result<u64> {
+    /// Inserts the new documents of a capped collection, and returns how many. `None` if that may have
+    /// evicted documents that the source still has, so that the collection must be loaded again.
+    pub async fn append(&mut self, target: &Target) -> Result<Option<u64>> {
+        let count = self.appended.len() as u64;
+        if count == 0 || !self.may_outgrow_cap {
+            return self.insert_in_order(target).await.map(|()| Some(count));
+        }
+        // What an earlier attempt evicted is unknown.
+        if self.is_repeated {
+            return Ok(None);
+        }
+        let before = target.estimate(&self.destination.namespace).await?;
+        self.insert_in_order(target).await?;
+        let after = target.estimate(&self.destination.namespace).await?;
+        Ok(before.filter(|before| after == Some(before + count)).map(|_| count))
+    }
+
+    async fn insert_in_order(&mut self, target: &Target) -> Result<()> {
         self.appended.sort_unstable_by_key(|(place, _)| *place);
         let name = &self.destination.namespace;
         let mut rest = &self.appended[..];
@@ -289,7 +309,7 @@ impl<'a> Documents<'a> {
             self.problems
                 .extend(refusals.map(|words| format!("{name}: the target refused a document: {words}")));
         }
-        Ok(self.appended.len() as u64)
+        Ok(())
     }
 }
 

@@ -102,10 +102,12 @@ impl Oplogs {
                     if matches!(operation.action, Action::Unknown(_)) {
                         continue;
                     }
-                    operation.for_each(&mut |write| match expected.stranger(write, time.point)? {
-                        Some(name) => Err(foreign(&name, time.point)),
-                        None => Ok(()),
-                    })?;
+                    operation.for_each(
+                        &mut |write| match expected.changed_by_others(write, time.point)? {
+                            Some(name) => Err(foreign(&name, time.point)),
+                            None => Ok(()),
+                        },
+                    )?;
                 }
             }
             // Loading a large collection can fill the whole oplog.
@@ -154,7 +156,7 @@ impl Expected {
     }
 
     /// The collection that `write` changed, unless the standby or the server itself did that.
-    fn stranger(&mut self, write: &Operation<'_>, at: Point) -> Result<Option<Namespace>> {
+    fn changed_by_others(&mut self, write: &Operation<'_>, at: Point) -> Result<Option<Namespace>> {
         let name = write.namespace().logical();
         let defined = match (write.action, Purpose::of(write.database, write.collection)) {
             _ if write.is_migration => Vec::new(),

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use tidemark_cluster::Rights;
-use tidemark_history::masking::new_salt;
+use tidemark_history::masking::{Rules, new_salt};
 use tidemark_history::state::State;
 use tidemark_model::{Definition, Error, ErrorKind, Layout, Moment, Result, Version};
 use tidemark_storage::{Consistency, Manifest, Timeline, Wanted};
@@ -14,6 +14,7 @@ use super::edits::alteration_to;
 use super::next_point::limit;
 use super::position::{Position, Stage, fingerprint};
 use super::setting::Setting;
+use crate::in_place::{Expiries, ExpiryNotes};
 use crate::restore::{Restore, RestoreOptions};
 
 /// The state that a new standby starts from. `None` while no backup is as old as its delay.
@@ -146,8 +147,18 @@ pub(super) async fn promote(
     }
     position.stage = Stage::Promoting;
     position.save(control).await?;
+    let rules = Rules::new(None, &options.masking, repository, &position.salt)?;
+    let mut notes = ExpiryNotes::default();
     for kept in catalog {
-        let wanted = Definition::new(&kept.target)?;
+        let mut wanted = Definition::new(&kept.target)?;
+        // Any other expiry deletes only what the source's would.
+        let mut masked = Expiries::new(&kept.without_expiry()?, &wanted);
+        masked.added.retain(|expiry| rules.changes(&kept.source, &expiry.path));
+        if !masked.added.is_empty() {
+            masked.observe_live(target, &kept.target.namespace).await?;
+            let (now, server) = (target.clock().await?, target.connection().version());
+            notes.hold(masked.added.iter(), &mut wanted, None, Some(now), server)?;
+        }
         if wanted.expiry.is_none() && wanted.indexes.iter().all(|index| index.expiry().is_none()) {
             continue;
         }
@@ -163,6 +174,7 @@ pub(super) async fn promote(
         target.begin_alteration(&alteration).await?;
         target.finish_alteration(&alteration).await?;
     }
+    report.omissions.extend(notes.omissions);
     if let Some(users) = users {
         let omissions = setting.run_restore(users, report).await?;
         report.omissions.extend(omissions);

@@ -9,6 +9,7 @@ mod documents;
 mod edits;
 mod foreign;
 mod lifecycle;
+mod masks;
 mod next_point;
 mod options;
 mod position;

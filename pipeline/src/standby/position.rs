@@ -88,9 +88,10 @@ impl Position {
     /// Refuses a target that this command must leave alone.
     pub fn check_usable(&self, options: &StandbyOptions, control: &Control) -> Result<()> {
         let (words, hint) = match (self.stage, &self.failure) {
-            (Stage::Promoted, _) => {
-                (format!("this standby was promoted at {}", self.point), start_over(control))
-            }
+            (Stage::Promoted, _) => (
+                format!("this standby was promoted at {}", self.point),
+                "it is an ordinary deployment now; a new standby needs an empty target".into(),
+            ),
             (Stage::Promoting, _) if !options.promote => {
                 ("this standby is being promoted".into(), "finish that with --promote".into())
             }

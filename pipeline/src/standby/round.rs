@@ -15,6 +15,7 @@ use super::catalog::{self, Kept};
 use super::documents::Documents;
 use super::edits::Edits;
 use super::foreign::Expected;
+use super::masks::check_masks;
 use super::position::{Position, start_over};
 use super::setting::{LazyState, Setting};
 use crate::apply::{Spool, Writer};
@@ -36,7 +37,8 @@ pub(super) struct Rounds<'a> {
 
 impl<'a> Rounds<'a> {
     pub async fn open(setting: &'a Setting<'a>, position: Position) -> Result<Self> {
-        let Setting { repository, options, control, .. } = setting;
+        let Setting { repository, options, control, context, .. } = setting;
+        context.phase("applying the oplog", 0);
         Ok(Self {
             setting,
             catalog: Kept::all(position.catalog(control).await?, &options.renames)?,
@@ -93,6 +95,12 @@ impl<'a> Rounds<'a> {
         let (new, mut edits) = match &changed {
             Some(changed) => {
                 let new = Kept::all(changed.specs.clone(), &options.renames)?;
+                check_masks(&self.catalog, &new, changed, &self.rules).map_err(|error| {
+                    error.with_hint(format!(
+                        "the standby needs other masks or an --exclude; {}",
+                        start_over(control)
+                    ))
+                })?;
                 let edits = Edits::between(&self.catalog, &new, changed, &self.rules, is_repeated)?;
                 (Some(new), edits)
             }
@@ -211,7 +219,11 @@ impl<'a> Rounds<'a> {
             }
         }
         for mut one in collections {
-            report.inserted += one.append(target).await?;
+            let Some(appended) = one.append(target).await? else {
+                edits.reloads.insert(one.position);
+                continue;
+            };
+            report.inserted += appended;
             report.count(&one.kept.source.namespace, one.counts);
             let name = one.kept.target.namespace.logical();
             expected.capped.extend(one.kept.source.is_capped().then(|| name.clone()));
@@ -237,6 +249,7 @@ impl<'a> Rounds<'a> {
             return Err(Error::damaged("the oplog shows a collection that the backup does not lead to"));
         }
         self.setting.run_restore(restore, report).await?;
+        self.setting.context.phase("applying the oplog", 0);
         for name in collections.iter().map(|kept| kept.target.namespace.logical()) {
             self.setting.context.notice(format!("Loaded {name} whole"));
             if !report.reloaded.contains(&name) {

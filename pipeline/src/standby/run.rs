@@ -109,10 +109,7 @@ pub async fn standby(
     let _ = tokio::time::timeout(LEAVE_LIMIT, leave).await;
     match outcome {
         Ok(()) => Ok(run.report),
-        // These two kinds promise that nothing was changed.
-        Err(error) if run.has_written && matches!(error.kind(), ErrorKind::Refused | ErrorKind::Usage) => {
-            Err(error.with_kind(ErrorKind::Failed))
-        }
+        Err(error) if run.has_written => Err(error.after_a_write()),
         Err(error) => Err(error),
     }
 }
@@ -120,7 +117,7 @@ pub async fn standby(
 impl Run<'_> {
     async fn keep_up(&mut self) -> Result<()> {
         let Setting { options, context, target, .. } = self.setting;
-        let mut patience =
+        let mut retries =
             if options.is_once() { target.connection().backoff() } else { Backoff::for_up_to(Duration::MAX) };
         let mut has_looked_again = false;
         let runs_until_stopped = !options.is_once() && options.to.is_none();
@@ -134,10 +131,10 @@ impl Run<'_> {
                     self.watch = None;
                     match error.kind() {
                         ErrorKind::Unavailable => {
-                            if !patience.is_failing() {
+                            if !retries.is_failing() {
                                 context.warn(format!("the standby waits: {error}"));
                             }
-                            context.interruptible(patience.wait(error)).await?;
+                            context.interruptible(retries.wait(error)).await?;
                         }
                         ErrorKind::Interrupted if runs_until_stopped && is_at_a_point => return Ok(()),
                         // A prune may have merged the segments, or `follow` filled a hole.
@@ -149,7 +146,7 @@ impl Run<'_> {
                     continue;
                 }
             };
-            patience.reset();
+            retries.reset();
             has_looked_again = false;
             self.tell_repository(false).await;
             let pause = match progress {

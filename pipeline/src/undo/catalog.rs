@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bson::rawdoc;
 use futures::{StreamExt, TryStreamExt, stream};
-use tidemark_cluster::target::{Alteration, Destination, differing_fields};
+use tidemark_cluster::target::{Alteration, Destination, differing_fields, is_modifiable};
 use tidemark_history::between::{Between, ChangedCollection, End};
 use tidemark_history::encrypted;
 use tidemark_model::raw::{self, Element};
@@ -43,6 +43,24 @@ pub(super) struct Merged {
 }
 
 impl Merged {
+    /// Leaves alone each unique index that would be dropped and built again, since the application could
+    /// write duplicates in between. Returns a problem for each.
+    pub fn keep_unique_indexes(&mut self) -> Vec<String> {
+        let mut problems = Vec::new();
+        for index in self.wanted.indexes.iter_mut().filter(|index| index.refuses_duplicates()) {
+            let live = self.live.indexes.iter().find(|live| live.name == index.name);
+            if let Some(live) = live.filter(|live| live.refuses_duplicates() && !is_modifiable(live, index)) {
+                problems.push(format!(
+                    "the unique index {} of {} stays, since it would have to be built again; `tidemark rewind` does that with the writers stopped",
+                    index.name,
+                    self.spec.namespace.logical()
+                ));
+                *index = live.clone();
+            }
+        }
+        problems
+    }
+
     pub fn alteration(&self) -> Result<Alteration> {
         Alteration::between(&self.live, &self.wanted, self.destination.shard_key.as_ref())
     }
@@ -71,10 +89,12 @@ impl Live {
         })
     }
 
-    /// The same collection under any name, or else what has taken its name.
-    fn find(&self, spec: &CollectionSpec) -> Option<&CollectionSpec> {
-        let name = spec.id.and_then(|id| self.names.get(&id).cloned());
-        self.by_name.get(&name.unwrap_or_else(|| spec.namespace.logical()))
+    /// The same collection under any name. With `or_successor`, else the one that has taken its name.
+    fn find(&self, spec: &CollectionSpec, or_successor: bool) -> Option<&CollectionSpec> {
+        match spec.id.and_then(|id| self.names.get(&id)) {
+            Some(name) => self.by_name.get(name),
+            None => self.by_name.get(&spec.namespace.logical()).filter(|_| or_successor),
+        }
     }
 }
 
@@ -128,12 +148,15 @@ impl Catalog {
         let (before, after) = (spec_of(&changed.before), spec_of(&changed.after));
         let Some(last) = after.or(before) else { return Ok(None) };
         let name = last.namespace.logical();
-        let found = if changed.is_dropped() { live.by_name.get(&name) } else { live.find(last) };
+        let found = match changed.is_dropped() {
+            true => live.by_name.get(&name),
+            false => live.find(last, options.overwrites()),
+        };
         let Some(found) = found else {
             match (before, after) {
                 (None, _) => {}
                 (_, Some(_)) => {
-                    self.problems.push(format!("{name} was dropped or renamed later; {}", rescue(&name)))
+                    self.problems.push(format!("{name} was dropped or replaced later; {}", rescue(&name)))
                 }
                 _ if options.takes_definitions() => self.reloaded.push(name),
                 _ if options.kinds.is_empty() && options.fields.is_empty() => {
@@ -167,6 +190,10 @@ impl Catalog {
             return Err(refusal(&name.encrypted_owner().unwrap_or(name), "it has Queryable Encryption"));
         }
         let own = found.namespace.logical();
+        if options.selection.excludes(&own) {
+            self.problems.push(format!("{name} was renamed to {own} later, and that name is excluded"));
+            return Ok(None);
+        }
         match before.map(|spec| spec.namespace.logical()) {
             None if options.takes_definitions() => {
                 self.omissions
@@ -329,7 +356,10 @@ fn taken(name: &Namespace) -> String {
 }
 
 fn rescue(name: &Namespace) -> String {
-    format!("`tidemark restore --include {} --rename` puts it beside the others", name.as_argument())
+    format!(
+        "`tidemark restore --to POINT --include {0} --rename {0}=DB.NAME` puts a copy beside the others",
+        name.as_argument()
+    )
 }
 
 fn spec_of(end: &Option<End>) -> Option<&CollectionSpec> {

@@ -17,7 +17,7 @@ use super::merge::{Scope, is_at};
 use super::{UndoOptions, UndoReport, UndoneCollection, documents};
 use crate::apply::{Counts, Spool, Spooled, Writer};
 use crate::in_place::{
-    ExpiryNotes, InPlace, Request, changed_accounts, check_renames, read_changes, wanted_as,
+    Expiries, ExpiryNotes, InPlace, Request, changed_accounts, check_renames, read_changes, wanted_as,
 };
 use crate::restore::{Restore, RestoreOptions, RestoreReport, some_of};
 
@@ -113,9 +113,12 @@ impl Undo {
             notes.hold(
                 merged.expiries.added.iter(),
                 &mut merged.wanted,
+                Some(&merged.live),
                 clock,
                 place.target.connection().version(),
             )?;
+            catalog.problems.extend(merged.keep_unique_indexes());
+            merged.expiries = Arc::new(Expiries::new(&merged.live, &merged.wanted));
         }
         let alterations: Vec<_> = catalog.merged.iter().map(Merged::alteration).collect::<Result<_>>()?;
         notes.omissions.extend(changed_accounts(&between, &options.selection, context).await?);

@@ -9,7 +9,7 @@ use super::batch::Tally;
 use super::conflicts::ConflictsFile;
 use super::{Undo, UndoReport, documents};
 use crate::apply::Writer;
-use crate::in_place::{after_a_write, tolerate};
+use crate::in_place::tolerate;
 
 impl Undo {
     /// A report that is not complete is no error: all else was taken back.
@@ -18,7 +18,12 @@ impl Undo {
         let UndoReport { deployment, from, to, .. } = &self.outline;
         let what = format!("{} of {deployment}, from {from} to {to}", self.options.selection);
         let outcome = |report: &UndoReport| {
-            format!("reverted {} documents, and left {} conflicts", report.reverted, report.conflicts)
+            format!(
+                "documents reverted: {}, definitions: {}, conflicts: {}",
+                report.reverted,
+                report.definitions.len(),
+                report.conflicts
+            )
         };
         repository.audited("undo", what, Box::pin(self.check_and_write(context)), outcome).await
     }
@@ -28,7 +33,7 @@ impl Undo {
         let file = self.create_file()?;
         Box::pin(self.write(file, context)).await.map_err(|error| {
             context.warn("the undo is unfinished; the same command finishes it");
-            after_a_write(error)
+            error.after_a_write()
         })
     }
 

@@ -186,6 +186,12 @@ impl Session {
         }
     }
 
+    /// Whether a webhook was given on the command line, and not by a variable or the config file.
+    pub fn has_notify_flag(&self) -> bool {
+        let is_given = |id| self.matches.value_source(id) == Some(clap::parser::ValueSource::CommandLine);
+        is_given("notify") || is_given("notify_success")
+    }
+
     pub fn notifier(&self) -> &Notifier {
         &self.globals.notifier
     }

@@ -89,6 +89,10 @@ enum Switch {
 
 impl Args {
     pub async fn run(self, session: &Session) -> Result<Outcome> {
+        if session.has_notify_flag() {
+            return Err(Error::usage("a schedule does not keep --notify or --notify-success")
+                .with_hint("give the flag to every `tidemark agent`, which then reports each job"));
+        }
         match self.action {
             Action::Add { name, cron, zone, command } => {
                 let work = parse(&command)?.work(session)?;

@@ -23,6 +23,12 @@ struct Scheduled {
 
 #[derive(Parser)]
 #[command(name = "follow", no_binary_name = true, disable_help_flag = true)]
+struct FollowWords {
+    #[command(flatten)]
+    flags: FollowFlags,
+}
+
+#[derive(clap::Args)]
 #[group(skip)]
 pub struct FollowFlags {
     #[command(flatten)]
@@ -36,7 +42,7 @@ pub struct FollowFlags {
 
 impl FollowFlags {
     pub fn of_words(words: &[String]) -> Result<Self> {
-        Self::try_parse_from(words).map_err(|error| mistake(&error))
+        FollowWords::try_parse_from(words).map(|parsed| parsed.flags).map_err(|error| mistake(&error))
     }
 
     pub fn options(self) -> Result<FollowOptions> {
@@ -58,7 +64,7 @@ pub fn parse(command: &[String]) -> Result<work::Command> {
     // As it would stand in a crontab.
     let command = command.iter().skip_while(|word| *word == "tidemark");
     Scheduled::try_parse_from(command).map(|scheduled| scheduled.command).map_err(|error| {
-        mistake(&error).with_hint("after -- comes a command with its own flags; --uri goes before it, and the agents have the repository")
+        mistake(&error).with_hint("after -- comes a command with its own flags; --uri goes before it, and --repo and --notify are given to the agents")
     })
 }
 
