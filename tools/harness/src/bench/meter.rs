@@ -88,6 +88,12 @@ pub fn stolen_seconds() -> f64 {
     seconds_of(fs::read_to_string("/proc/stat").unwrap().split_whitespace().nth(STOLEN_TIME).unwrap())
 }
 
+/// What this process and its ended children have read through system calls.
+pub fn bytes_read() -> f64 {
+    let counters = fs::read_to_string("/proc/self/io").unwrap();
+    counters.split_whitespace().nth(1).unwrap().parse().unwrap()
+}
+
 fn seconds_of(ticks: &str) -> f64 {
     ticks.parse::<f64>().unwrap() / rustix::param::clock_ticks_per_second() as f64
 }

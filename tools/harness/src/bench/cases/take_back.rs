@@ -34,11 +34,17 @@ pub async fn run(bench: &Bench) {
 
     let mut large = Finding::new("take-back: a scattered 1% of orders");
     let mut small = Finding::new("take-back: a small collection beside orders");
+    let mut narrow = Finding::new("take-back: ten scattered orders");
     for _ in bench.runs() {
         // A new backup, so that no run reads the oplog of the restore before it.
         let run = Run { bench, server: &server, cli: bench.cli(), totals: totals(&server).await };
         server.admin(doc! { "fsync": 1 }).await;
-        run.cli.text(&["backup", "--uri", server.uri()]).await;
+        let backup = run.cli.json(&["backup", "--uri", server.uri()]).await;
+        let ten: Vec<Bson> = scattered.iter().step_by(scattered.len().div_ceil(10)).cloned().collect();
+        let read = meter::bytes_read();
+        run.measure("undo", "orders", &ten, &mut narrow).await;
+        let share = (meter::bytes_read() - read) / backup["stored_bytes"].as_f64().unwrap();
+        narrow.figure("Read from files", format!("{:.1}% of the stored bytes", share * 100.0));
         for command in ["rewind", "undo"] {
             run.measure(command, "settings", &few, &mut small).await;
         }
@@ -55,6 +61,7 @@ pub async fn run(bench: &Bench) {
     }
     bench.record(large);
     bench.record(small);
+    bench.record(narrow);
 }
 
 impl Run<'_> {
