@@ -6,7 +6,7 @@ use crate::kinds::{mask, window};
 
 const ENTRIES_MAX: usize = 8 << 10;
 const PROBES_MAX: usize = 32;
-/// A column with hardly a repeat among so many values is given up.
+/// The dictionary is abandoned if this many values have hardly a repeat.
 const TRIAL_VALUES: usize = 192;
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
-//! Content as blocks of columns for as long as they pay, and then zstd alone for whatever is left.
+//! Encodes content as blocks of columns while that is worthwhile, and the rest with zstd alone.
 //!
-//! Nothing here is part of the format but the framing of blocks: the rest only chooses.
+//! Only the framing of blocks is part of the format. Everything else here is heuristics.
 
 use std::io;
 
@@ -12,12 +12,12 @@ use crate::split::{Counts, Splitter};
 use crate::streams::{Writer, compress};
 use crate::values::ValueWriter;
 
-/// Larger blocks store hardly less, and leave the processor's cache.
+/// Larger blocks compress hardly better, and do not fit the processor's cache.
 const BLOCK_BYTES: usize = 1 << 20;
-/// Less content does not repay the setting up of columns.
+/// Below this size, setting up columns costs more than it saves.
 const CONTENT_BYTES_MIN: usize = 24 << 10;
 const CONTENT_BYTES_PER_NODE: usize = 2 << 10;
-/// Columns of text need this much to show what they gain.
+/// The smallest trial that shows whether columns compress text better.
 const TEXT_TRIAL_BYTES_MIN: usize = 16 << 10;
 
 static ENCODERS: Pool<Encoder> = Pool::new();
@@ -79,7 +79,8 @@ impl Encoder {
                 else {
                     break;
                 };
-                // Values that repeat across fields are lost on columns. In doubt, both ways are tried.
+                // Columns miss values that repeat across fields, so when the gain is
+                // small, both ways are tried.
                 if stored_bytes as f32 > 0.92 * plain_ratio * block.len() as f32 {
                     let start = out.len();
                     out.push(0);
@@ -105,7 +106,8 @@ impl Encoder {
         Ok(true)
     }
 
-    /// Splits the next block of `content` into columns, unless its first `trial_bytes` speak against them.
+    /// Splits the next block of `content` into columns, unless a trial on its first
+    /// `trial_bytes` favours zstd.
     fn split_block<'a>(
         &mut self,
         content: &'a [u8],
@@ -135,7 +137,7 @@ impl Encoder {
         self.splitter.split(content, end, wanted_bytes).filter(|&end| end > 0).map(|end| &content[..end])
     }
 
-    /// Compresses the columns of `block`, and returns about what they take.
+    /// Compresses the columns of `block`, and returns their approximate size.
     fn prepare(&mut self, block: &[u8]) -> Option<usize> {
         let writer = &mut self.writer;
         writer.head.clear();
@@ -157,8 +159,8 @@ impl Encoder {
     }
 }
 
-/// Whether a block that goes on as its first `seen_bytes` do takes longer as columns than with zstd alone.
-/// The costs are nanoseconds, fitted to the data sets of `docs/performance.md`. Only their ratio counts.
+/// Whether columns would be slower than zstd alone, extrapolating from the block's first `seen_bytes`. The
+/// costs are nanoseconds, fitted to the data sets of `docs/performance.md`. Only their ratio counts.
 fn is_slower(counts: &Counts, seen_bytes: usize, block_bytes: usize, plain_ratio: f32) -> bool {
     let walk = 15 * counts.visits + 40 * counts.surprises + 8 * counts.tries + 3 * counts.text_bytes;
     // A column has tables of its own once it has some hundred values.

@@ -1,7 +1,7 @@
 //! Which keys a frame may hold.
 //!
-//! Each key has a position among 4096 for each document, and the filter lists the gaps between the positions
-//! that are taken. Keys that count up get neighbouring positions, so their filter compresses to a few bytes.
+//! Each key maps to a position, out of 4096 per document, and the filter lists the gaps between the occupied
+//! positions. Sequential keys get neighbouring positions, so their filter compresses to a few bytes.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -22,7 +22,7 @@ impl KeyNumber {
         };
         Self(match (key.split_last_chunk(), key.len()) {
             (Some((rest @ [WHOLE_NUMBER, ..], count)), 9) => counting(rest, count),
-            // Without the last byte of its time, so that the ids of four minutes count up together.
+            // Drop the timestamp's last byte, so that the ids of about four minutes form one sequence.
             (Some((&[OBJECT_ID, a, b, c, _, d, e, f, g, h], count)), _) => {
                 counting(&[OBJECT_ID, a, b, c, d, e, f, g, h], count)
             }
@@ -47,7 +47,7 @@ impl Filter {
         Self { positions, taken }
     }
 
-    /// Never `false` for a key that it was made of.
+    /// Never `false` for a key that the filter was built from.
     pub fn may_hold(&self, key: KeyNumber) -> bool {
         self.taken.binary_search(&(key.0 % self.positions)).is_ok()
     }

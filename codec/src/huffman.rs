@@ -1,13 +1,13 @@
-//! Huffman coding of bytes, for streams in which a search for repeats would not pay.
+//! Huffman coding of bytes, for streams in which a search for repeats is not worth its time.
 //!
-//! Groups of bytes are dealt out to several parts, so that the decoder has as many chains of work under way.
+//! Groups of bytes are interleaved over several parts, so that the decoder has independent dependency chains.
 //! Both sides multiply by powers of two, which costs less than a shift by a variable.
 
 use crate::input::{Input, Malformed, push_varint, require};
 
 const BITS_MAX: usize = 11;
 const TABLE_SIZE: usize = 1 << BITS_MAX;
-/// So many of the longest codes fit in a word that is read at any bit.
+/// This many of the longest codes fit in a word that is read at any bit offset.
 const GROUP: usize = 5;
 const PARTS: usize = 6;
 
@@ -16,7 +16,7 @@ pub type Counts = [u32; 256];
 type Lengths = [u8; 256];
 
 pub fn count(bytes: &[u8]) -> Counts {
-    // With one table, each of a run of equal bytes would wait for the one before.
+    // Four tables, since with one, each increment in a run of equal bytes would stall on the previous one.
     let mut tables = [[0_u32; 256]; 4];
     let (groups, rest) = bytes.as_chunks::<4>();
     for group in groups {
@@ -62,7 +62,8 @@ fn lengths(counts: &Counts) -> Lengths {
     loop {
         let (mut weights, mut parents) = ([u64::MAX; 512], [0_u16; 512]);
         weights.iter_mut().zip(&*sorted).for_each(|(weight, leaf)| *weight = floor.max(leaf >> 8));
-        // Inner nodes come about in the order of their weights, so the lightest heads one of two queues.
+        // Inner nodes are created in order of weight, so the lightest node is at the
+        // front of one of two queues.
         let mut leaf = 0;
         let mut inner = leaves;
         let root = 2 * leaves - 2;
@@ -89,8 +90,8 @@ fn lengths(counts: &Counts) -> Lengths {
     }
 }
 
-/// For each of `lengths` but the zeros: its place, itself, and its canonical code with zeros up to 11 bits.
-/// `None` unless they use up all sequences of bits.
+/// For each non-zero length: its index, the length, and its canonical code padded with zeros to 11 bits.
+/// `None` unless the lengths form a complete prefix code.
 fn codes(lengths: &[u8]) -> Option<impl Iterator<Item = (usize, u8, usize)>> {
     let mut counts = [0_usize; BITS_MAX + 1];
     for &length in lengths {
@@ -149,7 +150,7 @@ pub fn encode(bytes: &[u8], counts: &Counts, head: &mut Vec<u8>, body: &mut Vec<
     body.truncate(at);
 }
 
-/// For each byte: its code, the code's length, and two to that.
+/// For each byte: its code, the code's length, and 2^length.
 struct CodeTable {
     codes: [u64; 256],
     lengths: [u32; 256],
@@ -191,7 +192,7 @@ impl Bits<'_> {
     }
 }
 
-/// For all values of the next bits, the byte that they begin with, and two to the length of its code.
+/// The decoding table: for each value of the next bits, the decoded byte and 2^(length of its code).
 struct Table {
     bytes: [u8; TABLE_SIZE],
     powers: [u16; TABLE_SIZE],
@@ -245,7 +246,7 @@ impl Table {
             Some(&word) => u64::from_be_bytes(word),
             None => last_word(coded, at),
         };
-        // The lowest one moves up with each code, and so counts their bits.
+        // The low 1 is a sentinel bit. It shifts up with each code, so its position counts the bits consumed.
         let mut word = word << (*position % 8) | 1;
         for byte in group {
             let entry = (word >> (64 - BITS_MAX)) as usize;

@@ -56,7 +56,7 @@ impl<'a> Input<'a> {
         usize::try_from(self.varint()?).ok().filter(|&size| size <= max).ok_or(Malformed)
     }
 
-    /// As many bytes as a varint before them says.
+    /// A byte string with a varint length prefix.
     pub fn sized(&mut self) -> Result<&'a [u8], Malformed> {
         let bytes = self.size(usize::MAX)?;
         self.take(bytes)

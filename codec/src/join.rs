@@ -5,7 +5,7 @@ use crate::kinds::{self, Class, DEPTH_MAX, END, NODES_MAX, ROOT, SUCCESSORS_MAX,
 use crate::streams::Reader;
 use crate::values::{Arena, SPAN_BYTES};
 
-/// Labels and texts under these sizes are copied at a fixed size, which needs no call.
+/// Labels and texts under these sizes are copied at a fixed size, which avoids a call to `memcpy`.
 const SHORT_LABEL_BYTES: usize = 32;
 const SHORT_TEXT_BYTES: usize = 32;
 /// The decoder writes up to this many bytes past the content, and then takes them off again.
@@ -21,7 +21,7 @@ enum NodeAction {
     Any,
 }
 
-/// The places in it are in the arena.
+/// A node as the decoding loop needs it. `value_at` and `choice_at` are offsets into the arena.
 #[derive(Clone, Copy, Default)]
 #[repr(align(64))]
 struct Node {
@@ -33,7 +33,7 @@ struct Node {
     class: Class,
     is_item: bool,
     has_choices: bool,
-    /// Of a value in the arena.
+    /// The size of one value in the arena.
     width: u32,
     value_at: u32,
     /// The only successor, or else the place of the first in `successors`.
@@ -85,7 +85,7 @@ impl Joiner {
         out.resize(start + content_bytes + SPARE_BYTES, 0);
         let written = self.write_documents(head, &mut out[start..]);
         out.truncate(start + content_bytes);
-        // A node that read past its end took another's bytes, and is found out here.
+        // This catches a node that read past its own values into another node's.
         let is_used_up = |(node, extent): (&Node, &Extent)| {
             node.value_at == extent.values_end && node.choice_at == extent.choices_end
         };
@@ -150,7 +150,7 @@ impl Joiner {
     }
 
     fn read_columns(&mut self, reader: &mut Reader<'_>, content_bytes: usize) -> Result<(), Malformed> {
-        // An empty regular expression takes the most: for 4 bytes, a choice, two spans and its own two bytes.
+        // The worst case is an empty regular expression: its 4 bytes need a choice, two spans and two bytes.
         self.arena.reset(5 * content_bytes);
         for (node, extent) in
             self.nodes.iter_mut().zip(&mut self.extents).filter(|(node, _)| node.has_choices)

@@ -54,8 +54,8 @@ pub fn class_of(kind: u8) -> Option<(Class, usize)> {
     })
 }
 
-/// The name of an array's item and the zero after it, as the low bytes of a word; and their number.
-/// `index` must be under ten million, as it is in any block.
+/// An array item's name and terminating zero, packed in the low bytes of a word, and their length. `index`
+/// must be under ten million, as it is in any block.
 #[inline(always)]
 pub fn item_name(index: u32) -> (u64, usize) {
     if index < 10 {
@@ -101,7 +101,7 @@ pub fn mask(bytes: usize) -> u128 {
     MASKS[bytes.min(16)]
 }
 
-/// A place of 32 bits spares the test for an overflow.
+/// `at` is 32 bits wide, so the end offset needs no overflow check.
 #[inline(always)]
 pub fn chunk<const BYTES: usize>(bytes: &[u8], at: u32) -> Option<&[u8; BYTES]> {
     bytes.get(at as usize..(at as usize).wrapping_add(BYTES))?.first_chunk()

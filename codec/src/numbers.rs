@@ -7,7 +7,7 @@ use crate::streams::{Content, Reader, Writer};
 const DIFFERENCES: u8 = 16;
 const SAMPLES: usize = 32;
 
-/// Uses up `numbers`. The reader must know how many there are.
+/// Overwrites `numbers`. Their count is not stored, so the reader must know it.
 pub fn write(writer: &mut Writer, numbers: &mut [u64], plane: &mut Vec<u8>) {
     let first = numbers.first().copied().unwrap_or(0);
     if numbers.iter().all(|&number| number == first) {
@@ -16,7 +16,7 @@ pub fn write(writer: &mut Writer, numbers: &mut [u64], plane: &mut Vec<u8>) {
     }
     let has_differences = differences_are_smaller(numbers);
     if has_differences {
-        // The first difference repeats the second, so that it widens nothing.
+        // Make the first difference equal the second, so that it needs no extra planes.
         let mut previous = first.wrapping_sub(numbers[1].wrapping_sub(first));
         for number in &mut *numbers {
             (*number, previous) = (number.wrapping_sub(previous), *number);
@@ -80,7 +80,7 @@ fn divide(numbers: &mut [u64]) -> u64 {
     divisor
 }
 
-/// Makes `numbers` the next list, which has `count` of them.
+/// Reads the next list, of `count` numbers, into `numbers`.
 pub fn read(
     reader: &mut Reader<'_>,
     count: usize,

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 const IDLE_MAX: usize = 4;
-/// Working memory that an odd block has grown past this is freed.
+/// Working memory that an unusual block has grown past this size is freed.
 pub const HELD_BYTES_MAX: usize = 4 << 20;
 
 pub struct Pool<T>(Mutex<Vec<T>>);

@@ -1,4 +1,4 @@
-//! What zstd alone would make of some content, judged from small parts of it.
+//! Estimates from samples how well zstd alone would compress some content.
 
 use std::io;
 
@@ -8,9 +8,10 @@ use crate::streams::compress;
 
 const STRETCH_BYTES: usize = 2 << 10;
 const STRETCHES_MAX: usize = 16;
-/// From this size on, content is searched for long repeats, and stored as it is if a sample does not compress.
+/// From this size on, content is searched for long repeats, and stored as it is if a sample
+/// does not compress.
 const LARGE_BYTES_MIN: usize = 256 << 10;
-/// About what zstd leaves of content that is nothing but long repeats.
+/// zstd's approximate compression ratio on content that is nothing but long repeats.
 const REPEATED_RATIO: f32 = 0.02;
 
 /// How much of `content_bytes` a trial may look at.
@@ -26,7 +27,8 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// About what part of its size zstd would leave of `content`, which has at least 2 KiB. `None` if surely all.
+    /// zstd's estimated compression ratio on `content`, which has at least 2 KiB. `None`
+    /// if it is incompressible.
     pub fn plain_ratio(&mut self, zstd: &mut Compressor<'_>, content: &[u8]) -> io::Result<Option<f32>> {
         let stretches = (sample_bytes(content.len()) / STRETCH_BYTES).max(1);
         let ratio = self.ratio(zstd, content, stretches)?;
@@ -56,10 +58,11 @@ impl Sampler {
         Ok(compress(zstd, &self.sample, &mut self.compressed)? as f32 / self.sample.len() as f32)
     }
 
-    /// The share of the last part of `content` that is long copies of earlier parts, as embedded documents often are.
+    /// The share of the last part of `content` that is long copies of earlier parts, as
+    /// embedded documents often are.
     fn repeated_share(&mut self, content: &[u8]) -> f32 {
         const REPEAT_BYTES: usize = 192;
-        /// Every such place is noted, so one of as many places in a row meets any long repeat.
+        /// Every `STEP`th offset is indexed, so probing `STEP` consecutive offsets finds any long repeat.
         const STEP: usize = 61;
         const SLOT_BITS: u32 = 14;
         const PROBES: usize = 48;

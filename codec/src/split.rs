@@ -13,7 +13,7 @@ use crate::kinds::{
 use crate::streams::{Content, Writer};
 use crate::values::{Column, ValueWriter};
 
-/// Labels and values under this size are compared and copied with no call.
+/// Labels and values under this size are compared and copied inline, with no function call.
 const SHORT_BYTES: usize = 32;
 const LONG_TEXT_BYTES: u32 = 16;
 
@@ -40,10 +40,10 @@ enum Quick {
 #[derive(Default)]
 #[repr(align(64))]
 struct Node {
-    /// The type and the name as far as they fit, and the mask that keeps them.
+    /// The label (type byte and name), cut to fit, and the mask that selects its bytes.
     label: [u8; SHORT_BYTES],
     mask: [u8; SHORT_BYTES],
-    /// Where the whole label first occurred. An item's is its type alone.
+    /// Where the whole label first occurred. An array item's label is only its type byte.
     label_at: u32,
     label_bytes: u32,
     quick: Quick,
@@ -52,17 +52,17 @@ struct Node {
     width: u32,
     /// The node for the start of the document or array that it is in.
     start: u32,
-    /// The successor that came last, and its place among `successors`.
+    /// The most recent successor, and its index in `successors`.
     next: u32,
     choice: u8,
     visits: u32,
     successors: Vec<u16>,
-    /// It ends where the successor last changed.
+    /// The successor's index for each visit, filled in only up to the last change of successor.
     choices: Vec<u8>,
-    /// The first `filled` are values. The rest is room.
+    /// The first `filled` bytes are values. The rest is spare capacity.
     bytes: Vec<u8>,
     filled: u32,
-    /// For each visit, where its value ends, if values have no fixed size. The rest is room.
+    /// For each visit, where its value ends, if values have no fixed size. The rest is spare capacity.
     ends: Vec<u32>,
 }
 
@@ -81,7 +81,8 @@ impl Node {
         self.begins(front) && (self.label_bytes as usize <= SHORT_BYTES || label(at) == label(self.label_at))
     }
 
-    /// Takes the field that `field` starts with if it is this node's, it is short and there is room. Returns its size.
+    /// Takes the field that `field` starts with if it is this node's, it is short and there is
+    /// room. Returns its size.
     #[inline(always)]
     fn take_quickly(&mut self, field: &[u8; 2 * SHORT_BYTES + 4]) -> Option<u32> {
         if self.quick == Quick::Nothing || !self.begins(field) {
@@ -144,7 +145,7 @@ impl Node {
         Some(end)
     }
 
-    /// Notes that the last successor was that of all visits so far.
+    /// Fills `choices` up to the current visit with the most recent choice.
     #[inline(always)]
     fn catch_up(&mut self) {
         let visits = self.visits as usize;
@@ -161,8 +162,8 @@ impl Node {
     }
 }
 
-/// Takes fields while each is the one that came after the last before, and is plain and short.
-/// Returns the last node, and the end of its field. It calls nothing, so all that it needs stays in registers.
+/// The fast path: takes fields while each is the predicted successor, and is plain and short. Returns the
+/// last node, and the end of its field. It calls nothing, so all that it needs stays in registers.
 #[inline(always)]
 fn take_quickly(nodes: &mut [Node], content: &[u8], mut current: u32, mut at: u32) -> (u32, u32) {
     let mut next = nodes[current as usize].next;
@@ -187,14 +188,14 @@ struct Open {
 
 #[derive(Default)]
 pub struct Splitter {
-    /// Those past `used` only keep their memory for the next block.
+    /// Nodes past `used` are kept only to reuse their memory in the next block.
     nodes: Vec<Node>,
     used: usize,
     nodes_max: usize,
     /// By a hash of the node's start and label.
     by_label: HashMap<u64, usize>,
     open: Vec<Open>,
-    /// How often a node was not followed by the same one as the time before, and the labels tried then.
+    /// How often the predicted successor was wrong, and how many labels were tried in those cases.
     surprises: usize,
     tries: usize,
 }
@@ -236,7 +237,8 @@ impl Splitter {
         node
     }
 
-    /// Takes in the documents of `content` that start from `from` on and before `until`, and returns their end.
+    /// Takes in the documents of `content` that start from `from` on and before `until`, and
+    /// returns their end.
     /// It stops at one that `content` does not hold whole. `content` must be under 1 GiB.
     ///
     /// `None` if they are anything but BSON that the nodes can express. A reset must follow that.
@@ -275,7 +277,7 @@ impl Splitter {
             let node = &mut self.nodes[current as usize];
             at += node.label_bytes;
             if node.class == Class::Edge {
-                // Whatever ran past its parent's end, or past the content, shows here.
+                // This catches a value that ran past its parent's end, or past the content.
                 if at != end {
                     return None;
                 }
@@ -403,7 +405,7 @@ impl Splitter {
     pub fn write(&mut self, content: &[u8], writer: &mut Writer, values: &mut ValueWriter) {
         let nodes = &mut self.nodes[ROOT..self.used];
         writer.size(self.used);
-        // Like goes with like, since the head is compressed.
+        // Similar fields are written together, so that the head compresses better.
         for node in &*nodes {
             writer.size(node.label_bytes as usize);
             writer.head.extend_from_slice(&content[node.label_at as usize..][..node.label_bytes as usize]);

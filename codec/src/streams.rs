@@ -18,7 +18,7 @@ const ZSTD: u8 = 4;
 
 const INLINE_PLANE_BYTES_MAX: usize = 96;
 const INLINE_TEXT_BYTES_MAX: usize = 1 << 10;
-/// Up to this size, zstd's second level is as simple a search as its first, and stores a twentieth less.
+/// Up to this size, zstd's level 2 uses as simple a search as level 1, and stores about 5% less.
 const SMALL_BYTES_MAX: usize = 128 << 10;
 
 /// What a stream holds.
@@ -113,7 +113,7 @@ fn has_repeats(bytes: &[u8], bits: f32) -> bool {
     let mut samples = 0.0;
     let mut saved = 0.0;
     for at in (step..bytes.len().saturating_sub(16)).step_by(step) {
-        // Every eighth place is noted, so one of eight places in a row meets any long repeat.
+        // Every eighth offset is indexed, so probing eight consecutive offsets finds any long repeat.
         (at - step..at).step_by(8).for_each(|earlier| seen[slot(word(earlier))] = earlier as u16);
         let repeat = (at..at + 8).find_map(|here| {
             let earlier = usize::from(seen[slot(word(here))]);

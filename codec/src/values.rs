@@ -12,7 +12,7 @@ const NUMBERS: u8 = 2;
 const DECIMALS: u8 = 3;
 const DICTIONARY: u8 = 4;
 
-/// Fewer values are not worth a closer look.
+/// Columns with fewer values are not worth analysing.
 const VALUES_MIN: usize = 24;
 const PLANES_MAX: usize = 40;
 const POWERS_OF_TEN: [f64; 13] = [1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12];
@@ -91,7 +91,7 @@ impl Lists {
             let power = POWERS_OF_TEN[digits];
             let doubles = bytes.as_chunks::<8>().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
             self.write_list(writer, doubles.clone().map(|double| scaled(double, power) as u64));
-            // What the division misses is stored too, so any bits come back, a NaN's included.
+            // The rounding error is stored too, so every bit pattern round-trips, NaNs included.
             let missed = |double: f64| double.to_bits().wrapping_sub(unscaled(scaled(double, power), power));
             return self.write_list(writer, doubles.map(missed));
         }
@@ -155,7 +155,7 @@ fn big_endian(bytes: &[u8]) -> u64 {
 /// The whole number nearest to the product, if that is under 2^51; otherwise some other number.
 #[inline(always)]
 fn scaled(double: f64, power: f64) -> i64 {
-    // The sum has no bits for a fraction. Unlike a cast, this works on several doubles at once.
+    // Adding this rounds the fraction away. Unlike a cast, it vectorises.
     const SHIFT: f64 = (3_u64 << 51) as f64;
     let product = double * power;
     let product = if product.abs() < SHIFT / 3.0 { product } else { 0.0 };
@@ -187,7 +187,7 @@ fn decimal_digits(doubles: &[[u8; 8]]) -> Option<usize> {
 /// The decoded streams and values of one block.
 #[derive(Default)]
 pub struct Arena {
-    /// Never shortened, so that no block pays for clearing it. Some bytes always follow those in use.
+    /// Never shortened, so that no block has to zero it again. Some bytes always follow those in use.
     pub bytes: Vec<u8>,
     used: usize,
     limit: usize,

@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 use tidemark_model::Point;
 
-/// The earliest point at which one set knows of no reason not to be cut.
+/// The earliest point at which, as far as one set knows, the backup can end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proposal {
     point: Point,
@@ -32,7 +32,7 @@ impl Proposal {
     }
 }
 
-/// Where the sets stand.
+/// The state of the agreement.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Agreement {
     /// A set is still copying.

@@ -155,7 +155,7 @@ pub struct Job {
     pub state: JobState,
     pub run_at: DateTime,
     pub schedule: Option<String>,
-    /// The later slots of its schedule that this job stands in for.
+    /// How many later slots of its schedule were missed, and are covered by this job.
     pub missed: u32,
     /// Counts from 1.
     pub attempt: u32,
@@ -165,7 +165,7 @@ pub struct Job {
     pub ended: Option<DateTime>,
     pub plan: Option<Plan>,
     pub stop: Option<Stop>,
-    /// Of the last attempt that ended.
+    /// The failure of the last attempt that ended.
     pub failure: Option<Failure>,
     pub report: Option<String>,
 }
@@ -219,7 +219,7 @@ impl Job {
         })
     }
 
-    /// The write by which a new holder of the job's lock shuts out the one before.
+    /// The write by which a new holder of the job's lock fences out the previous one.
     pub(crate) fn claim(&self, epoch: u64, now: DateTime) -> Self {
         let mut job = self.next();
         if self.spec.style == Style::Once && self.state == JobState::Running {
@@ -272,7 +272,7 @@ impl Job {
     }
 }
 
-/// The end of a job of [`Style::Once`] that was not let finish.
+/// The failure of an interrupted job of [`Style::Once`].
 pub(crate) fn cut_short(why: &str) -> Failure {
     Error::failed(format!("the job was cut short: {why}"))
         .with_hint("once that agent's process has ended, run the same command again, a restore with --resume")

@@ -30,7 +30,7 @@ pub struct Progress {
     pub total_bytes: u64,
 }
 
-/// What a holder tells the others. It lies in the lock, so only the current holder can write it.
+/// A holder's status for the other agents. It is stored in the lock, so only the current holder can write it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     pub proposal: Option<Proposal>,

@@ -67,7 +67,7 @@ impl OneShotLock {
 
     /// A lock that cannot be released lapses.
     pub async fn leave(self) {
-        // Twice, since a renewal that was under way can come first.
+        // Try twice, since a renewal still in flight can win against the first release.
         for _ in 0..2 {
             if let Ok(Err(error)) = tokio::time::timeout(RENEW_INTERVAL, self.change(Lock::release)).await {
                 tracing::debug!(%error, "cannot release the lock");

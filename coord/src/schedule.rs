@@ -14,7 +14,7 @@ use crate::{Job, Spec, timestamp};
 
 const NAME_BYTES_MAX: usize = 64;
 const CRON_BYTES_MAX: usize = 256;
-/// Counting further would only hold up the agent.
+/// The cap on counting missed slots, which would otherwise hold up the agent.
 const MISSED_MAX: u32 = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -48,7 +48,7 @@ impl Schedule {
         }
         Ok(Self {
             name: name.into(),
-            // Not 1, so that a late write meant for a removed schedule cannot fit its namesake.
+            // Not 1, so that a late write for a removed schedule cannot match a new one of the same name.
             revision: now.timestamp_millis().unsigned_abs(),
             cron: cron.trim().into(),
             zone: zone.into(),

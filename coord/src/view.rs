@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Job, Lane, Lock, Registration, Run, Schedule};
 
-/// An agent's sign of life. It steers the sharing of work, and safety never rests on it.
+/// An agent's heartbeat record. It is used to share out work, and safety never depends on it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Presence {
     #[serde(rename = "_id")]
@@ -20,7 +20,7 @@ pub struct Presence {
     pub lease_ms: u64,
     /// Set by the server at every write.
     pub seen: DateTime,
-    /// Why it cannot reach its repository. It is written apart from the signs of life.
+    /// Why it cannot reach its repository. It is written separately from the heartbeats.
     #[serde(default, skip_serializing)]
     pub store_failure: Option<String>,
 }
@@ -53,7 +53,7 @@ impl Presence {
     }
 }
 
-/// Its parts are read apart, so they can be of different ages.
+/// A read of the control collections. Each is read separately, so they can be of different ages.
 #[derive(Clone, Debug, Default)]
 pub struct View {
     pub registration: Option<Registration>,
@@ -84,8 +84,8 @@ impl View {
         self.locks.values().chain(self.follow_leases.values())
     }
 
-    /// The lock that keeps `run` from taking the leader's lock `name`: that lock itself, or one
-    /// that another run, which was led under it, still holds.
+    /// The lock that keeps `run` from taking the leader's lock `name`: that lock if it is held, or else one
+    /// still held by the different run that last had it.
     pub(crate) fn obstacle(&self, name: &str, run: &Run, now: DateTime) -> Option<&Lock> {
         let lock = self.locks.get(name)?;
         if lock.is_held(now) {

@@ -14,7 +14,7 @@ use super::{ExportedCollection, Receiver, Slot, Writer};
 
 const MAGIC: [u8; 4] = [0x6D, 0xE2, 0x99, 0x81];
 const FORMAT_VERSION: &str = "0.1";
-/// `mongodump --gzip | zstd` makes two.
+/// `mongodump --gzip | zstd` gives two layers of compression.
 const COMPRESSION_LAYERS_MAX: usize = 2;
 
 fn checksum() -> Digest {

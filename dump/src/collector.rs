@@ -11,7 +11,7 @@ use super::oplog::DumpOplog;
 use super::{ImportOptions, Metadata, Receiver, Slot, names};
 
 const FRAME_BYTES: usize = 4 << 20;
-/// What the definitions of all collections may take under any budget.
+/// The memory allowed for all collections' definitions, however small the budget.
 const SPEC_BYTES_ALWAYS: usize = 16 << 20;
 /// `--dumpDbUsersAndRoles` puts `admin`'s collections in the database's folder, under this prefix.
 const BORROWED_FROM_ADMIN: &str = "$admin.";
@@ -28,9 +28,9 @@ pub struct Collector {
     options: ImportOptions,
     filling: BTreeMap<Slot, Vec<u8>>,
     filling_bytes: usize,
-    /// An archive may have any number of collections open at once.
+    /// For the frames being filled. An archive may have any number of collections open at once.
     filling_budget: Budget,
-    /// Pays for the frames that have left, until they are compressed.
+    /// For the frames that have been sent on, until they are compressed.
     waiting: Budget,
     frames: mpsc::Sender<(Slot, Batch)>,
     context: Context,
@@ -80,7 +80,7 @@ impl Collector {
         documents.shrink_to_fit();
         let reservation = futures::executor::block_on(self.waiting.reserve(documents.len()));
         let batch = Batch::from_stream(documents)?.with_reservation(reservation);
-        // Whoever stopped listening has the reason.
+        // If the receiver is gone, it has failed and reports the real error.
         self.frames
             .blocking_send((slot, batch))
             .map_err(|_| Error::new(ErrorKind::Interrupted, "interrupted"))

@@ -22,7 +22,7 @@ use super::lines::{Lines, LinesWriter};
 use super::output::{Destination, Folder, Output};
 use super::{ExportOptions, ExportReport, ExportedCollection, Format, Metadata, Writer, names};
 
-/// How long a cancelled writer gets to remove its files. One that is stuck on a full pipe has none.
+/// How long a cancelled writer gets to remove its files. One that is stuck on a full pipe has no files.
 const CLEANUP_LIMIT: Duration = Duration::from_secs(3);
 
 /// Where an entry's documents come from.
@@ -178,7 +178,8 @@ fn plan(
     Ok(planned)
 }
 
-/// Buckets are written under their own name, where newer tools look only if the server was before 8.3.
+/// The server version to put in the dump. Buckets are written under their own name, and newer tools look for
+/// them there only if the version is before 8.3.
 fn declared_version<'a>(version: &'a str, entries: &[ExportedCollection]) -> &'a str {
     let has_buckets = entries.iter().any(|entry| entry.namespace.is_buckets());
     if has_buckets && Version::parse(version) >= Version::new(8, 3, 0) { "8.2.0" } else { version }

@@ -128,7 +128,8 @@ async fn store(
     });
     let copy = |(position, spec)| CollectionCopy::new(spec, frames_of(Slot::Collection(position)));
     let collections = specs.into_iter().enumerate().map(copy).collect();
-    // A dump does not say whether it is complete, so it is a group of its own and stands in for no other backup.
+    // A dump does not say whether it is complete, so it is a group of its own and stands in
+    // for no other backup.
     let deployment = format!("{:032x}", rand::random::<u128>());
     Ok(Manifest {
         id: id.clone(),

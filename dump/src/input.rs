@@ -10,7 +10,7 @@ use tidemark_model::{Error, Result};
 const BUFFER_BYTES: usize = 256 << 10;
 /// The longest window that `zstd --long` writes. A decoder takes only what its stream asks for.
 const ZSTD_WINDOW_LOG_MAX: u32 = 31;
-/// What stands for a document's length at the end of an archive's block.
+/// The value in place of a document's length that ends an archive's block.
 pub const TERMINATOR: [u8; 4] = [0xFF; 4];
 pub const DAMAGE_HINT: &str = "nothing was imported; copy the dump again, or take a new one";
 
@@ -30,7 +30,7 @@ impl Codec {
         stream.by_ref().take(4).read_to_end(&mut start)?;
         let codec = match start[..] {
             [0x1F, 0x8B, 0x08, _] => Self::Gzip,
-            // The second is a frame to skip, with which pzstd begins.
+            // The second magic number is a skippable frame, with which pzstd begins.
             [0x28, 0xB5, 0x2F, 0xFD] | [0x50..=0x5F, 0x2A, 0x4D, 0x18] => Self::Zstd,
             _ => Self::Plain,
         };
@@ -123,7 +123,7 @@ impl<'a> Input<'a> {
             .with_hint(DAMAGE_HINT)
     }
 
-    /// What a decoder rejects is damage, and what the system does is not.
+    /// A decompression error is damage, and an operating system error is not.
     pub fn unreadable(&self, error: &io::Error) -> Error {
         match error.kind() {
             io::ErrorKind::UnexpectedEof => self.damaged("it is cut short"),

@@ -31,7 +31,7 @@ pub use output::Destination;
 /// What a dump says of the program that wrote it.
 const TOOL_VERSION: &str = concat!("tidemark-", env!("CARGO_PKG_VERSION"));
 
-/// What a [`Receiver`] knows some documents by.
+/// The handle by which a [`Receiver`] identifies where documents belong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Slot {
     Collection(usize),
@@ -40,7 +40,7 @@ pub enum Slot {
     Skipped,
 }
 
-/// Takes the content of a dump as it is read. Documents of several slots may come in turns.
+/// Takes the content of a dump as it is read. Documents of several slots may be interleaved.
 pub trait Receiver {
     /// Declares a collection or a view. `metadata` is `None` if the dump has only its documents.
     fn collection(&mut self, namespace: &Namespace, metadata: Option<Metadata>) -> Result<Slot>;
@@ -49,7 +49,7 @@ pub trait Receiver {
 
     fn end(&mut self, slot: Slot) -> Result<()>;
 
-    /// Hears of a file or folder in a dump's folder that is not read.
+    /// Called for a file or folder in a dump's folder that is not read.
     fn skipped(&mut self, _path: &Path) {}
 
     /// The memory that reading may take.
@@ -76,7 +76,7 @@ trait Writer: Send {
     fn finish(self: Box<Self>) -> Result<()>;
 }
 
-/// A batch's documents, in as few slices as they lie in.
+/// A batch's documents, in as few contiguous slices as possible.
 fn runs(batch: &Batch) -> impl Iterator<Item = &[u8]> {
     let whole = batch.as_stream().map(|stream| &stream[..]);
     whole.into_iter().chain(whole.is_none().then(|| batch.documents()).into_iter().flatten())

@@ -75,7 +75,7 @@ impl Writer for LinesWriter {
         self.json.text.extend_from_slice(std::mem::take(&mut self.line_end));
         self.write()?;
         if std::mem::take(&mut self.json.is_ambiguous) {
-            // With no one to hear it, the export has failed already.
+            // If the receiver is gone, the export has failed already.
             let _ = self.omissions.send(format!(
                 "the exact form of some documents of {}: they have fields with names such as $date, which a reader of Extended JSON takes for types",
                 self.namespace

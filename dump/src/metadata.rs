@@ -11,7 +11,7 @@ use super::series;
 
 /// Parsed JSON can take this many times the bytes of its text.
 const PARSED_GROWTH: usize = 128;
-/// What is read under any budget.
+/// Metadata of up to this size is accepted, however small the budget.
 const TEXT_BYTES_ALWAYS: usize = 512 << 10;
 
 /// The longest JSON text that can be parsed in `memory_bytes`.

@@ -62,7 +62,7 @@ impl DumpOplog {
             let id = operation.collection_id;
             match operation.action {
                 Action::Command(Command::Create) => self.created.extend(id),
-                // mongodump reads by name, and finds a collection that has lost its name empty.
+                // mongodump reads by name, so a collection that is renamed during the dump looks empty.
                 Action::Command(Command::Rename(..))
                     if at > self.first
                         && is_saved(&self.selection, operation.database, operation.collection)

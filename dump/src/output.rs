@@ -134,7 +134,8 @@ impl Write for Output {
 pub struct Folder {
     staged: TempDir,
     path: PathBuf,
-    /// Whether `path` is an empty folder of the user's. It may be a mount point, so it is filled, not replaced.
+    /// Whether `path` is an empty folder of the user's. It may be a mount point, so it is
+    /// filled, not replaced.
     exists: bool,
     gzip: bool,
 }

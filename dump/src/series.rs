@@ -1,4 +1,5 @@
-//! A time series in two sets of terms: a dump defines it as users do, and a backup by its buckets.
+//! Converts between two definitions of a time series: a dump has the user's, and a backup
+//! that of the buckets.
 
 use bson::raw::{CStr, cstr};
 use bson::{RawBsonRef, RawDocumentBuf};

@@ -45,7 +45,7 @@ impl Backoff {
         self.limit = limit;
     }
 
-    /// Pauses before the next try, or returns `error` if it will not pass or has lasted too long.
+    /// Sleeps before the next try, or returns `error` if it is not retryable or the time limit has passed.
     pub async fn wait(&mut self, error: Error) -> Result<()> {
         if !error.is_retryable() || self.limit.is_zero() {
             return Err(error);
@@ -61,12 +61,13 @@ impl Backoff {
         Ok(())
     }
 
-    /// Notes progress: the next failure starts a new run.
+    /// Call it after progress: the pauses and the time limit start over.
     pub fn reset(&mut self) {
         *self = Self::for_up_to(self.limit);
     }
 
-    /// Counts a try that lasted as progress, for work that fails at once when it cannot go on.
+    /// Resets if the last try ran longer than the longest pause. For work that fails at once when it is
+    /// stuck, a long try means progress.
     pub fn forget_old_failures(&mut self) {
         if self.last_try.is_some_and(|began| began.elapsed() > PAUSE_MAX) {
             self.reset();

@@ -123,8 +123,8 @@ impl Batch {
     }
 }
 
-/// A document is found from the length of the one before, so each would wait for memory in turn.
-/// These reads depend on nothing, and wait together.
+/// Prefetches `bytes`. Walking the documents would take one cache miss after another, since each offset
+/// depends on the previous length. These reads are independent, so their misses overlap.
 fn pull_into_cache(bytes: &[u8]) {
     std::hint::black_box(bytes.iter().step_by(CACHE_LINE_BYTES).fold(0, |sum, byte| sum ^ byte));
 }

@@ -1,4 +1,4 @@
-//! Memory, handed out in bytes.
+//! The memory budget, from which buffers reserve bytes.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -28,10 +28,10 @@ struct Node {
 #[derive(Debug)]
 struct Grant {
     units: usize,
-    /// How many of them came out of the parent.
+    /// How many of `units` came out of the parent.
     taken: usize,
     free: Arc<Semaphore>,
-    /// The units that its own parts have.
+    /// The units handed on to this budget's own parts.
     given: AtomicUsize,
 }
 
@@ -52,18 +52,19 @@ impl Budget {
         Self(Arc::new(Node { parent, wanted_units: units.max(1), grant: OnceLock::new() }))
     }
 
-    /// Its size. A part takes that from its parent now, and keeps it while it lives.
+    /// The budget's size. The first use of a part takes that much from its parent, until the part is dropped.
     pub fn bytes(&self) -> usize {
         self.grant().units * UNIT_BYTES
     }
 
-    /// `share` parts in `of`, or as much of that as is left when it is first used. It never waits.
+    /// A child budget of `share / of` of this one, or what is free of that at its first use. It never waits.
     #[must_use]
     pub fn part(&self, share: usize, of: usize) -> Self {
         Self::of(Some(self.clone()), self.grant().units * share / of.max(1))
     }
 
-    /// Waits for `bytes`, in turn. A request above all that its parts have left it runs alone.
+    /// Waits for `bytes`, first come first served. A request for more than the budget has, less its parts, is
+    /// capped to that and so runs alone.
     pub async fn reserve(&self, bytes: usize) -> Reservation {
         let grant = self.grant();
         let units = bytes.div_ceil(UNIT_BYTES).min(grant.units - grant.given.load(Ordering::SeqCst));

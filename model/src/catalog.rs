@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::raw::{self, Element};
 use crate::{Error, Namespace, Purpose, Result};
 
-/// The server gives these to the buckets of a time series by itself.
+/// Options that the server itself sets on the buckets of a time series.
 pub const BUCKET_OPTIONS: &[&str] = &["clusteredIndex", "validationAction", "validationLevel", "validator"];
 
 /// A collection's UUID. It survives a rename within a database, and nothing else reuses it.

@@ -1,4 +1,4 @@
-//! What a caller lends to a piece of work: memory, scratch space, an ear and a way to stop it.
+//! What a caller gives an operation: a memory budget, a temporary folder, an event listener and cancellation.
 
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -72,7 +72,7 @@ impl Context {
         self
     }
 
-    /// Sets the function that hears of progress. It is called from any thread and must not block.
+    /// Sets the callback for events. It is called from any thread and must not block.
     #[must_use]
     pub fn with_listener(mut self, listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
         self.listener = Arc::new(listener);
@@ -91,7 +91,7 @@ impl Context {
     }
 }
 
-/// The side that Tidemark's own crates use.
+/// Methods for Tidemark's own crates.
 #[doc(hidden)]
 impl Context {
     /// The whole budget. Each stage takes a part of it.

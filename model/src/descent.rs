@@ -18,7 +18,7 @@ pub struct EntryDigest {
 }
 
 impl EntryDigest {
-    /// Of an entry that comes from the server.
+    /// The digest of an entry as the server sent it.
     pub fn of(entry: &[u8]) -> Result<Self> {
         let mut hash = 0;
         for field in raw::elements(entry) {
@@ -49,7 +49,7 @@ impl EntryDigest {
 #[derive(Clone, Copy, Debug)]
 pub struct KnownEntry {
     pub last: OpTime,
-    /// Of the newest entry up to it that has one.
+    /// The digest of the newest entry at or before `last` that was stored with one.
     pub digest: Option<EntryDigest>,
 }
 
@@ -60,6 +60,6 @@ pub enum Descent {
     Proven,
     /// Its oplog does not reach that time, or may not be read.
     Unknown,
-    /// It went another way.
+    /// Its history has diverged from the repository's.
     Forked,
 }

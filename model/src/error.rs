@@ -135,7 +135,7 @@ impl Error {
         self
     }
 
-    /// Puts what was being done in front of the cause.
+    /// Prefixes the message with what was being done.
     #[must_use]
     pub fn context(mut self, doing: impl Display) -> Self {
         self.0.message = format!("{}: {}", escaped(doing), self.0.message);

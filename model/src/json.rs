@@ -11,7 +11,7 @@ use crate::{Error, Result};
 use base64::display::Base64Display;
 use base64::engine::general_purpose::STANDARD;
 
-/// Field names that a reader takes for the mark of a type.
+/// Field names that an Extended JSON reader treats as type wrappers.
 const TYPE_MARKS: &[&str] = &[
     "$binary",
     "$code",
@@ -40,7 +40,7 @@ pub struct JsonWriter {
     pub is_ambiguous: bool,
 }
 
-/// A value for a message, never long.
+/// A short rendering of a value, for messages.
 pub fn describe(element: Element<'_>) -> String {
     const CHARACTERS_MAX: usize = 200;
     let mut writer = JsonWriter::default();

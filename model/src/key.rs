@@ -1,8 +1,8 @@
-//! An `_id` as bytes that are equal exactly when the server takes two `_id`s for one.
+//! An `_id` as bytes that are equal exactly when the server considers the `_id`s equal.
 //!
-//! Object ids, whole numbers and strings also keep their order, so that folded documents reach a
-//! server in the order that its `_id` index likes. Stored filters are made of these bytes, so they
-//! are part of the format.
+//! Object ids, whole numbers and strings also keep their order, so that folded documents
+//! reach a server in `_id` index order, which inserts faster. Stored filters are made of
+//! these bytes, so they are part of the format.
 
 use crate::raw::{self, Element, kind};
 use crate::{Error, Result};
@@ -23,7 +23,7 @@ fn push_value(value: Element<'_>, out: &mut Vec<u8>, depth: usize) -> Result<()>
         kind::DOUBLE => push_double(f64::from_le_bytes(value.value.try_into().map_err(malformed)?), out),
         kind::DECIMAL => push_decimal(value.value.try_into().map_err(malformed)?, out),
         kind::STRING | kind::SYMBOL => {
-            // A string can hold a zero byte, so only its length ends it where more may follow.
+            // A string can contain a zero byte, so it needs its length when more of the key may follow.
             let (length, text) = value.value.split_at(value.value.len().min(4));
             out.push(kind::STRING);
             if depth > 0 {

@@ -1,8 +1,7 @@
-//! The words that every part of Tidemark shares. Nothing here knows a server or a store.
+//! The types that every part of Tidemark shares. Nothing here talks to a server or a store.
 //!
-//! A [`Point`] names a moment, a [`Namespace`] a collection, and a [`CollectionSpec`] its
-//! definition. Documents travel in a [`Batch`], reserved from a [`Budget`], and are looked into
-//! only through [`raw`].
+//! A [`Point`] names a moment, a [`Namespace`] a collection, and a [`CollectionSpec`] its definition.
+//! Documents travel in a [`Batch`], reserved from a [`Budget`], and are parsed only through [`raw`].
 
 mod account;
 mod backoff;

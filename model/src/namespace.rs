@@ -28,7 +28,7 @@ pub enum Purpose {
     Auth,
     /// `system.views`: never copied, but its oplog entries define views.
     Views,
-    /// What a sharded cluster knows of who owns what: saved, and never restored as such.
+    /// A sharded cluster's routing metadata: saved, but never restored as collections.
     Routing,
     /// Filled by the server and then renamed: saved under any selection, restored only once renamed.
     Temporary,
@@ -93,7 +93,7 @@ impl Namespace {
 }
 
 impl Purpose {
-    /// Judges by name alone, without allocating.
+    /// Classifies a namespace by its name alone, without allocating.
     pub fn of(database: &str, collection: &str) -> Self {
         let logical = collection.strip_prefix(BUCKETS_PREFIX).unwrap_or(collection);
         match (database, collection) {

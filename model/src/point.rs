@@ -127,7 +127,7 @@ pub struct OplogSpan {
     pub settled: OpTime,
 }
 
-/// A moment that no earlier backup can be carried across, such as a gap in the oplog.
+/// A moment past which no earlier backup can be rolled forward, such as a gap in the oplog.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Break {
     /// The first point that cannot be restored.
@@ -190,7 +190,7 @@ fn parse_listed(text: &str) -> Option<Point> {
     point.parse().ok().filter(|point: &Point| point.utc() == time)
 }
 
-/// mongorestore's `--oplogLimit SECONDS:INCREMENT` stops before that entry, and a point takes it in.
+/// mongorestore's `--oplogLimit SECONDS:INCREMENT` excludes that entry, while a point includes it.
 fn refuse_oplog_limit(text: &str) -> Result<()> {
     let Some((seconds, increment)) = text.split_once(':') else { return Ok(()) };
     // `12:30` is a time of day.

@@ -14,7 +14,7 @@ pub const NICE_MAX: u8 = 19;
 
 static BULK_NICE: AtomicU8 = AtomicU8::new(NICE_MAX);
 
-/// Only its threads for blocking work are used.
+/// Only this runtime's blocking thread pool is used.
 static BULK: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
     Builder::new_current_thread().thread_name("tidemark-bulk").on_thread_start(lower_this_thread).build()
 });
@@ -26,7 +26,7 @@ pub fn set_bulk_nice(nice: u8) {
     BULK_NICE.store(nice.min(NICE_MAX), Ordering::Relaxed);
 }
 
-/// Gives the calling thread, and the threads that it starts, the priority of bulk work for good.
+/// Permanently lowers the calling thread, and the threads that it starts, to the priority of bulk work.
 pub fn lower_this_thread() {
     // Other systems have one nice value for the whole process.
     #[cfg(target_os = "linux")]
@@ -35,7 +35,7 @@ pub fn lower_this_thread() {
 
         let nice = i32::from(BULK_NICE.load(Ordering::Relaxed));
         if getpriority_process(None).is_ok_and(|current| current < nice) {
-            // A sandbox may forbid it, and the work is as right without it.
+            // A sandbox may forbid this, which affects only scheduling.
             let _ = setpriority_process(None, nice);
         }
     }

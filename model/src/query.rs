@@ -47,7 +47,7 @@ impl Value {
     }
 }
 
-/// Values that are told apart as the server does: `1` and `1.0` are one.
+/// A set of values under the server's equality: `1` and `1.0` are the same.
 #[derive(Clone, Debug)]
 pub struct ValueSet(Vec<Value>);
 
@@ -257,14 +257,14 @@ impl Test {
         }
     }
 
-    /// An array stands for each of its items too, at the end of the path and on the way.
+    /// An array also matches through any of its items, at any level of the path.
     fn passes_at(&self, value: Element<'_>, path: &[String]) -> Result<bool> {
         let Some((name, rest)) = path.split_first() else {
             let in_items = || any(raw::elements(value.value), |item| self.passes(Some(item?)));
             return Ok(self.passes(Some(value))? || (value.kind == kind::ARRAY && in_items()?));
         };
         match (value.kind, value.as_document().map(|inner| raw::field(inner, name)).transpose()?.flatten()) {
-            // An item that is named by its position does not stand for its own items.
+            // An item selected by its index is not itself searched as an array.
             (kind::ARRAY, Some(numbered)) if rest.is_empty() && self.passes(Some(numbered))? => Ok(true),
             (kind::ARRAY, Some(numbered)) if !rest.is_empty() && self.passes_at(numbered, rest)? => Ok(true),
             (kind::ARRAY, _) => any(raw::elements(value.value), |item| {

@@ -111,7 +111,8 @@ fn match_literals<'a>(parts: &[String], text: &'a str, capture: &mut dyn FnMut(&
     Some(())
 }
 
-/// No name holds a zero byte, so only a wildcard of `wide` can match the one that stands for each of `narrow`'s.
+/// Whether `wide` matches every name that `narrow` does. Each wildcard of `narrow` becomes a zero byte, which
+/// no name contains, so only a wildcard of `wide` can match it.
 fn literals_cover(wide: &[String], narrow: &[String]) -> bool {
     match_literals(wide, &narrow.join("\0"), &mut |_| ()).is_some()
 }
@@ -127,7 +128,8 @@ fn are_apart(a: &[String], b: &[String]) -> bool {
     }
 }
 
-/// The names that all of `selections` include: for each region, those that all its patterns match.
+/// The intersection of `selections`, as a union of regions. A region is the names that
+/// match all its patterns.
 fn regions<'a>(selections: &[&'a Selection]) -> Vec<Vec<&'a Pattern>> {
     static ALL: LazyLock<Pattern> =
         LazyLock::new(|| Pattern { text: "*.*".into(), database: literals("*"), collection: literals("*") });
@@ -142,7 +144,7 @@ fn regions<'a>(selections: &[&'a Selection]) -> Vec<Vec<&'a Pattern>> {
     regions
 }
 
-/// The part of `region` that `pattern` matches, unless `selections` are sure to leave nothing of it.
+/// The intersection of `region` and `pattern`, or `None` if it is provably empty or excluded by `selections`.
 fn narrow<'a>(
     region: &[&'a Pattern],
     pattern: &'a Pattern,

@@ -17,7 +17,7 @@ pub fn is_saved(selection: &Selection, database: &str, collection: &str) -> bool
     }
 }
 
-/// What `backup` and `follow` pass one replica set's entries through.
+/// The filter that `backup` and `follow` pass one replica set's entries through.
 pub struct Capture {
     after: OpTime,
     selection: Selection,
@@ -47,7 +47,7 @@ impl Rename {
     }
 }
 
-/// What one entry means beside its stored bytes.
+/// The breaks and renames found in one entry.
 #[derive(Default)]
 struct Findings {
     break_reasons: Vec<String>,
@@ -104,12 +104,13 @@ impl Capture {
             }
         };
         let Some(step) = self.transactions.step(&entry)? else { return Ok(false) };
-        // A part of a transaction stays even when it is emptied: it links the others.
+        // A transaction's entry is kept even if all its operations are filtered out,
+        // since it links the others.
         let is_link = !matches!(step, Step::Apply);
         let is_held = matches!(step, Step::Hold(_));
         match self.copy(&entry.operation, out, found) {
             Ok(is_wanted) => Ok(is_wanted || is_link),
-            // It counts from a later commit, which a break here would not end.
+            // It takes effect at a later commit, so a break at this entry would be at the wrong point.
             Err(error) if is_held => Err(error),
             Err(error) => {
                 found.break_reasons.push(unreadable(error));
@@ -208,7 +209,7 @@ impl Capture {
     }
 }
 
-/// Stands for an entry of which only the digest is stored.
+/// A no-op that replaces an entry of which only the digest is stored.
 pub fn no_op(time: OpTime) -> Vec<u8> {
     bson::rawdoc! { "op": "n", "ns": "", "ts": bson::Timestamp::from(time.point), "t": time.term }
         .into_bytes()

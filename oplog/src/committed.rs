@@ -1,14 +1,14 @@
-//! One replica set's operations, each with the point from which it counts, for a reader that keeps up.
+//! One replica set's operations, each with the point at which it takes effect, for a reader that tails them.
 
 use tidemark_model::{Batch, CollectionSpec, Error, OpTime, Point, Result};
 
 use crate::catalog::{Catalog, Start};
 use crate::{Action, Entry, Operation, Step, Transactions};
 
-/// What an operation takes in memory beside its bytes, here and while its document is worked out.
+/// An operation's memory beyond its bytes, both in the queue and while its document is folded.
 const OVERHEAD_BYTES: usize = 256;
 
-/// A write or a command. One that cannot be read is an error only for those who get that far.
+/// A write or a command. An unreadable one is an error only for a reader that reaches it.
 pub struct CommittedOperation {
     pub point: Point,
     /// The first entry of its transaction.
@@ -32,7 +32,7 @@ impl CommittedOperation {
 /// Takes stored entries in order, and holds their operations until they are taken.
 pub struct Committed {
     transactions: Transactions<Vec<CommittedOperation>>,
-    /// What counts from this point or before has been taken.
+    /// The operations up to and including this point have been taken.
     taken: Point,
     queue: Vec<CommittedOperation>,
     queued_bytes: usize,
@@ -115,7 +115,7 @@ impl Committed {
         self.queued_bytes
     }
 
-    /// The operations that count at `point`, which must be complete.
+    /// Removes and returns the operations up to `point`, which must not be past `complete()`.
     pub fn take(&mut self, point: Point) -> Vec<CommittedOperation> {
         let (due, later): (Vec<_>, Vec<_>) =
             std::mem::take(&mut self.queue).into_iter().partition(|one| one.point <= point);

@@ -35,7 +35,7 @@ pub struct Operation<'a> {
     /// For a command, the collection that it names; empty if it names none.
     pub collection: &'a str,
     pub collection_id: Option<CollectionId>,
-    /// Whether the server, and no user, moved or cleaned up the data.
+    /// Whether the write is the server's own migration or cleanup, not a user's.
     pub is_migration: bool,
     /// The whole entry or array item.
     pub bytes: &'a [u8],

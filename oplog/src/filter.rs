@@ -1,8 +1,8 @@
 //! A Bloom filter that costs one memory access a key.
 
 const BITS_PER_KEY: u64 = 16;
-/// Past eight million keys the filter only grows less sharp. Its size must not follow the memory
-/// budget: its false hits decide the order of documents, which a resumed restore relies on.
+/// Past eight million keys the filter stops growing, and false positives rise. Its size must not depend on
+/// the memory budget: false positives decide the order of documents, which a resumed restore relies on.
 const WORDS_MAX: u64 = 2 << 20;
 
 pub(crate) struct Filter(Vec<u64>);

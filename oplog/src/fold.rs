@@ -26,12 +26,12 @@ pub enum FoldOutput {
     Part { index: u32, count: u32 },
 }
 
-/// The first half of a fold: every batch of the copy goes through [`pass_untouched`](Self::sift).
+/// The first half of a fold: every batch of the copy goes through [`pass_untouched`](Self::pass_untouched).
 pub struct Fold {
     rules: Rules,
     wanted: FoldOutput,
     filter: Filter,
-    /// The documents that may have writes, each after its rank in the copy.
+    /// The documents that may have writes, each prefixed with its rank in the copy.
     candidates: Sorter,
     /// For a capped collection: the finished documents, by rank.
     ranked: Option<Sorter>,

@@ -16,7 +16,7 @@ pub(crate) struct Rules {
     namespace: Namespace,
     number: usize,
     pub is_capped: bool,
-    /// The index and the count of [`FoldOutput::Part`](crate::Yield::Part).
+    /// The index and the count of [`FoldOutput::Part`](crate::FoldOutput::Part).
     pub part: Option<(u32, u32)>,
     writes: Arc<Writes>,
 }
@@ -75,7 +75,7 @@ impl Join {
     /// A scan can meet one `_id` twice. Either will do, since the window then holds its insert.
     fn take_copy(&mut self) -> Result<Option<u64>> {
         let mut rank = None;
-        // An empty value stands for a document that has passed already.
+        // An empty value stands for a document that has already been output.
         if let Some((head, document)) = self.copies.value_of(&self.key)?.and_then(<[u8]>::split_first_chunk) {
             rank = Some(u64::from_be_bytes(*head));
             self.document.clear();
@@ -169,7 +169,7 @@ impl Lookup {
         self.rank.map(|_| &self.join.document[..])
     }
 
-    /// Orders the documents that the window inserted by when it did. One of the copy has 0.
+    /// The document's order among those that the window inserted. A document from the copy has 0.
     pub fn rank(&self) -> Option<u64> {
         self.rank
     }

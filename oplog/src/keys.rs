@@ -16,7 +16,7 @@ pub struct Keys {
 }
 
 impl Keys {
-    /// Those written after the mark, in the collections at these positions.
+    /// The keys written after the mark, in the collections at these positions.
     pub fn written(collections: &[(&Folded, usize)], scratch: &Scratch, memory_bytes: usize) -> Result<Self> {
         let mut sorter = Sorter::new(scratch, memory_bytes);
         let mut last = Vec::new();
@@ -35,7 +35,7 @@ impl Keys {
         Self::sorted(sorter)
     }
 
-    /// Just this one.
+    /// A set of one key.
     pub fn one(key: &[u8], scratch: &Scratch) -> Result<Self> {
         let mut sorter = Sorter::new(scratch, 0);
         sorter.push(0, key, &[], &[])?;

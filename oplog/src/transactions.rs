@@ -15,18 +15,18 @@ const APPLIED_SEPARATELY: i64 = 1;
 
 /// What to do with an entry's operations.
 pub enum Step<'t, T> {
-    /// They count from the entry's own time.
+    /// They take effect at the entry's own time.
     Apply,
-    /// They count if their transaction commits.
+    /// They take effect if their transaction commits.
     Hold(&'t mut T),
-    /// They and the `held` ones count from `point`.
+    /// They and the `held` ones take effect at `point`.
     Commit {
         held: T,
         point: Point,
         /// False if the transaction began before the first entry that was seen.
         is_whole: bool,
     },
-    /// The held operations never count.
+    /// The held operations are discarded.
     Abort(T),
 }
 
@@ -57,7 +57,7 @@ impl<T: Default> Transactions<T> {
         self.last
     }
 
-    /// Counts an entry as seen that cannot be read.
+    /// Advances past an entry that cannot be read.
     pub fn pass(&mut self, time: OpTime) {
         self.last = self.last.max(time);
     }

@@ -17,7 +17,7 @@ use crate::{Action, Command, Entry, Fold, FoldOutput, Lookup, Operation, Step, T
 pub struct Bounds {
     /// The copy holds every write up to here.
     pub copy_start: Point,
-    /// An earlier point. What became visible after it is told from the rest.
+    /// An earlier point. Changes that became visible after it are tracked separately.
     pub mark: Point,
     /// The point whose state is wanted.
     pub point: Point,

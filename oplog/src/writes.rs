@@ -52,7 +52,7 @@ pub struct Tally {
     pub inserts: u64,
     pub inserted_bytes: u64,
     pub deletes: u64,
-    /// Of every write, whatever it does.
+    /// The size of all writes, of any kind.
     pub written_bytes: u64,
 }
 
@@ -70,7 +70,7 @@ impl Serials {
         self
     }
 
-    /// Right only once they are sorted.
+    /// Valid only once the ranges are sorted.
     #[inline]
     pub fn contains(&self, serial: u64) -> bool {
         self.0

@@ -1,4 +1,4 @@
-//! Running work says in the repository what it uses, so that a prune leaves that alone.
+//! Running work records in the repository what it uses, so that a prune leaves that alone.
 
 use std::time::Duration;
 

@@ -20,7 +20,7 @@ const WRITE_LIMIT: std::time::Duration = std::time::Duration::from_secs(5);
 pub struct AuditRecord {
     /// The command's name.
     pub command: String,
-    /// The account and the machine that it ran on, as `USER@HOST`. Nothing proves them.
+    /// The account and the machine that it ran on, as `USER@HOST`. They are not authenticated.
     pub who: String,
     /// What it was asked to work on, in words.
     pub what: String,
@@ -33,7 +33,7 @@ pub struct AuditRecord {
 }
 
 impl Repository {
-    /// Does `work` between two records. Credentials that may only read still do the work.
+    /// Runs `work`, and writes a record before and after. With read-only credentials the work still runs.
     pub async fn audited<T>(
         &self,
         command: &str,

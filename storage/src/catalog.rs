@@ -32,7 +32,7 @@ struct Index {
 #[derive(Default, Serialize, Deserialize)]
 struct Record {
     key: String,
-    /// The object's length, which shows the one replacement there is: see `copy`.
+    /// The object's length, to detect the only case in which a record is replaced: see `copy`.
     bytes: u64,
     /// None of these is set for a check or an abandoned backup.
     backup: Option<BackupSummary>,
@@ -73,7 +73,7 @@ pub(crate) struct Catalog {
     pub groups: BTreeMap<String, Group>,
     /// By name, the later record of each.
     pub writes: BTreeMap<String, WriteStretch>,
-    /// The entries through which oplog was once saved, and is not trimmed.
+    /// The records of restores and rewinds, by name. The end record replaces the start record.
     pub seen: BTreeMap<Track, BTreeSet<OpTime>>,
     /// The keys of the marks on damaged segments.
     pub damage_marks: BTreeSet<String>,
@@ -119,7 +119,7 @@ impl Repository {
                 (Key::Outcome(id), Some(_)) => drop(catalog.abandoned.insert(id.clone())),
                 (Key::Tombstone(id), _) => drop(catalog.deleted.insert(id.clone(), info.modified)),
                 (Key::Break { group, at }, record) => {
-                    // The key alone ends the range.
+                    // A break applies even if its record is damaged, since the key has its point.
                     let unknown = || Break { at: *at, reason: format!("see the damaged object {key}") };
                     let found = record.and_then(|record| record.oplog_break).unwrap_or_else(unknown);
                     catalog.breaks.entry(group.clone()).or_default().push(found);
@@ -151,7 +151,7 @@ impl Repository {
         Ok(catalog)
     }
 
-    /// Adds what was once stored, and so finds the backups whose outcome is lost.
+    /// Adds the `seen/` records, which reveal the backups whose outcome is lost.
     async fn add_seen(&self, listed: &[Listed], catalog: &mut Catalog) -> Result<()> {
         for (key, _) in &catalog.unreadable {
             if let Key::Outcome(id) = key {

@@ -70,7 +70,7 @@ impl Repository {
         self.create(&self.slot(None, name).key(serial), &Checkpoint { name: name.into(), value }).await
     }
 
-    /// A key that only those who can read the repository can work out from `salt`.
+    /// A masking key, derived from `salt` and the repository's secret.
     pub fn pseudonym_key(&self, salt: &str) -> Vec<u8> {
         let half = |number: u8| self.secrets.token(format!("pseudonyms {number} {salt}").as_bytes());
         (half(0) + &half(1)).into_bytes()
@@ -107,7 +107,7 @@ impl Repository {
     pub async fn remove_restore_record(&self, name: &str) -> Result<()> {
         let slot = self.slot(None, name);
         self.written().checkpoints.remove(&slot);
-        // The newest goes last, so that an older one never takes its place.
+        // The newest is deleted last, so that an older version never becomes the current one.
         for serial in self.serials(&slot).await? {
             self.store.delete(&slot.key(serial).to_string()).await?;
         }
@@ -135,11 +135,12 @@ impl Repository {
 
     async fn load<T: DeserializeOwned>(&self, slot: Slot) -> Result<Option<Checkpoint<T>>> {
         let mut tried = None;
-        // One that is gone was replaced after the listing.
+        // A checkpoint that is gone was replaced after the listing, so list again.
         while let Some(serial) = self.serials(&slot).await?.pop_last().filter(|&newest| Some(newest) != tried)
         {
             if let Some(found) = self.read(&slot.key(serial)).await? {
-                // The next save then outranks it, even if its writer's clock was ahead.
+                // So the next save gets a higher serial, even if this one's writer had a
+                // clock that ran ahead.
                 self.written().checkpoints.entry(slot).or_insert(serial);
                 return Ok(Some(found));
             }

@@ -1,5 +1,5 @@
-//! Marks on segments that a check found damaged. The timeline takes those for missing, so that no
-//! choice, prune or status relies on them, and `follow` saves their time again.
+//! Marks on segments that a check found damaged. The timeline treats those as missing, so that no restore,
+//! prune or status relies on them, and `follow` saves their span again.
 
 use bytes::Bytes;
 use tidemark_model::Result;

@@ -14,11 +14,11 @@ pub struct DeploymentRecord {
     pub name: String,
     /// Whether a user chose the name, and so knows of the deployment.
     pub is_named: bool,
-    /// Counts the repository's deployments in the order that they came.
+    /// Numbers the repository's deployments in the order that they were added.
     pub number: u32,
-    /// The id that its servers give, which their clones give too.
+    /// The id that its servers report. Their clones report the same one.
     pub server: String,
-    /// As they were last seen; empty if they are not known.
+    /// Its hosts when last seen; empty if they are not known.
     pub hosts: Vec<String>,
     pub retired: bool,
     /// The id of the deployment that it began as a copy of.
@@ -42,7 +42,7 @@ pub fn check_deployment_name(name: &str) -> Result<()> {
     )))
 }
 
-/// `wish`, made a name that none of `taken` has.
+/// A name based on `wish` that none of `taken` has.
 pub(crate) fn unique_name(wish: &str, taken: &[DeploymentRecord]) -> String {
     let plain = wish.chars().map(|character| if is_name_character(character) { character } else { '-' });
     let stem: String =

@@ -7,7 +7,7 @@ use tidemark_model::{Error, Result};
 use crate::format::keys::Key;
 use crate::{DeploymentRecord, Group, Repository, Timeline, check_deployment_name};
 
-/// A record is changed by reading it and writing the next, and another writer can come between.
+/// A change is a read and then a write of the next version, which can lose a race with another writer.
 pub(crate) const TRIES_MAX: usize = 8;
 
 impl Repository {
@@ -68,7 +68,8 @@ impl Repository {
             .await
     }
 
-    /// Records the names and the oplog's groups that only backups imply, so that they outlast those.
+    /// Writes records for the deployments and groups that are known only from backups, so
+    /// that they outlast them.
     pub(crate) async fn record_implied(&self, timeline: &Timeline, except: Option<&str>) -> Result<()> {
         for record in timeline.deployments().iter().filter(|record| Some(&*record.id) != except) {
             self.save_deployment(record, timeline).await?;
@@ -80,7 +81,7 @@ impl Repository {
         Ok(())
     }
 
-    /// Says whose oplog the group's token stands for. It comes before the group's first segment.
+    /// Records which group a token stands for. It must be written before the group's first segment.
     pub async fn record_group(&self, group: &Group, timeline: &Timeline) -> Result<()> {
         let token = group.token(&self.secrets);
         if !timeline.catalog.groups.contains_key(&token) {

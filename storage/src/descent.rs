@@ -18,7 +18,7 @@ const READ_BYTES: usize = 8 << 20;
 pub struct Server {
     /// `None` if the user may not see it.
     pub uuid: Option<String>,
-    /// What stands for the UUID for such a user.
+    /// Used in place of the UUID when the user may not see that.
     pub id_from_label: String,
     /// The default for its name.
     pub label: String,
@@ -45,7 +45,7 @@ pub enum Recognition<'a> {
 pub struct Enrolled {
     pub deployment: DeploymentRecord,
     pub is_new: bool,
-    /// It names the deployment. Its parts were listed side by side, so it is no basis for a restore.
+    /// Good for naming the deployment, but not for planning a restore: its prefixes were listed concurrently.
     pub timeline: Timeline,
 }
 
@@ -74,7 +74,7 @@ impl Repository {
         Err(contended())
     }
 
-    /// Writers that notice one fork at the same moment arrive at one id.
+    /// Writers that detect the same fork at the same time compute the same id.
     fn new_record(
         &self,
         timeline: &Timeline,
@@ -92,7 +92,7 @@ impl Repository {
         DeploymentRecord { forked_from: parent.map(|parent| parent.id.clone()), ..record }
     }
 
-    /// Writes nothing. `name` counts only for a standalone server, which has no oplog to prove anything by.
+    /// Writes nothing. `name` is used only for a standalone server, which has no oplog to prove its descent.
     pub async fn recognise<'a>(
         &self,
         timeline: &'a Timeline,
@@ -143,7 +143,7 @@ impl Repository {
             |backup: &crate::BackupSummary| Some(backup.sets.iter().find(|own| own.name == set)?.span?.last);
         let backup =
             timeline.backups_of(deployment).filter_map(|backup| Some((own_end(backup)?, &backup.id))).max();
-        // An entry counts even if what held it is lost, or another history would fill the hole.
+        // Count entries whose segment or backup is lost too, or a fork's oplog could fill the hole.
         let tracks: Vec<_> = timeline.groups_of(deployment).map(|group| timeline.track(group, set)).collect();
         let seen = timeline.seen_ends().filter(|(track, _)| tracks.contains(track)).map(|(_, end)| end);
         let held = segment.map(|segment| segment.span.last).max(backup.map(|(end, _)| end));
@@ -172,7 +172,8 @@ impl Repository {
             }
             Ok::<_, tidemark_model::Error>(digest)
         };
-        // An object that is damaged, pruned or archived must not stop new backups, and its key still has the term.
+        // An object that is damaged, pruned or archived must not stop new backups, and its key
+        // still has the term.
         let digest = match read.await {
             Err(error) if error.kind() != ErrorKind::Unavailable => None,
             digest => digest?,

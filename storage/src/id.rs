@@ -1,4 +1,4 @@
-//! Names that are unique without asking anyone.
+//! Names that are unique without coordination.
 
 use std::fmt::{self, Display};
 use std::str::FromStr;

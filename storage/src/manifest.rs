@@ -12,7 +12,7 @@ use crate::{BackupId, FrameRef};
 
 /// Each layer adds small frames to a restore, and one more backup that must stay sound.
 const DEPTH_MAX: u32 = 60;
-/// Less than this is not worth a full backup, whatever share of the chain it is.
+/// Fewer superseded bytes than this never force a full backup, whatever share of the chain they are.
 const SUPERSEDED_BYTES_MIN: u64 = 1 << 20;
 /// The positions of superseded documents are part of the manifest, which every reader holds in memory.
 const RUN_BYTES_MAX: u64 = 32 << 20;
@@ -52,7 +52,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// With one spelling for "everything".
+    /// Normalises the selection, so that all ways to select everything give the same group.
     pub fn of(deployment: &str, selection: &Selection) -> Self {
         let selection = if selection.is_everything() { Selection::default() } else { selection.clone() };
         Self { deployment: deployment.into(), selection }
@@ -84,7 +84,7 @@ pub struct Manifest {
     pub finished: jiff::Timestamp,
     /// When the data was read, by the server's clock, where no point says it; or an import's date.
     pub taken: Option<jiff::Timestamp>,
-    /// For a backup with no point, where it stands among the states of its deployment.
+    /// For a backup with no point, its position in the order of its deployment's states.
     pub order: Option<Point>,
     /// What the user gave as `--label`.
     pub note: Option<String>,
@@ -97,7 +97,7 @@ pub struct Manifest {
     pub layer: Option<Layer>,
 }
 
-/// Where an incremental backup stands in its chain, which begins with a full backup.
+/// An incremental backup's position in its chain, which begins with a full backup.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layer {
     /// The backup that it adds to.
@@ -130,7 +130,7 @@ impl Manifest {
         owners.filter(|owner| *owner != self.id).collect()
     }
 
-    /// Where a layer on this backup would stand, or why the chain must end with it.
+    /// The `Layer` of an incremental backup on top of this one, or why the chain must end here.
     pub fn next_layer(&self) -> Result<Layer, String> {
         let (depth, earlier_bytes) =
             self.layer.as_ref().map_or((0, 0), |layer| (layer.depth, layer.earlier_bytes));

@@ -52,7 +52,7 @@ impl Repository {
         if options.undelete_keys
             && let Err(error) = locked.undelete_keys().await
         {
-            // The repository may well be whole, or have a mirror.
+            // Not fatal: the repository may be intact, or have a mirror.
             tracing::warn!(%error, "cannot look for deleted key files");
         }
         if let Some(marker) = locked.marker().await? {
@@ -116,7 +116,7 @@ impl Repository {
         if let Some(marker) = self.read(&Key::Marker).await? {
             return Ok(Some(marker));
         }
-        // A creation writes its key file first, so one alone means nothing.
+        // Creation writes the key file before the marker, so a key file alone still counts as empty.
         let mut others = self.store.list("").try_filter(|object| {
             std::future::ready(!matches!(Key::parse(&object.key), Some(Key::Password(_))))
         });
@@ -136,7 +136,7 @@ impl Repository {
         }
     }
 
-    /// A new repository would bury one whose objects are all behind delete markers.
+    /// Refuses to create a repository over one whose objects are all hidden by delete markers.
     async fn require_no_hidden_marker(&self) -> Result<()> {
         let marker = Key::Marker.to_string();
         // Not every login or store can list versions.
@@ -175,7 +175,7 @@ impl Repository {
         Self::locked(new.store).unlock(winner, options).await
     }
 
-    /// Some servers take a conditional write for a plain one. Writing the marker again shows it.
+    /// Some servers ignore the condition of a conditional write. Writing the marker again detects that.
     async fn probe(self, marker: Marker) {
         if matches!(self.create(&Key::Marker, &marker).await, Ok(true)) {
             tracing::warn!(

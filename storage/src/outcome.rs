@@ -90,14 +90,14 @@ impl Repository {
             }
             Some(Outcome { published: None }) => Err(given_up()),
             None => {
-                // A manifest that stays without an outcome is taken for a sign of damage.
+                // A manifest left without an outcome would look like damage.
                 self.tidy(vec![manifest_key]).await;
                 present.and(Err(given_up()))
             }
         }
     }
 
-    /// Sees to it that the backup is never published, or returns `false` if it has been.
+    /// Ensures that the backup is never published, or returns `false` if it already is.
     pub async fn abandon(&self, id: &BackupId) -> Result<bool> {
         if self.create(&Key::Outcome(id.clone()), &Outcome { published: None }).await? {
             return Ok(true);

@@ -16,7 +16,7 @@ use crate::{Repository, workers};
 
 const MEMORY_KIB: u32 = 19 << 10;
 const PASSES: u32 = 2;
-/// A key file cannot make a reader spend more than this.
+/// The most memory that a key file can make a reader use for key derivation.
 const MEMORY_KIB_MAX: u32 = 1 << 20;
 const PASSES_MAX: u32 = 64;
 /// Well within what an environment variable can hold.
@@ -33,7 +33,7 @@ impl Password {
         Self(Arc::new(Zeroizing::new(bytes.into())))
     }
 
-    /// The form that a file and a variable both give.
+    /// The password as normalised text, which is the same from a file as from an environment variable.
     fn as_text(&self) -> Result<Self> {
         let text = str::from_utf8(&self.0).ok().filter(|text| !text.contains('\0')).ok_or_else(|| {
             Error::usage("the password is not UTF-8 text").with_hint(

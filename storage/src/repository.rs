@@ -122,7 +122,8 @@ impl Repository {
         if self.create_object(key, content.clone()).await? {
             return Ok(true);
         }
-        // A write whose reply was lost finds itself when it is sent again. Its random salt tells it from another's.
+        // A retry after a lost reply finds its own object. The random salt distinguishes
+        // it from another writer's.
         Ok(self.store.read(&key.to_string(), None).await.is_ok_and(|found| found == content))
     }
 

@@ -8,7 +8,7 @@ use crate::format::keys::{self, Key};
 
 #[derive(Serialize, Deserialize)]
 struct Saved {
-    /// Only the agents' side reads this text.
+    /// Opaque here: only the agents' code parses it.
     schedules: String,
 }
 
@@ -28,7 +28,7 @@ impl Repository {
         self.create(&key, &Saved { schedules: schedules.into() }).await.map(drop)
     }
 
-    /// Those of the deployment `name`, or of the only one that has any.
+    /// The schedules of the deployment `name`, or of the only one that has any.
     pub async fn saved_schedules(&self, name: Option<&str>) -> Result<String> {
         let timeline = self.timeline().await?;
         let candidates = match name {

@@ -96,7 +96,7 @@ impl Repository {
         let folder = track.folder();
         let follows_ours = self.written().segments.get(&folder) == Some(&span.after);
         if !follows_ours {
-            // A gap that is marked when it comes about is never taken for a lost segment.
+            // Record a gap when it arises, so that it is never mistaken for a lost segment.
             let leads_here = |earlier: SegmentRef| {
                 earlier.span.after <= span.after && joins(earlier.span.last, span.after)
             };
@@ -138,7 +138,7 @@ impl Repository {
         Ok(SegmentRef { span, stored_bytes, track: track.clone() })
     }
 
-    /// Records that no backup of `group` from before the break can be carried across it.
+    /// Records that no earlier backup of `group` can be rolled forward past the break.
     pub async fn record_break(&self, group: &Group, at: Break) -> Result<()> {
         self.create(&Key::Break { group: group.token(&self.secrets), at: at.at }, &at).await.map(drop)
     }

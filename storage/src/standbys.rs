@@ -10,7 +10,7 @@ use crate::{BackupId, Repository};
 /// A standby, as it last reported itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StandbyRecord {
-    /// The replica set's name, or else the first host, of the deployment that it keeps up.
+    /// The replica set's name, or else the first host, of the deployment that it keeps up to date.
     pub target: String,
     /// The id of the deployment that it follows.
     pub deployment: String,
@@ -27,7 +27,7 @@ pub struct StandbyRecord {
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    /// Where a prune looks for it.
+    /// A copy of the record's backup id, in the field that a prune reads from every restore record.
     backup: Option<BackupId>,
     standby: Option<StandbyRecord>,
 }
@@ -39,7 +39,7 @@ impl Repository {
         self.save_restore_record(&name_of(target_id), &stored).await
     }
 
-    /// Reading it lets the next save remove it.
+    /// Reading also notes the record's version, so that the next save can delete it.
     pub async fn standby(&self, target_id: &str) -> Result<Option<StandbyRecord>> {
         Ok(self.restore_record::<Stored>(&name_of(target_id)).await?.and_then(|stored| stored.standby))
     }
@@ -48,7 +48,7 @@ impl Repository {
         self.remove_restore_record(&name_of(target_id)).await
     }
 
-    /// By their targets.
+    /// Sorted by target.
     pub async fn standbys(&self) -> Result<Vec<StandbyRecord>> {
         let stored = self.restore_records::<Stored>().await?;
         let mut standbys: Vec<_> = stored.into_iter().filter_map(|stored| stored.standby).collect();

@@ -93,12 +93,12 @@ impl Manifest {
 }
 
 impl BackupSummary {
-    /// When the data was as the backup has it, to the second if it has a point.
+    /// The time of the backup's state, to the second if it has a point.
     pub fn time(&self) -> jiff::Timestamp {
         self.taken.or(self.point.map(time_of)).unwrap_or(self.started)
     }
 
-    /// Where it stands among the states of its deployment.
+    /// Its position in the order of its deployment's states.
     pub fn position(&self) -> Point {
         self.point.or(self.order).unwrap_or_else(|| point_at(self.time()))
     }

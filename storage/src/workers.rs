@@ -21,7 +21,8 @@ pub(crate) enum Priority {
 static NORMAL_JOBS: LazyLock<Sender<Job>> = LazyLock::new(|| start_threads(Priority::Normal));
 static BULK_JOBS: LazyLock<Sender<Job>> = LazyLock::new(|| start_threads(Priority::Bulk));
 
-/// The queue is unbounded, so that a send never blocks an async task: callers pay for their jobs from a budget.
+/// The queue is unbounded, so that a send never blocks an async task. Callers bound it by reserving each
+/// job's memory from a budget.
 fn start_threads(priority: Priority) -> Sender<Job> {
     let (jobs, queue) = crossbeam_channel::unbounded::<Job>();
     let name = if priority == Priority::Bulk { "tidemark-codec" } else { "tidemark-record" };
@@ -40,7 +41,7 @@ fn start_threads(priority: Priority) -> Sender<Job> {
     jobs
 }
 
-/// A job that cannot be run is dropped, and so is whatever it would have replied on.
+/// A job that cannot be run is dropped, which closes its reply channel.
 pub(crate) fn start(priority: Priority, job: impl FnOnce() + Send + 'static) {
     let jobs = if priority == Priority::Bulk { &BULK_JOBS } else { &NORMAL_JOBS };
     let _ = jobs.send(Box::new(job));

@@ -19,7 +19,7 @@ pub struct WriteStretch {
     pub command: String,
     /// The point that the command was bringing back.
     pub goal: Option<Point>,
-    /// By the names that users know.
+    /// The collections written, with a time series under its own name, not its buckets'.
     pub collections: Vec<Namespace>,
     /// The last point before the writes.
     pub before: Point,

@@ -309,7 +309,7 @@ impl Cases<'_> {
         let point = self.run(&cli, 0, &["--once"]).await["point"].clone();
         let segments = || {
             let folders = |path: std::path::PathBuf| {
-                std::fs::read_dir(path).unwrap().map(|entry| entry.unwrap().path())
+                std::fs::read_dir(path).into_iter().flatten().map(|entry| entry.unwrap().path())
             };
             folders(cli.repo().join("oplog")).flat_map(folders).flat_map(folders).collect::<Vec<_>>()
         };

@@ -47,7 +47,7 @@ async fn nothing_readable_is_stored_or_spilled_and_passwords_change_in_place() {
                 .all(|path| shown_in(&std::fs::read(path).unwrap()).is_empty())
         );
         if cfg!(target_os = "linux") {
-            assert_eq!(shown_in(&spilled(cli, password).await).contains(&"plain words"), password.is_none());
+            assert_eq!(shown_in(&spilled(cli, password).await), [""; 0]);
         }
     }
 

@@ -1,7 +1,7 @@
-//! Which free locks this agent races for.
+//! Which free locks this agent tries to take.
 //!
-//! All agents deal the free locks out in the same way, to the least loaded first, and each takes
-//! its own share at once. A lock that stays free is then open to all.
+//! All agents compute the same assignment of free locks, least loaded agent first, and each takes its own
+//! share at once. A lock that stays free is then open to all.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -13,7 +13,8 @@ use crate::{Job, JobState, Lane, Lock, LockKey, Presence, View, Write};
 const PROBE_LIFETIME: Duration = Duration::from_secs(3);
 /// After this many leases an unfit agent takes a job's lock, so that the job fails with the reason.
 const UNSERVED_LEASES_MAX: u32 = 4;
-/// So that a set does not bounce between a busy agent and an idle one that cannot read it.
+/// The pause between sheds, so that a set does not bounce between a busy agent and an
+/// idle one that cannot read it.
 const SHED_INTERVAL_LEASES: u32 = 2;
 
 /// A free lock that there is work for.
@@ -43,14 +44,14 @@ impl Opening<'_> {
 #[derive(Default)]
 pub(super) struct Bidder {
     open_since: BTreeMap<LockKey, Duration>,
-    /// Each answer and the end of its life; `None` while the probe runs.
+    /// For each set, the probe's result and when it expires; `None` while the probe runs.
     probes: BTreeMap<String, Option<(Fitness, Duration)>>,
     /// The sets whose capture failed here, and when to try again.
     resting: BTreeMap<String, Duration>,
     sets: Option<Vec<String>>,
     next_discovery: Duration,
     next_shed: Duration,
-    /// How many more sets go in this step.
+    /// How many more sets to release in this step.
     to_shed: usize,
     last_step: Option<Duration>,
     quiet_until: Duration,
@@ -69,8 +70,8 @@ impl Bidder {
         self.resting.insert(set, turn.clocks.local + turn.lease());
     }
 
-    /// Whether to let go of the capture of `set`: it has left the cluster, or an agent that
-    /// could have it has at least two fewer.
+    /// Whether to release the capture of `set`: it has left the cluster, or an agent that could read it holds
+    /// at least two fewer sets.
     pub fn should_shed(&mut self, set: &str, turn: &Turn) -> bool {
         if self.sets.as_ref().is_some_and(|sets| !sets.iter().any(|known| known == set)) {
             return true;
@@ -102,10 +103,11 @@ impl Bidder {
             turn.commands.push(Command::Discover);
         }
         self.to_shed = 0;
-        let retries = turn.poll(POLL_IDLE) * 2;
-        // After an outage of the control database all others look dead, and the first one back would take everything.
+        let wait = turn.poll(POLL_IDLE) * 2;
+        // Wait after an outage of the control database: all other agents look dead, so
+        // the first one back would take every lock.
         if self.last_step.replace(local).is_some_and(|last| local - last > turn.lease() / 2) {
-            self.quiet_until = local + retries;
+            self.quiet_until = local + wait;
         }
         if local < self.quiet_until {
             return;
@@ -120,14 +122,14 @@ impl Bidder {
             }
             let since = was_open.get(&key).copied().unwrap_or(local);
             self.open_since.insert(key, since);
-            // Of others' shares one at a time, so that they too are spread.
-            let is_overdue = local - since >= retries && !took_anothers;
+            // Take at most one lock of other agents' shares per step, so that those are spread out too.
+            let is_overdue = local - since >= wait && !took_anothers;
             if !is_mine && !is_overdue {
                 continue;
             }
             let takes = match self.fitness(&opening, turn) {
                 Some(Fitness::Fit) => true,
-                Some(Fitness::LastResort) => local - since >= retries * 2,
+                Some(Fitness::LastResort) => local - since >= wait * 2,
                 Some(Fitness::Unfit) => {
                     opening.job.is_some() && local - since >= turn.lease() * UNSERVED_LEASES_MAX
                 }
@@ -206,7 +208,7 @@ fn openings<'a, 'v: 'a>(sets: &'a [String], turn: &Turn<'v>) -> Vec<Opening<'a>>
     openings
 }
 
-/// Says of each opening whether it falls to this agent.
+/// Pairs each opening with whether it is assigned to this agent.
 fn share_out<'a>(openings: Vec<Opening<'a>>, turn: &Turn) -> Vec<(Opening<'a>, bool)> {
     let mut lanes = BTreeMap::new();
     let share = |opening: Opening<'a>| {

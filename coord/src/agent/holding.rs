@@ -8,7 +8,7 @@ use super::bidding::Bidder;
 use super::{Command, Done, Task, Turn};
 use crate::{Failure, Lock, LockKey, Progress, Proposal, Report, Write};
 
-/// Work that kills every agent that takes it up must not go round for ever.
+/// Limits takeovers, so that work which crashes every agent is not retried for ever.
 const TAKEOVERS_MAX: u32 = 20;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -152,7 +152,7 @@ impl Holding {
     }
 
     pub fn ended(&mut self, outcome: Result<Done, Failure>) {
-        // Of a task that was told to stop, only work that it had completed counts.
+        // If the task was told to stop, its outcome counts only if it had completed the work.
         let counts = !self.stopping || matches!(outcome, Ok(Done::Found(_)));
         if let (Some(step), true) = (self.running.take(), counts) {
             self.outcome = Some((step, outcome));

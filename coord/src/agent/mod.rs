@@ -21,18 +21,18 @@ use crate::{JobState, LockKey, Presence, View, Write};
 
 const POLL_IDLE: Duration = Duration::from_millis(500);
 const POLL_BUSY: Duration = Duration::from_millis(50);
-/// A view grows with the agents, and so does the number of its readers.
+/// Polling slows with more agents, since both a view's size and the number of its readers grow with them.
 const POLL_PER_AGENT: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Clocks {
-    /// The control collections' server's time, as far as it is known to have come.
+    /// The latest known time of the server that holds the control collections.
     pub server: DateTime,
-    /// A steady clock of this process.
+    /// This process's monotonic clock.
     pub local: Duration,
 }
 
-/// What one step sees, and what it has decided so far.
+/// The inputs of one step, and the commands that it has produced so far.
 struct Turn<'a> {
     me: &'a Presence,
     view: &'a View,
@@ -137,7 +137,7 @@ impl Agent {
         commands
     }
 
-    /// On the local clock.
+    /// When the first lease runs out, on the local clock.
     pub fn deadline(&self) -> Option<Duration> {
         self.holdings.values().filter_map(Holding::deadline).min()
     }
@@ -157,7 +157,7 @@ impl Agent {
     }
 }
 
-/// The chores that need no lock, since doing them twice does no harm.
+/// Queue maintenance that needs no lock, since it is idempotent.
 fn keep_queue(unreadable: &mut BTreeSet<String>, turn: &mut Turn) {
     let (view, now) = (turn.view, turn.clocks.server);
     for lapsed in view.jobs.iter().filter_map(|job| job.lapse(now)) {

@@ -36,7 +36,8 @@ impl Holding {
             (Some((_, Ok(Done::Found(finding)))), ..) => job.complete(finding, now),
             (Some((WorkStep::Abandon, abandoned)), Some(stop), _) => {
                 let stop = match (abandoned, stop) {
-                    // An earlier leader could still publish it, so it cannot be called cancelled.
+                    // Abandoning failed, so an earlier leader could still publish the
+                    // backup. Do not report it as cancelled.
                     (Err(failure), Stop::Cancelled) => Stop::Failed(failure),
                     _ => stop.clone(),
                 };

@@ -1,4 +1,4 @@
-//! What passes between an agent's decisions and the work that carries them out.
+//! The commands and events that pass between an agent's decisions and its tasks.
 
 use tidemark_model::Point;
 

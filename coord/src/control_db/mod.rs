@@ -84,7 +84,7 @@ impl ControlDb {
         Ok(refusals.next().map(|refusal| refusal.to_string()))
     }
 
-    /// Repeats `attempt` through an election.
+    /// Retries `attempt` for long enough to outlast an election.
     pub async fn with_retry<T, F: Future<Output = Result<T>>>(
         &self,
         attempt: impl FnMut() -> F,
@@ -95,8 +95,8 @@ impl ControlDb {
         }
     }
 
-    /// Makes a user's change. A write that no majority has acknowledged still takes effect once the
-    /// members are back, so a harmless one goes first.
+    /// Makes a user's change. A write that no majority has acknowledged still takes effect once the members
+    /// are back, so a harmless write first checks that there is a majority.
     async fn commit<T, F: Future<Output = Result<T>>>(&self, attempt: impl FnMut() -> F) -> Result<T> {
         self.with_retry(|| self.now()).await?;
         self.with_retry(attempt).await.map_err(|error| match error.kind() {

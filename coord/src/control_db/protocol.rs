@@ -62,7 +62,7 @@ impl ControlDb {
         self.update(SCHEDULES, filter, serialize_to_document(schedule)?, false).await
     }
 
-    /// Shows that the agent lives, and returns the server's time.
+    /// Writes the agent's heartbeat, and returns the server's time.
     pub(crate) async fn announce(&self, me: &Presence) -> Result<DateTime> {
         let mut fields = serialize_to_document(me)?;
         fields.remove("_id");

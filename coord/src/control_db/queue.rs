@@ -1,4 +1,4 @@
-//! What users do to the queue. Every call here can be repeated, and is, through an election.
+//! Users' operations on the queue. Each is idempotent, and is retried through an election.
 
 use bson::{doc, serialize_to_document};
 use tidemark_model::{Error, ErrorKind, Result};
@@ -52,7 +52,7 @@ impl ControlDb {
         }
     }
 
-    /// Adding a schedule that exists just so changes nothing.
+    /// Adding a schedule that already exists with the same settings changes nothing.
     pub async fn add_schedule(&self, schedule: Schedule) -> Result<Schedule> {
         let document = serialize_to_document(&schedule)?;
         self.with_retry(|| self.insert(SCHEDULES, document.clone())).await?;

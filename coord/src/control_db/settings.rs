@@ -7,7 +7,7 @@ use tidemark_model::{Error, Result};
 
 use super::{ControlDb, SETTINGS};
 
-/// Of all the control collections.
+/// The format version of all the control collections.
 const FORMAT: i32 = 1;
 const REPOSITORY: &str = "repository";
 const FOLLOW: &str = "follow";

@@ -13,9 +13,9 @@ use self::tasks::Tasks;
 pub use self::tasks::{Assignment, Worker};
 use crate::{Agent, Clocks, Command, ControlDb, Job, Presence, Registration, View, Write};
 
-/// After this long, a leaving agent lets what it still holds lapse.
+/// After this long, an agent that is shutting down lets its remaining leases expire.
 const LEAVE_LIMIT: Duration = Duration::from_secs(8);
-/// After a lost race, until the winner's write can be read.
+/// The pause after a lost race, so that the winner's write can be read.
 const PAUSE_AFTER_LOSS: Duration = Duration::from_millis(25);
 
 /// When a running agent last finished a round, and which jobs it has ended. Clones share it.
@@ -55,11 +55,11 @@ impl Heartbeat {
     }
 }
 
-/// One agent's talk with the control database.
+/// One agent's connection to the control database.
 struct Link {
     control_db: ControlDb,
     me: Presence,
-    /// The server's time at the last sign of life, and when that reply came.
+    /// The server's time at the last heartbeat, and when that reply came.
     announced: Option<(DateTime, Instant)>,
 }
 
@@ -77,7 +77,7 @@ impl Link {
         if outcomes.into_iter().collect::<Result<Vec<_>>>()?.contains(&false) {
             tokio::time::sleep(PAUSE_AFTER_LOSS).await;
         }
-        // A view counts only while this write succeeds, so an agent with no majority gets none.
+        // A view is read only after a recent heartbeat write, so an agent with no majority gets none.
         let (seen, heard) = match self.announced.filter(|(_, heard)| heard.elapsed() < self.me.lease() / 4) {
             Some(recent) => recent,
             None => *self.announced.insert((self.control_db.announce(&self.me).await?, Instant::now())),
@@ -98,8 +98,8 @@ struct Service {
 }
 
 impl Service {
-    /// Waits for `future`, while it hears the workers and stops those whose lease runs out.
-    /// If `stops_at_event`, it returns `None` at the first event.
+    /// Waits for `future`, and meanwhile handles task events and stops tasks whose lease runs out. If
+    /// `stops_at_event`, it returns `None` at the first event.
     async fn attend<T>(&mut self, future: impl Future<Output = T>, stops_at_event: bool) -> Option<T> {
         let mut future = std::pin::pin!(future);
         while !(stops_at_event && self.has_event) {

@@ -13,7 +13,7 @@ use tracing::Instrument;
 
 use crate::{Command, Done, Fitness, LockKey, Progress, Proposal, Task, TaskEvent, Write};
 
-/// A task that has not ended this long after it was told to is dropped.
+/// A task that has not ended this long after it was told to stop is dropped.
 const STOP_LIMIT: Duration = Duration::from_secs(5);
 
 /// Does what an agent has decided on.
@@ -25,9 +25,9 @@ pub trait Worker: Send + Sync + 'static {
     async fn perform(&self, task: Task, assignment: Assignment) -> Result<Done>;
 }
 
-/// A task's line to its agent.
+/// What a task gets from its agent, and its channels to it.
 pub struct Assignment {
-    /// Of the lock under which it runs.
+    /// The epoch of the lock under which the task runs.
     pub epoch: u64,
     /// Cancelled when the task must stop.
     pub context: Context,
@@ -93,7 +93,7 @@ impl Tasks {
             }
             Command::Start(key, epoch, task) => self.start(key, epoch, task),
             Command::SaveThrough(key, point) => {
-                // A task that has ended says so by itself.
+                // A failed send is ignored, since a task that has ended reports that itself.
                 self.running.get(&key)?.candidates.send(point).ok();
             }
             Command::Stop(key) => drop(self.running.remove(&key)),

@@ -32,7 +32,7 @@ pub struct Listing {
 
 impl Listing {
     pub fn of(folder: &Path) -> Result<Self> {
-        // At the top of a disk of its own, which only root may look into.
+        // `lost+found` is at the root of a mounted disk, and only root may read it.
         Self::of_some(folder, |name| name != "lost+found")
     }
 
@@ -76,7 +76,7 @@ impl Listing {
         self.files.keys().any(|name| is_of_collection(name))
     }
 
-    /// Names all that was not taken out of the listing.
+    /// Reports every file that is still in the listing as skipped.
     pub fn skip_rest(self, receiver: &mut dyn Receiver) {
         let files = self.files.into_iter().filter(|(name, _)| name != PRELUDE).map(|(_, file)| file.path);
         files.chain(self.other_files).chain(self.folders).for_each(|path| receiver.skipped(&path));

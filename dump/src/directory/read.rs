@@ -90,7 +90,7 @@ pub fn read_collection(path: &Path, receiver: &mut dyn Receiver) -> Result<()> {
             return Err(Error::refused(format!("{} is a dump's oplog, and no collection", path.display()))
                 .with_hint("give the folder that holds it"));
         }
-        // It may as well be an archive that was never written.
+        // An empty file could also be an archive that was never written.
         if path.metadata().is_ok_and(|file| file.len() == 0) {
             return Err(file.damaged("it is empty, and has no metadata beside it"));
         }

@@ -13,7 +13,7 @@ pub struct DirectoryWriter {
 }
 
 impl DirectoryWriter {
-    /// Writes every definition first: beside them, a missing file of documents gives away a dump
+    /// Writes all metadata files first, so that a missing documents file reveals a dump
     /// whose writer was killed.
     pub(crate) fn new(folder: Folder, server_version: &str, entries: &[ExportedCollection]) -> Result<Self> {
         let write = |database: &str, name: &str, text: String| {

@@ -12,7 +12,7 @@ use crate::query::Query;
 /// The server looks for expired documents once a minute.
 const MARGIN_MILLIS: i64 = 120_000;
 
-/// One way in which a collection deletes old documents, and the oldest date that it has met.
+/// One TTL rule of a collection, and the oldest date seen in the documents that it applies to.
 pub struct Expiry {
     /// `None` for the option of a time series or a clustered collection.
     pub index: Option<Index>,
@@ -80,7 +80,7 @@ impl Expiry {
         format!("the expiry (TTL) of {index}{}", namespace.logical())
     }
 
-    /// The mongosh commands that turn it on after it was held off.
+    /// The mongosh commands that enable this expiry, for a restore that left it off.
     pub fn commands(&self, namespace: &Namespace, server: Version) -> Result<Vec<String>> {
         let name = namespace.logical();
         let seconds = self.seconds;
@@ -103,7 +103,7 @@ impl Expiry {
     }
 }
 
-/// `i64::MAX` if there is none. An array stands for its items, at the end of the path and on the way.
+/// `i64::MAX` if there is none. Arrays are searched item by item, at any level of the path.
 fn oldest_date(value: Element<'_>, path: &[String]) -> i64 {
     let field = |name: &str| raw::field(value.value, name).ok().flatten();
     let named = || path.split_first().and_then(|(name, rest)| Some(oldest_date(field(name)?, rest)));

@@ -13,7 +13,8 @@ pub use translate::Translation;
 use translate::{EXPIRY, Translator, seconds};
 
 const FILTER: &str = "partialFilterExpression";
-/// They hold the collection's own name. Left out, the server derives them.
+/// Options that name the state collections of Queryable Encryption. They contain the collection's own name,
+/// so they are left out and the server derives them.
 const STATE_COLLECTIONS: &[&str] = &["eccCollection", "ecocCollection", "escCollection"];
 /// Options that make no difference to which documents a collection holds, or to what they mean.
 const STORAGE_OPTIONS: &[&str] = &["indexOptionDefaults", "storageEngine"];
@@ -145,7 +146,8 @@ impl Definition {
         raw::document_of(raw::elements(head.as_bytes()).chain(raw::elements(options.as_bytes())))
     }
 
-    /// The name of the index that newer servers give a time series, unless this one has just that index.
+    /// The name of the index that newer servers create on a time series, unless this
+    /// definition has exactly that index.
     pub fn unwanted_automatic_index(&self) -> Option<String> {
         let meta = self.option("timeseries.metaField")?.as_str()?;
         let time = self.option("timeseries.timeField")?.as_str()?;
@@ -174,7 +176,7 @@ impl Index {
         let name = listed.get_str("name")?.to_owned();
         let mut index =
             Self { spec: translator.index(&name, source)?, name, is_in_series_fields: original.is_some() };
-        // What a listed index leaves unsaid, a new one would take from newer defaults.
+        // Spell out what the listed index omits, or the new index would get different defaults.
         if inherits_collation && index.field("collation").is_none() {
             index.spec.append(cstr!("collation"), rawdoc! { "locale": "simple" });
         }
@@ -196,7 +198,8 @@ impl Index {
         self.key().next().map(|part| String::from_utf8_lossy(part.name).into_owned()).unwrap_or_default()
     }
 
-    /// The filter of a partial index, unless it compares by a collation or in other fields than the stored ones.
+    /// The filter of a partial index, unless it uses a collation or names measurement
+    /// fields, not bucket fields.
     pub fn plain_filter(&self) -> Option<&[u8]> {
         let locale =
             raw::path(self.spec.as_bytes(), "collation.locale").ok()?.and_then(|locale| locale.as_str());
@@ -209,7 +212,7 @@ impl Index {
         parts.eq([(&b"_id"[..], Some(1))]) && self.field(FILTER).is_none() && self.expiry().is_none()
     }
 
-    /// Whether a server takes the two for one index. Old ones told `1` from `1.0` or `true`.
+    /// Whether a server treats the two as the same index. Old servers distinguished `1`, `1.0` and `true`.
     fn is_twin_of(&self, other: &Self) -> bool {
         let is_same = |name: &str| match (self.field(name), other.field(name)) {
             (Some(own), Some(its)) => order::compare(own, its).is_ok_and(|order| order.is_eq()),
@@ -229,7 +232,7 @@ impl Index {
         })
     }
 
-    /// Whether it refuses some documents. With `prepareUnique`, stored ones may be among those.
+    /// Whether it rejects duplicate keys. With `prepareUnique`, the stored documents may include duplicates.
     pub fn refuses_duplicates(&self) -> bool {
         self.is_set("unique") || self.is_set("prepareUnique")
     }

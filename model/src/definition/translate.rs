@@ -7,7 +7,7 @@ use crate::{Error, Namespace, Result, order};
 use bson::RawDocumentBuf;
 
 pub(super) const EXPIRY: &str = "expireAfterSeconds";
-/// All that `create` takes. Old servers stored any other name too.
+/// The options that `create` accepts. Old servers also stored unknown ones.
 const COLLECTION_OPTIONS: &[&str] = &[
     "capped",
     "changeStreamPreAndPostImages",
@@ -25,10 +25,10 @@ const COLLECTION_OPTIONS: &[&str] = &[
     "validator",
     "viewOn",
 ];
-/// They say how one server stored the collection, so nothing is lost with them.
+/// Options that only describe how the source server stored the collection, so dropping them loses nothing.
 const BOOKKEEPING: &[&str] = &["idIndex", "ns", "recordIdsReplicated", "temp", "uuid"];
 const INDEX_SWITCHES: &[&str] = &["background", "hidden", "prepareUnique", "sparse", "unique"];
-/// With the switches, the key, the version and the expiry, all that `createIndexes` takes.
+/// The options that `createIndexes` accepts, besides `INDEX_SWITCHES`, the key, the version and the expiry.
 const INDEX_OPTIONS: &[&str] = &[
     "2dsphereIndexVersion",
     "bits",
@@ -121,7 +121,7 @@ impl Translator {
                     kept.push(field);
                 }
                 _ if INDEX_SWITCHES.contains(&option) => {
-                    // As the servers that stored such values read them.
+                    // Interpret the value as the old servers that stored it did.
                     let is_on = !matches!(field.kind, kind::NULL | kind::UNDEFINED);
                     note(&format!("the odd value of {option}"), &format!("it is written as {is_on}"));
                     kept.push(Element {

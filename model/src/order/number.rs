@@ -67,7 +67,8 @@ impl Number {
             (Self::NaN, _) => Ordering::Less,
             (Self::Double(a), Self::Double(b)) => compare_doubles(a, b),
             (Self::Integer(a), Self::Double(b)) => {
-                // Rounding keeps the order, so only a tie needs a closer look, and then `b` is whole.
+                // Rounding keeps the order, so only a tie needs an exact comparison, and
+                // then `b` is an integer.
                 compare_doubles(a as f64, b).then_with(|| i128::from(a).cmp(&(b as i128)))
             }
             (Self::Decimal(a), Self::Decimal(b)) => a.compare(b),
@@ -132,7 +133,7 @@ impl Decimal {
         let fraction = double.to_bits() & ((1 << 52) - 1);
         let (mantissa, twos) =
             if biased == 0 { (fraction, -1074) } else { (fraction | 1 << 52, biased - 1075) };
-        // Each side takes the other's negative powers, so that both stay whole.
+        // Move negative powers to the other side of the comparison, so that both sides stay integers.
         let scaled = |digits: u128, tens: i32, twos: i32| {
             (BigUint::from(digits) * BigUint::from(10u8).pow(tens.max(0) as u32)) << twos.max(0)
         };

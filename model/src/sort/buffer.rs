@@ -26,7 +26,7 @@ impl Place {
     #[inline]
     fn key<'a>(&'a self, bytes: &'a [u8]) -> &'a [u8] {
         let length = self.key_bytes as usize;
-        // In sorted order, each look at the bytes misses the cache.
+        // Prefer the prefix: in sorted order, each access to `bytes` is a cache miss.
         self.prefix.get(..length).unwrap_or_else(|| &bytes[self.start..][..length])
     }
 
@@ -46,7 +46,7 @@ impl Place {
 fn make_room<T>(items: &mut Vec<T>, more: usize, limit_bytes: usize) {
     let needed = items.len() + more;
     if needed > items.capacity() && needed * size_of::<T>() > DOUBLING_BYTES_MAX {
-        // A limit above what the system grants is no failure yet: the vector then doubles after all.
+        // If the system refuses that much, the vector falls back to doubling.
         let _ = items.try_reserve_exact((limit_bytes / size_of::<T>()).max(needed) - items.len());
     }
 }
@@ -57,7 +57,8 @@ impl Buffer {
         self.bytes.len() + self.index.len() * size_of::<Place>()
     }
 
-    /// Makes room for a record of `record_bytes`, unless it would take a buffer in use past `limit_bytes`.
+    /// Makes room for a record of `record_bytes`, unless that would take a non-empty
+    /// buffer past `limit_bytes`.
     #[inline]
     pub fn admit(&mut self, record_bytes: usize, limit_bytes: usize) -> bool {
         let held = self.held_bytes();
@@ -80,7 +81,7 @@ impl Buffer {
             key_bytes: key.len() as u32,
             value_bytes: (head.len() + body.len()) as u32,
         });
-        // A short key too, so that `start` rises with every record and keeps equal keys in order.
+        // Even a short key is stored, so that `start` rises with every record and keeps equal keys in order.
         for part in [key, head, body] {
             self.bytes.extend_from_slice(part);
         }

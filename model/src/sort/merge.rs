@@ -34,7 +34,7 @@ impl MergeInput {
     }
 }
 
-/// Stands on one record of a group.
+/// A cursor over the records of one group.
 pub struct Cursor {
     /// Oldest first.
     sources: Vec<MergeInput>,

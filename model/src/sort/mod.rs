@@ -119,7 +119,7 @@ impl Sorted {
         Cursor::new(&self.runs, &self.newest, group)
     }
 
-    /// The memory that it keeps. Once it has spilled, its buffer has been full, however little is in it now.
+    /// The memory that it holds. After a spill, the full buffer counts, however little is in it now.
     pub fn held_bytes(&self) -> usize {
         self.newest.held_bytes().max(self.spilled_buffer_bytes)
     }

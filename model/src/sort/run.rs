@@ -103,10 +103,10 @@ impl Run {
     }
 }
 
-/// Stands on one record of a group.
+/// A cursor over one group's records in a run.
 pub(super) struct RunReader {
     run: Arc<Run>,
-    /// The group's blocks that have not been passed.
+    /// The file range of the group's blocks that are not read yet.
     unread: Range<u64>,
     block: Vec<u8>,
     key: Range<usize>,

@@ -1,8 +1,8 @@
 //! The catalog as the oplog changes it.
 //!
-//! The catalog of a copy was listed at some time during the window, so it may already show any of
-//! the window's commands. Each command therefore sets what it sets and asks nothing of the state
-//! before it, and a collection is followed by its UUID, never by its name.
+//! The catalog of a copy was listed at some time during the window, so it may already show any of the
+//! window's commands. Each command is therefore applied with no precondition on the earlier state, and a
+//! collection is followed by its UUID, never by its name.
 
 mod definition;
 mod views;
@@ -23,11 +23,12 @@ pub(crate) enum Start {
     Copy(usize),
     /// Nowhere: it was created inside the window.
     Empty,
-    /// The oplog names it, but the copy does not. Only a later drop makes that right.
+    /// The oplog names it, but the copy does not. That is valid only if it is dropped later.
     Missing,
 }
 
-/// A collection from its creation to its drop. Its position in the catalog is the number under which its writes are kept.
+/// A collection from its creation to its drop. Its position in the catalog is the number under
+/// which its writes are kept.
 pub(crate) struct CollectionVersion {
     pub spec: CollectionSpec,
     pub start: Start,
@@ -141,7 +142,7 @@ impl Catalog {
         version.is_written_after_mark |= self.is_after_mark;
     }
 
-    /// Notes that writes to the collection were passed over, so that it cannot be yielded short.
+    /// Notes that writes to the collection were skipped, so that it is never returned with documents missing.
     pub fn mark_incomplete(&mut self, operation: &Operation<'_>) {
         let number = self.find(operation);
         self.versions[number].start = Start::Missing;

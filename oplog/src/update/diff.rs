@@ -1,7 +1,7 @@
 //! `$v: 2` diffs.
 //!
-//! A diff may meet a newer version of its document than the one it was made from. What does not
-//! fit then becomes null or stays as it is, and the later diffs put it right.
+//! A diff may be applied to a newer version of its document than the one it was made from. What does not fit
+//! then becomes null or stays as it is, and the later diffs correct it.
 
 use tidemark_model::raw::{self, Element, kind};
 use tidemark_model::{Error, Result};

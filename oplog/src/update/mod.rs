@@ -36,7 +36,8 @@ pub fn apply_update(document: &[u8], update: &[u8], out: &mut Vec<u8>) -> Result
     }
 }
 
-/// The dotted paths that an update writes, or `None` if it replaces the document. A diff's paths end at arrays.
+/// The dotted paths that an update writes, or `None` if it replaces the document. A diff's
+/// paths end at arrays.
 pub fn updated_paths(update: &[u8]) -> Result<Option<Vec<String>>> {
     let is_replacement = raw::field(update, "_id")?.is_some()
         || !raw::elements(update).flatten().any(|field| field.name.starts_with(b"$"));

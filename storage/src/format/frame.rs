@@ -1,4 +1,4 @@
-//! A frame: some bytes, compressed if that pays, encrypted if asked, under a checksum.
+//! A frame: some bytes, compressed if that saves space, encrypted if asked, under a checksum.
 
 use std::cell::RefCell;
 
@@ -87,7 +87,7 @@ fn begin(content_bytes: usize) -> Result<Buffer> {
     Ok(frame)
 }
 
-/// An unfinished frame, or `None` if compression does not pay.
+/// An unfinished frame, or `None` if compression saves nothing.
 fn compress(content: &[u8]) -> Result<Option<Buffer>> {
     let mut frame = begin(content.len())?;
     frame.resize(HEADER_BYTES + CHECKSUM_BYTES, 0);
@@ -179,7 +179,7 @@ fn decompress(body: &[u8], content_bytes: usize) -> Result<Bytes> {
     let mut content = Buffer::with_capacity(content_bytes + codec::SPARE_BYTES);
     codec::decode(stored, content_bytes, &mut content)
         .map_err(|error| Error::damaged(format!("a frame does not decompress: {error}")))?;
-    // The frame's own checksum shows what the store did to it. This one shows what the codec did.
+    // The frame's checksum detects damage in the store. This one detects a fault of the codec.
     if checksum(&[&content]) != stated {
         return Err(Error::damaged("a frame's content does not match its checksum"));
     }

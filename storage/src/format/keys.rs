@@ -1,4 +1,4 @@
-//! The keys of objects. Whatever can be said in a key is, since listing is cheaper than reading.
+//! The keys of objects. Keys carry as much information as they can, since listing is cheaper than reading.
 
 use std::fmt::{self, Display};
 
@@ -93,7 +93,7 @@ pub enum Key {
         set: String,
         span: OplogSpan,
     },
-    /// No segment was meant to come before the one that begins after this entry.
+    /// Saved oplog starts after this entry, so the lack of an earlier segment is no damage.
     Start {
         group: String,
         set: String,
@@ -239,7 +239,7 @@ impl Key {
             (["running"], [name, beat]) => Self::Running { name: token(name)?, beat: number(beat)? },
             _ => return None,
         };
-        // One object has one spelling.
+        // Accept only the canonical spelling of a key.
         (key.to_string() == text).then_some(key)
     }
 

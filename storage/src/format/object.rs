@@ -81,8 +81,8 @@ impl Envelope {
     }
 }
 
-/// Readers of format 1 ignore fields that they do not know, so only what they cannot misread has their version.
-/// The index does not, since it would show them backups whose outcomes they refuse.
+/// Readers of format 1 ignore unknown fields, so only objects that they cannot misread are written as version
+/// 1. The index is not one, since it would show them backups whose outcomes they refuse.
 fn version_of(key: &str) -> u8 {
     match Key::parse(key) {
         Some(

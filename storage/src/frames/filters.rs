@@ -51,7 +51,8 @@ impl FrameRef {
         self.filter.map_or(0, |filter| filter.stored_bytes as usize)
     }
 
-    /// Checks that the filter which ends `stored` is sound, and that it lets a search find each of `documents`.
+    /// Checks that the filter which ends `stored` is sound, and that it lets a search find
+    /// each of `documents`.
     pub(crate) fn check_filter(
         &self,
         stored: &Bytes,

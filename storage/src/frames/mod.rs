@@ -26,12 +26,12 @@ pub struct FrameRef {
     pub(crate) offset: u64,
     /// Its number among its writer's frames, and so its nonce.
     serial: u64,
-    /// The frame's own checksum, so that no other sound frame passes for it.
+    /// The frame's own checksum, so that a different, intact frame is not accepted in its place.
     checksum: i64,
     pub documents: u64,
     /// The sum of the documents' sizes.
     pub bytes: u64,
-    /// With its filter.
+    /// The frame's stored size, including its filter.
     pub stored_bytes: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     filter: Option<FilterRef>,

@@ -12,7 +12,8 @@ use super::FrameRef;
 
 #[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Superseded {
-    /// Numbers of documents in LEB128, kept and left out in turn. Those after the last run are kept.
+    /// Run lengths in LEB128, alternating between kept and dropped documents. Those after
+    /// the last run are kept.
     #[serde(with = "serde_bytes")]
     runs: Vec<u8>,
     /// The sum of the sizes of those that are left out.

@@ -63,7 +63,7 @@ struct Encoded {
 }
 
 impl Repository {
-    /// A writer for `backup`. Nothing else may draw on `budget`.
+    /// A writer for `backup`. Nothing else may reserve from `budget`.
     pub fn frame_writer(&self, backup: &BackupId, budget: Budget) -> FrameWriter {
         let frame_budget =
             if self.store.piece_bytes().is_some() { budget.part(1, 2) } else { budget.clone() };
@@ -89,7 +89,8 @@ impl Repository {
 }
 
 impl FrameWriter {
-    /// A writer into the same packs that waits for neither the memory nor the threads of documents.
+    /// A writer into the same packs with its own budget and threads, so that the oplog
+    /// never waits behind documents.
     #[must_use]
     pub fn for_oplog(&self, budget: Budget) -> Self {
         Self { budget, priority: Priority::Normal, ..self.clone() }
@@ -105,7 +106,7 @@ impl FrameWriter {
         let packer = self.packer.clone();
         let (reply, pending) = oneshot::channel();
         workers::start(self.priority, move || {
-            // The filter takes the second.
+            // Two serials: one for the frame, one for its filter.
             let serial = common.serials.fetch_add(2, Ordering::Relaxed);
             let (documents, bytes) = (batch.len() as u64, batch.document_bytes() as u64);
             let cipher = common.cipher.as_ref().map_err(Error::clone);

@@ -11,7 +11,7 @@ const SET_GROUP_ID: u32 = 0o2000;
 const GROUP_RIGHTS: u32 = 0o070;
 const GROUP_READ_WRITE: u32 = 0o060;
 
-/// The repository's own folder decides, so that every writer agrees and none needs a flag.
+/// Taken from the repository folder's mode, so that every writer agrees and none needs a flag.
 #[derive(Clone, Copy)]
 pub enum Access {
     Owner,
@@ -56,7 +56,7 @@ impl Access {
     }
 }
 
-/// The group comes first, so that no other group ever has the rights.
+/// Sets the group before the mode, so that no other group ever has the rights.
 fn share(file: &File, group: u32, mode: u32) -> io::Result<()> {
     fchown(file, None, Some(group))?;
     file.set_permissions(Permissions::from_mode(mode))

@@ -71,7 +71,8 @@ impl Store for FailingStore {
         self.step("create", key).around(self.store.create(key, content)).await
     }
 
-    /// The last moment before an upload takes effect is the end of its pieces. A crash there leaves the most.
+    /// Crashes at the end of the pieces: the last moment before the upload takes effect,
+    /// with the most left behind.
     async fn upload(&self, key: &str, pieces: Pieces) -> Result<()> {
         let step = self.step("upload", key);
         let at_end = step.clone();

@@ -24,7 +24,7 @@ use crate::buffers::Buffer;
 /// Files are written here, and renamed once they are whole and synced.
 const PARTIAL: &str = ".partial";
 const UPLOADING: &str = "writing to";
-/// A call on a frozen mount cannot be given up, only reported.
+/// A call on a hung mount cannot be cancelled, so it is only reported.
 const WARN_AFTER: Duration = Duration::from_secs(20);
 /// What a timeout on a soft NFS mount gives, and a bad sector too.
 const EIO: i32 = 5;
@@ -79,7 +79,7 @@ impl FolderStore {
         let result = match tokio::time::timeout(WARN_AFTER, &mut task).await {
             Ok(result) => result?,
             Err(_) => {
-                // An upload lasts as long as its pieces take to come.
+                // An upload waits for its pieces, so a long one is normal.
                 if doing != UPLOADING {
                     tracing::warn!(
                         "{} is held up: {doing} {key} has not ended in {WARN_AFTER:?}",
@@ -315,7 +315,7 @@ fn explain(error: &io::Error) -> Error {
         Io::Unsupported => Error::failed(error).with_hint(
             "choose a folder on a local disk or NFS; for a mounted bucket, give --repo its s3://, gs:// or az:// location",
         ),
-        // Nothing was read, so nothing is known against the data.
+        // The read itself failed, so this is no evidence that the data is damaged.
         kind if error.raw_os_error() == Some(EIO)
             || matches!(kind, Io::TimedOut | Io::StaleNetworkFileHandle | Io::HostUnreachable | Io::NotConnected) =>
         {

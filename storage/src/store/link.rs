@@ -12,7 +12,7 @@ const RETRY_UNANSWERED_FOR: Duration = Duration::from_secs(4);
 const WARN_AFTER: Duration = Duration::from_secs(5);
 const OPTION_MAX: Duration = Duration::from_secs(86_400);
 
-/// What a link is taken to carry until it has shown more: 1 Mbit/s.
+/// The assumed bandwidth until a higher one is measured: 1 Mbit/s.
 const SLOW_BYTES_PER_SECOND: f64 = 125_000.0;
 /// A smaller upload says more about latency and buffers than about the link.
 const MEASURED_BYTES_MIN: usize = 1 << 20;
@@ -70,7 +70,7 @@ struct State {
     answered: bool,
     is_held_up: bool,
     uploads: u32,
-    /// What the last large upload got, which the link carries at least.
+    /// The rate of the last large upload, a lower bound on the link's bandwidth.
     bytes_per_second: f64,
 }
 
@@ -92,7 +92,7 @@ impl Link {
         self.state().answered = true;
     }
 
-    /// A failure that another attempt may get past.
+    /// A retryable error for a store that did not answer.
     pub fn unreachable(&self, cause: impl std::fmt::Display) -> Error {
         Error::unavailable(cause).with_hint(self.hint)
     }
@@ -102,9 +102,9 @@ impl Link {
         timeout(self.limits.timeout, next).await.map_err(|_| self.unreachable("the download stalled"))
     }
 
-    /// Ends once `bytes` have had time to go, with the link shared among all uploads.
+    /// Sleeps as long as sending `bytes` should take, with the bandwidth shared among all uploads.
     ///
-    /// The bytes cannot be watched as they go, since the system takes megabytes into its buffers at once.
+    /// Progress cannot be observed, since the system takes megabytes into its socket buffers at once.
     async fn time_to_send(&self, bytes: usize, timeouts: u32) {
         let mut left = bytes as f64;
         while left > 0.0 {

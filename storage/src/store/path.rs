@@ -1,11 +1,11 @@
-//! A folder's path as a user gave it, which no shell may have seen.
+//! A folder's path as a user gave it, which a shell may not have expanded.
 
 use std::path::{Path, PathBuf};
 
 use tidemark_model::text::shell_word;
 use tidemark_model::{Error, Result};
 
-/// Ours, and those by which other backup tools name a store.
+/// Our URL schemes, and those of other backup tools.
 const SCHEMES: [&str; 12] =
     ["s3", "s3a", "gs", "gcs", "az", "azure", "b2", "sftp", "rclone", "arn", "file", "mongodb"];
 

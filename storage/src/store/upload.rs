@@ -24,7 +24,7 @@ pub(crate) struct Upload {
 }
 
 impl Upload {
-    /// `budget` pays for the copies that a store with pieces of a fixed length needs.
+    /// If the store needs pieces of a fixed length, the copies are reserved from `budget`.
     pub fn start(store: &Arc<dyn Store>, key: String, budget: Budget) -> Self {
         let (pieces, mut queue) = mpsc::unbounded_channel();
         let stream = futures::stream::poll_fn(move |context| {
@@ -73,7 +73,7 @@ impl Upload {
 
     /// Ends the object now. The future tells when it is durable.
     pub fn finish(self) -> impl Future<Output = Result<()>> + Send + use<> {
-        // A store that no longer listens has failed, and its task says why.
+        // If the receiver is gone, the upload has failed, and its task returns the error.
         if self.piece_bytes.is_some() {
             let last = self.filling.map(|(piece, reservation)| with_reservation(piece, reservation));
             let _ = self.pieces.send(Some(last.unwrap_or_default()));

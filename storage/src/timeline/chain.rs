@@ -6,7 +6,7 @@ use crate::SegmentRef;
 use crate::segments::joins;
 
 pub(crate) struct Chain {
-    /// By their start, the longest first.
+    /// Sorted by start, and then longest first.
     pub segments: Vec<SegmentRef>,
     /// The spans of segments that join, oldest first.
     pub stretches: Vec<OplogSpan>,
@@ -27,7 +27,7 @@ impl Chain {
         Self { segments, stretches }
     }
 
-    /// The fewest segments that carry `own` until `point` is settled, if any do.
+    /// The fewest segments that extend `own`, a backup's oplog, until `point` is settled, if any do.
     pub fn path(&self, mut own: OplogSpan, point: Point) -> Option<Vec<SegmentRef>> {
         let mut path = Vec::new();
         let mut rest = &self.segments[..];
@@ -35,7 +35,8 @@ impl Chain {
             let (begun, later) =
                 rest.split_at(rest.partition_point(|next| next.span.after.point <= own.last.point));
             let joining = begun.iter().filter(|next| continues(&own, &next.span));
-            // The furthest adds the most entries, but another may know more of them to be settled.
+            // The segment that reaches furthest adds the most entries, but another may
+            // have a later `settled`.
             let most_settled = joining.clone().max_by_key(|next| (next.span.settled, next.span.last));
             let furthest = joining.max_by_key(|next| (next.span.last, next.span.settled));
             let steps = path.len();
@@ -58,7 +59,7 @@ impl Chain {
         self.by_cover().map(|(cover, _)| cover)
     }
 
-    /// Each segment that makes others needless, with those.
+    /// Each segment that covers others, with the segments that it covers.
     pub fn covers(&self) -> impl Iterator<Item = (&SegmentRef, &[SegmentRef])> {
         self.by_cover().filter(|(_, covered)| !covered.is_empty())
     }
@@ -84,7 +85,7 @@ impl Chain {
     }
 }
 
-/// The last point that `stretches` carry `own`, a backup's oplog, to.
+/// The last point to which `stretches` extend `own`, a backup's oplog.
 pub(crate) fn reach(mut own: OplogSpan, mut stretches: Vec<&OplogSpan>) -> Point {
     stretches.sort_by_key(|stretch| stretch.after);
     for stretch in stretches {
@@ -95,7 +96,7 @@ pub(crate) fn reach(mut own: OplogSpan, mut stretches: Vec<&OplogSpan>) -> Point
     own.settled.point
 }
 
-/// Whether `wide` holds every entry of `narrow`, and knows as much of them.
+/// Whether `wide` holds every entry of `narrow`, and is settled at least as far.
 pub(crate) fn covers(wide: &OplogSpan, narrow: &OplogSpan) -> bool {
     joins(narrow.after, wide.after) && joins(wide.last, narrow.last) && wide.settled >= narrow.settled
 }

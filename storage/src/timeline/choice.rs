@@ -78,7 +78,8 @@ impl Timeline {
         Request { timeline: self, deployment: &base.group.deployment, need, bases: vec![base] }
     }
 
-    /// The time of an import says nothing of when its dump was made, unless it was dated.
+    /// Whether `import` is known to be newer than `others`. Only dated imports compare, since the time of an
+    /// import says nothing of when its dump was made.
     fn is_last_import(&self, import: &BackupSummary, others: &[&BackupSummary]) -> bool {
         let is_dated = |import: &BackupSummary| import.taken.is_some() || import.point.is_some();
         let is_older = |other: &&BackupSummary| {
@@ -108,7 +109,8 @@ impl<'a> Request<'a> {
         let Some(target) = point.or_else(|| self.newest()) else { return Err(refusals::nothing_held(self)) };
         let giving =
             self.complete_at(target).into_iter().filter(|base| self.gives(base, target, point.is_none()));
-        // Of the strongest, the newest needs the least oplog. One that failed a check is taken only if no other will do.
+        // Prefer the strongest, then the newest, which needs the least oplog. One that
+        // failed a check comes last.
         let best = giving.max_by_key(|base| {
             (self.timeline.is_good(base), base.consistency, base.point, base.has_users, base.rank())
         });
@@ -132,7 +134,7 @@ impl<'a> Request<'a> {
     }
 
     fn check_is_latest(&self, best: &BackupSummary) -> Result<(), Error> {
-        // With no record of what it was, only its id says that it is newer.
+        // A lost backup with no summary can be dated only by its id.
         let mut unknown = self.timeline.catalog.lost.iter().filter(|(_, summary)| summary.is_none());
         if let Some((id, _)) = unknown.next_back().filter(|(id, _)| **id > best.id) {
             return Err(refusals::lost_backup(self, id, best));
@@ -144,13 +146,13 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Every backup that has some of the need, the lost ones too.
+    /// Every backup that has some of the needed collections, the lost ones too.
     pub fn known_backups(&self) -> impl Iterator<Item = &'a BackupSummary> {
         let all = self.timeline.backups_of(self.deployment).chain(self.timeline.lost_of(self.deployment));
         all.filter(|backup| backup.group.selection.overlaps(&self.need))
     }
 
-    /// Where the newest state stands that a backup or the oplog shows, whether or not it can be restored.
+    /// The position of the newest state that a backup or the oplog shows, whether or not it can be restored.
     pub fn newest(&self) -> Option<Point> {
         let timeline = self.timeline;
         let backups = self.known_backups().collect::<Vec<_>>();
@@ -160,7 +162,7 @@ impl<'a> Request<'a> {
             held.iter().any(|held| selection.overlaps(&[&self.need[..], &[held]].concat()))
         };
         let groups = timeline.groups_of(self.deployment).filter(|group| matters(&group.selection));
-        // Oplog whose group's record is lost may be anyone's.
+        // Oplog whose group record is lost may belong to any deployment.
         let strays = timeline
             .chains
             .keys()
@@ -174,12 +176,12 @@ impl<'a> Request<'a> {
         ends.max().map(|end| end.max(timeline.oplog_end(&tokens, base).unwrap_or(end)))
     }
 
-    /// Where the last state stands that `backup` gives.
+    /// The position of the last state that can be restored from `backup`.
     pub fn end_of(&self, backup: &BackupSummary) -> Point {
         self.timeline.range_for(backup, &self.need).map_or(backup.position(), |range| range.to)
     }
 
-    /// The bases that hold all of the need that any backup up to `target` holds.
+    /// The bases that hold every needed collection that any backup up to `target` holds.
     pub fn complete_at(&self, target: Point) -> Vec<&'a BackupSummary> {
         let earlier = self.known_backups().filter(|backup| backup.position() <= target);
         let held: BTreeSet<_> = earlier.map(|backup| &backup.group.selection).collect();
@@ -189,7 +191,8 @@ impl<'a> Request<'a> {
         self.bases.iter().copied().filter(is_complete).collect()
     }
 
-    /// A backup that is not of one moment can be the latest state, but gives no point.
+    /// Whether `base` can restore `target`. A backup with no point can serve only a
+    /// request for the latest state.
     pub fn gives(&self, base: &BackupSummary, target: Point, is_latest: bool) -> bool {
         match self.timeline.range_for(base, &self.need) {
             Some(range) => range.contains(target),
@@ -197,7 +200,7 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// The newest state that can be restored with all of the need: its base, and where it stands.
+    /// The base and position of the newest state that can be restored with all needed collections.
     pub fn last_reachable(&self) -> Option<(&'a BackupSummary, Point)> {
         let ends = self.bases.iter().map(|&base| (base, self.end_of(base)));
         let mut ends: Vec<_> = ends.collect();

@@ -43,7 +43,7 @@ impl Timeline {
         ends.into_iter().filter(is_open).map(unsaved).collect()
     }
 
-    /// Where the own oplog of a set is settled, in each backup that the group's oplog can continue.
+    /// The settled end of the oplog of `set` in each backup that the group's oplog can continue.
     fn backup_ends<'a>(&'a self, group: &'a Group, set: &'a str) -> impl Iterator<Item = OpTime> {
         let bases = self
             .backups_of(&group.deployment)
@@ -54,7 +54,7 @@ impl Timeline {
             .filter_map(|own| Some(own.span?.settled))
     }
 
-    /// The last such place at or before `time`.
+    /// The last of `backup_ends` at or before `time`.
     pub(crate) fn backup_end_before(&self, track: &Track, time: OpTime) -> Option<OpTime> {
         let group = self.groups.get(&track.group)?;
         let names: BTreeSet<_> =

@@ -39,7 +39,7 @@ use crate::{
     BackupId, BackupSummary, CheckKind, DeploymentRecord, Group, LastCheck, Origin, Repository, SegmentRef,
 };
 
-/// Clocks that differ by more than this are not both right.
+/// A larger difference between two clocks means that one of them is wrong.
 const CLOCK_SKEW_MAX: SignedDuration = SignedDuration::from_hours(1);
 
 /// A repository's backups and saved oplog, as they were when it was read.
@@ -58,7 +58,7 @@ pub struct Timeline {
 
 impl Repository {
     pub async fn timeline(&self) -> Result<Timeline> {
-        // Each is stored before the one that is listed ahead of it, so none that is named can seem lost.
+        // List in the reverse order of writing, so that a concurrent write never makes an object look lost.
         let mut listed = Vec::new();
         for prefix in [keys::SEEN, keys::OPLOG, keys::CATALOG] {
             listed.extend(self.list(prefix).await?);
@@ -66,7 +66,7 @@ impl Repository {
         Ok(self.timeline_of(self.catalog_of(&listed).await?, &listed))
     }
 
-    /// In one round trip, for a writer. What is being stored meanwhile can seem lost.
+    /// Lists in one round trip, for a writer. An object that is being stored meanwhile can look lost.
     pub(crate) async fn quick_timeline(&self) -> Result<Timeline> {
         let listed = futures::future::try_join_all(
             [keys::SEEN, keys::OPLOG, keys::CATALOG].map(|prefix| self.list(prefix)),
@@ -151,7 +151,7 @@ impl Timeline {
         })
     }
 
-    /// What hides a backup that was published, if anything does.
+    /// The damage that hides a published backup, if there is any.
     fn outcome_damage(&self, id: &BackupId) -> Option<Error> {
         let outcome = Key::Outcome(id.clone());
         let damaged = self.catalog.unreadable.iter().find(|(key, _)| *key == outcome);
@@ -200,7 +200,7 @@ impl Timeline {
         points.clone().min().zip(points.max())
     }
 
-    /// Where a standalone's backup stands that is taken at `time`: after all others, whatever its clock did.
+    /// The position for a standalone's backup taken at `time`: after all others, even if the clock went back.
     pub fn position_after(&self, deployment: &str, time: jiff::Timestamp) -> Point {
         let newest = self.extent(deployment).map_or(Point::MIN, |(_, last)| last.next());
         crate::point_at(time).max(newest)

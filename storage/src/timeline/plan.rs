@@ -53,7 +53,8 @@ pub struct Plan {
     pub point: Option<Point>,
     /// Every point that this base can give.
     pub range: Option<Range>,
-    /// Those of the oplog that is read. What one of them lacks is not of the point.
+    /// The selections of the oplog that is read. A collection outside one of them is not
+    /// brought to the point.
     pub selections: Vec<Selection>,
     segments: BTreeMap<String, Vec<SegmentRef>>,
     /// By set, the oplog that a running backup has read beyond the segments.
@@ -140,8 +141,8 @@ impl Timeline {
         Ok(plan)
     }
 
-    /// The segments that carry the newest good base before `backup`, apart from those that are
-    /// `going`, to its point. Without `backup`, all that followed it rests on these.
+    /// The segments that roll the newest good earlier base, other than those in `going`, forward to the point
+    /// of `backup`. Once `backup` is deleted, all later points depend on them.
     pub(crate) fn oplog_up_to(&self, backup: &BackupSummary, going: &BTreeSet<BackupId>) -> Vec<SegmentRef> {
         let mut segments = Vec::new();
         let own = &backup.group.selection;
@@ -218,7 +219,7 @@ impl Request<'_> {
         }
     }
 
-    /// Refuses time that was followed for only some of the collections.
+    /// Refuses a period for which oplog was saved for only some of the collections.
     fn check_no_part(
         &self,
         whole: &[(&BackupSummary, Point, Point)],

@@ -69,7 +69,7 @@ impl Timeline {
         alarms
     }
 
-    /// What may need a look: a newest backup that does not count, or that shrank.
+    /// Warnings for `status`: a newest backup that does not count, or that shrank.
     pub fn doubts(&self, deployment: &DeploymentRecord) -> Vec<String> {
         let mut doubts = Vec::new();
         for Protection { selection, backup, .. } in self.protection(&deployment.id) {

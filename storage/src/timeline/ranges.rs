@@ -11,7 +11,8 @@ use super::Timeline;
 use super::chain::reach;
 use crate::{BackupSummary, Group, Origin};
 
-/// Replica sets are saved apart, and one is always a little ahead. Beyond this, another is missing.
+/// Each replica set's oplog is saved separately, so one is always a little ahead. A larger lead means that
+/// another's oplog is missing.
 const SET_LEAD_SECONDS_MAX: u32 = 300;
 
 /// Every point from `from` through `to` can be restored.
@@ -42,7 +43,7 @@ impl Display for Range {
 }
 
 impl Timeline {
-    /// What can be restored, by the start. A backup that no oplog follows is a range of one point.
+    /// What can be restored, sorted by start. A backup that no oplog follows is a range of one point.
     pub fn ranges(&self) -> Vec<Range> {
         let mut ranges = Vec::new();
         for backup in &self.backups {
@@ -72,8 +73,8 @@ impl Timeline {
             .max_by_key(|range| range.to)
     }
 
-    /// The choices of oplog that hold all that `base` has of `need`, the plainest first. More groups
-    /// reach further, but each brings its breaks.
+    /// The sets of groups whose oplog covers what `base` holds of `need`, the smallest set first. More groups
+    /// reach further, but each adds its breaks.
     pub(super) fn carriers<'a>(
         &'a self,
         base: &'a BackupSummary,
@@ -103,7 +104,7 @@ impl Timeline {
         };
         let reaches: Vec<Point> = backup.sets.iter().map(reach_of).collect();
         let reach = reaches.iter().copied().min().unwrap_or(from).max(from);
-        // The oplog of a removed shard can stop short of the break that its removal is.
+        // A removed shard's oplog can end before the break that records its removal.
         let furthest = reaches.into_iter().max().unwrap_or(from).max(from);
         let breaks = groups.iter().flat_map(|group| self.breaks(&self.token(group)));
         let first = breaks.filter(|met| from < met.at && met.at <= furthest.next()).min_by_key(|met| met.at);

@@ -99,7 +99,7 @@ pub(super) fn lost_backup(request: &Request<'_>, id: &BackupId, older: &BackupSu
         ))
 }
 
-/// No complete base gives `target`.
+/// The refusal when no complete base can restore `target`.
 pub(super) fn not_given(request: &Request<'_>, target: Point, is_latest: bool) -> Error {
     let (timeline, name) = (request.timeline, request.name());
     if request.bases.is_empty() && request.known_backups().next().is_none() {
@@ -135,7 +135,7 @@ pub(super) fn not_given(request: &Request<'_>, target: Point, is_latest: bool) -
         .with_hint(format!("{fix}{}", older.unwrap_or_default()))
 }
 
-/// If `target` can be restored for only some of the collections that the deployment's backups hold.
+/// The refusal when `target` can be restored for only some of the collections that the backups hold.
 pub(super) fn only_a_part(request: &Request<'_>, target: Point, is_latest: bool) -> Option<Error> {
     let timeline = request.timeline;
     let of_backup = request.bases.iter().rfind(|base| request.gives(base, target, is_latest));

@@ -72,7 +72,7 @@ impl Timeline {
     }
 }
 
-/// As a backup of `selection`. Users count only where that takes them in.
+/// Whether `backup` is at least as strong as `other`. Users matter only if `selection` includes them.
 pub(super) fn is_as_strong(backup: &BackupSummary, other: &BackupSummary, selection: &Selection) -> bool {
     backup.consistency >= other.consistency
         && (backup.has_users || !other.has_users || !selection.contains_name("admin", "system.users"))

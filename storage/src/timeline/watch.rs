@@ -1,4 +1,4 @@
-//! A timeline that is kept up to date at the cost of what is new.
+//! A timeline that is refreshed incrementally.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use crate::{Repository, SegmentRef};
 
 /// With no new oplog, the catalog is listed this often.
 const CATALOG_INTERVAL: Duration = Duration::from_secs(2);
-/// Only reading all of it shows a hole that was filled, or segments that a prune has merged.
+/// How often everything is reread. Only that reveals a filled hole, or segments that a prune has merged.
 const WHOLE_INTERVAL: Duration = Duration::from_secs(10 * 60);
 
 pub struct TimelineWatch {
@@ -61,7 +61,7 @@ impl TimelineWatch {
             !timeline.catalog.is_trimmed(&segment.track.group, segment.span.last.point)
                 && !timeline.damaged.contains(segment)
         });
-        // A break is recorded before the segment that it is in, so it is listed after.
+        // A break is written before its segment, so the catalog is listed after the segments.
         if !found.is_empty() || self.catalog_listed.elapsed() > CATALOG_INTERVAL {
             if self.opened.elapsed() > WHOLE_INTERVAL || catalog_keys(repository).await? != self.catalog {
                 *self = Self::open(repository).await?;

@@ -6,7 +6,7 @@ use super::Timeline;
 use crate::{Origin, WriteStretch};
 
 impl Timeline {
-    /// Oldest first. One that was stopped has its end once all of its collections have one.
+    /// Oldest first. An interrupted command's stretch gets an end once each of its collections has one.
     pub fn write_stretches(&self) -> Vec<WriteStretch> {
         let with_end = |stretch: &WriteStretch| {
             let ends: Option<Vec<Point>> =
@@ -18,8 +18,8 @@ impl Timeline {
         stretches
     }
 
-    /// The stretches that `point` lies in, oldest first, each with only the collections of `needed` for which
-    /// that is so.
+    /// The stretches that contain `point`, oldest first, each narrowed to the collections
+    /// of `needed` that were half written then.
     pub fn writes_around(&self, deployment: &str, point: Point, needed: &Selection) -> Vec<WriteStretch> {
         let narrow = |stretch: &WriteStretch| {
             let is_unfinished = |name: &&Namespace| {
@@ -38,7 +38,8 @@ impl Timeline {
         stretches
     }
 
-    /// Refuses a point at which a collection of `needed` was half restored or half rewound. `deployment` is an id.
+    /// Refuses a point at which a collection of `needed` was half restored or half rewound.
+    /// `deployment` is an id.
     pub fn check_not_half_written(
         &self,
         deployment: &str,
@@ -69,8 +70,8 @@ impl Timeline {
         ))
     }
 
-    /// What a stopped command left of a collection lasts until another has written it to the end, or until
-    /// a new backup takes it as it is.
+    /// When `name` stops being half written. After an interrupted command, that is when another command
+    /// finishes writing it, or a new backup copies it.
     fn end_for(&self, stretch: &WriteStretch, name: &Namespace) -> Option<Point> {
         stretch.after.or_else(|| {
             let others = self.catalog.writes.values();
@@ -85,7 +86,7 @@ impl Timeline {
         })
     }
 
-    /// Whether the record says nothing that another does not, or nothing of a point that can be restored.
+    /// Whether the record can be deleted: its end record replaces it, or it ended before the oldest backup.
     pub(crate) fn is_writes_record_spent(&self, name: &str, has_ended: bool) -> bool {
         let Some(stretch) = self.catalog.writes.get(name) else { return false };
         let first = self.backups_of(&stretch.deployment).filter_map(|backup| backup.point).min();

@@ -178,8 +178,8 @@ impl Copier<'_> {
         each(segments, |track: Vec<Listed>| self.send_in_order(track, &budget)).await?;
         self.damage().extend(source.hole_flaws().into_iter().map(|flaw| flaw.error));
 
-        // Not sooner, or the mirror would miss what is on its way. Also after damage, so that the mirror
-        // does not take an older state for the latest.
+        // The `seen/` records go after the data, or the mirror would report it as lost. They are sent even
+        // after damage, so that the mirror does not mistake an older state for the latest.
         self.send_missing(|key| match key {
             Key::SeenBackup(id) => !source.is_deleted(id) && !mirror.is_deleted(id),
             Key::SeenOplog { group, set, through } => {
@@ -190,7 +190,7 @@ impl Copier<'_> {
             _ => false,
         })
         .await?;
-        // The mirror may hold the only sound backups now, so it loses none.
+        // After damage the mirror may hold the only sound backups, so stop before copying deletions.
         self.fail_on_damage()?;
         writing.end().await;
         let deleted = self.send_deletions().await?;

@@ -70,7 +70,7 @@ impl Repository {
         }
     }
 
-    /// The original decided what may go by its own backups, so the mirror's must be as sound.
+    /// The original chose its deletions by its own sound backups, so the mirror's copies must be sound too.
     fn refuse_damage(&self, source: &Survey, mirror: &Survey) -> Result<()> {
         let has_failed = |survey: &Survey, id: &BackupId| {
             survey.timeline.last_check(id, crate::CheckKind::Verify).is_some_and(|check| !check.ok)
@@ -96,7 +96,8 @@ impl Repository {
     }
 }
 
-/// Once older oplog is trimmed, the latest state rests on the newest good base of each selection.
+/// The bases to verify before a trim: after it, the latest state depends on each
+/// selection's newest good base.
 fn unread_bases(source: &Survey, mirror: &Survey) -> Vec<BackupId> {
     let timeline = &mirror.timeline;
     let trims = source.timeline.catalog.trims.iter();

@@ -24,7 +24,7 @@ pub(super) struct Flaw {
     pub backups: BTreeSet<BackupId>,
     /// What the manifest names in it, if it is a pack.
     pub frames: Vec<FrameRef>,
-    /// Whether the object is as it was written, and what was written is wrong.
+    /// Whether the object is intact, but its content was already wrong when it was written.
     pub is_in_content: bool,
 }
 
@@ -66,7 +66,7 @@ impl Survey {
         Scope { others: self.objects.iter().filter(is_other).cloned().collect(), backups }
     }
 
-    /// Whether it is a damaged segment whose time has been saved again.
+    /// Whether it is a damaged segment whose span has been saved again.
     pub fn is_replaced(&self, object: &Listed) -> bool {
         self.timeline.catalog.is_marked(object)
             && SegmentRef::of(object).is_some_and(|segment| self.timeline.is_saved_again(&segment))
@@ -109,7 +109,7 @@ impl Repository {
 
         let budget = context.budget().part(3, 4);
         let of_backups = self.examine_backups(survey, &scope.backups, &budget, inspector, context).await?;
-        flaws.extend(self.blame_layers(survey, of_backups).await?);
+        flaws.extend(self.add_dependent_layers(survey, of_backups).await?);
 
         let budget = &budget;
         let others = each(scope.others.clone(), |object: Listed| async move {
@@ -134,7 +134,7 @@ impl Repository {
         Ok(flaws)
     }
 
-    /// Reads the first backup of each chain whole, and of the others what that leaves.
+    /// Reads the first backup of each chain whole, and then only the unread packs of the others.
     async fn examine_backups(
         &self,
         survey: &Survey,
@@ -181,15 +181,15 @@ impl Repository {
         let own = ids.iter().flat_map(|id| survey.under(&keys::data_of(id)));
         claimed.extend(own.map(|object| object.info.key.clone()));
         let claimed = Mutex::new(claimed);
-        // A layer has the faults that its parent was taken with, unless later writes replaced those documents.
+        // A layer inherits faults in its parent's content, unless later writes replaced those documents.
         let inherits = flaws.iter().any(|flaw| flaw.is_in_content);
         let borrowed = if inherits { Borrowed::All } else { Borrowed::Unclaimed(&claimed) };
         flaws.extend(examine(&layers, borrowed).await?);
         Ok(flaws)
     }
 
-    /// Gives one flaw for each pack, with every backup that names it, examined or not.
-    async fn blame_layers(&self, survey: &Survey, found: Vec<Flaw>) -> Result<Vec<Flaw>> {
+    /// Merges the flaws of each pack into one, which lists every backup that uses the pack, examined or not.
+    async fn add_dependent_layers(&self, survey: &Survey, found: Vec<Flaw>) -> Result<Vec<Flaw>> {
         let (mut flaws, mut places) = (Vec::<Flaw>::new(), BTreeMap::<String, usize>::new());
         for flaw in found {
             match places.get(&flaw.key.to_string()) {
@@ -337,7 +337,7 @@ impl Repository {
     }
 }
 
-/// Tells an object's own fault from a failure to ask for it.
+/// Separates damage to an object (`Some`) from a failure of the request (`Err`).
 pub(super) fn flaw_in<T>(read: Result<T>) -> Result<Option<Error>> {
     match read {
         Ok(_) => Ok(None),

@@ -105,7 +105,7 @@ impl Survey {
         self.under(&track.folder()).iter().filter_map(start).collect()
     }
 
-    /// Whether a later record of the same stretch says all that the one of `through` does.
+    /// Whether a later `seen/` record of the same stretch makes the one for `through` redundant.
     pub fn is_seen_later(&self, track: &Track, through: OpTime) -> bool {
         let stretch = self.timeline.chains.get(track).and_then(|chain| chain.stretch_at(through));
         let mut seen = self.timeline.catalog.seen.get(track).into_iter().flatten();

@@ -1,4 +1,4 @@
-//! A backup goes only once the one that stays in its place has been read back whole.
+//! A backup is deleted only after the one that replaces it has been read back whole.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -38,7 +38,8 @@ impl ReadBack {
         Ok(survey)
     }
 
-    /// Reads the oplog that will carry an older base to the point of each of `going`. Returns as [`read`](Self::read).
+    /// Reads the oplog that will carry an older base to the point of each of `going`. Returns
+    /// as [`read`](Self::read).
     pub async fn read_oplog(
         &mut self,
         repository: &Repository,

@@ -72,7 +72,7 @@ impl Repository {
             return Ok(());
         }
         let activity = self.begin_activity("pin", vec![id.clone()]).await;
-        // By the clock, so that the later change wins when mirrors meet.
+        // The serial comes from the clock, so that the later change wins between a repository and its mirror.
         let now = jiff::Timestamp::now().as_microsecond().unsigned_abs();
         let serial = now.max(previous.map_or(0, |(serial, _)| serial.saturating_add(1)));
         self.stamp(&Key::Pin { backup: id.clone(), serial, pinned }).await?;

@@ -19,7 +19,7 @@ const MERGED_BYTES_MAX: u64 = 16 << 20;
 const FRAME_BYTES: usize = 2 << 20;
 
 impl Survey {
-    /// Runs of small segments that follow each other. None goes past a day, since oplog expires by the segment.
+    /// Runs of adjacent small segments. No run crosses midnight UTC, since oplog expires in whole segments.
     pub fn merges(&self, context: &Context) -> Vec<Vec<SegmentRef>> {
         let bytes_max = MERGED_BYTES_MAX.min(context.budget().bytes() as u64 / 4);
         let day = |segment: &SegmentRef| segment.span.last.point.seconds() / 86_400;

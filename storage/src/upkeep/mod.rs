@@ -1,4 +1,4 @@
-//! Keeping a repository sound: checking it, thinning it out, mirroring it and healing it.
+//! Repository maintenance: verify, prune, copy and repair.
 
 mod checked_read;
 mod copy;

@@ -49,9 +49,9 @@ pub struct Verdict {
     pub id: BackupId,
     /// The name of its deployment, or `import`.
     pub deployment: String,
-    /// When the data was as it has it, in RFC 3339.
+    /// The time of the backup's state, in RFC 3339.
     pub time: String,
-    /// In words.
+    /// Why it stays or goes, in words for the user.
     pub reasons: Vec<String>,
 }
 
@@ -94,7 +94,8 @@ impl Repository {
         Ok(report)
     }
 
-    /// The verdicts, and by group the point through which oplog goes. They rest on no unread backup.
+    /// The verdicts, and for each group the point through which oplog is deleted. Every
+    /// backup that they rely on has been read back.
     async fn decide_prune(
         &self,
         options: &PruneOptions,
@@ -113,7 +114,7 @@ impl Repository {
                 resumable: self.resumable_backups().await?,
                 holes: survey.holes(),
             };
-            // Of two clocks, the one that lets less expire.
+            // Use the earlier of the store's clock and ours, so that less expires.
             let retention =
                 Retention::decide(&survey.timeline, options, &in_use, survey.now.min(Timestamp::now()));
             let (report, trims) = survey.verdicts(&retention, options);
@@ -155,7 +156,7 @@ impl Repository {
         Ok(())
     }
 
-    /// Changes `survey` as [`write_tombstones`](Self::condemn) would change the repository.
+    /// Changes `survey` as [`write_tombstones`](Self::write_tombstones) would change the repository.
     fn simulate(&self, survey: &mut Survey, report: &PruneReport, trims: BTreeMap<String, Point>) {
         let mut catalog = std::mem::take(&mut survey.timeline.catalog);
         catalog.deleted.extend(report.removed.iter().map(|verdict| (verdict.id.clone(), survey.now)));
@@ -166,7 +167,8 @@ impl Repository {
 }
 
 impl Survey {
-    /// A hidden backup may be the only base of some oplog, or the only good one.
+    /// Refuses to prune while damage hides a backup: it may be the only base of some
+    /// oplog, or the only good one.
     fn refuse_hidden_backups(&self) -> Result<()> {
         let mut expected = self.expected_backups().into_iter();
         let Some(id) = expected.find(|id| !self.timeline.catalog.published.contains_key(id)) else {
@@ -187,7 +189,7 @@ impl Survey {
         let mut report = PruneReport { dry_run: options.dry_run, ..PruneReport::default() };
         let segments = timeline.chains.values().flat_map(|chain| &chain.segments);
         let saved = segments.map(|segment| (&segment.track, segment.span.last, 1));
-        // Oplog that is lost expires too, and is then missed no more.
+        // Lost oplog expires too, and is then no longer reported as missing.
         let seen = timeline.seen_ends().map(|(track, end)| (track, end, 0));
         for (track, end, count) in saved.chain(seen) {
             if Some(end.point) <= retention.unneeded.get(&track.group).copied().flatten() {
@@ -222,8 +224,8 @@ impl Survey {
         (report, trims)
     }
 
-    /// What takes the place of a removed backup is read now. For the bases of the oplog, where
-    /// anything of their deployment goes, an earlier reading will do.
+    /// The backups to read back first: each replacement of a removed backup, and, in deployments that lose
+    /// anything, each base of the oplog that has not been read back before.
     fn relied_on(&self, retention: &Retention<'_>, trims: &BTreeMap<String, Point>) -> Vec<BackupId> {
         let timeline = &self.timeline;
         let removed = timeline.backups().iter().filter(|backup| !retention.is_kept(backup));

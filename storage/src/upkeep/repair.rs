@@ -1,4 +1,4 @@
-//! Healing damage: from a mirror, or from what other objects say.
+//! Repairing damage, from a mirror or by rebuilding an object from others.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::repository::{Stamp, if_found};
 use crate::timeline::chain::{Chain, covers};
 use crate::{Inspector, Manifest, OpenOptions, Repository, SegmentRef, Store};
 
-/// A healed outcome can reveal a damaged manifest, and that a damaged pack.
+/// Repairing an outcome can reveal a damaged manifest, and repairing that a damaged pack.
 const ROUNDS_MAX: usize = 4;
 
 /// What a repair did, and what it could not do.
@@ -60,7 +60,7 @@ impl Repository {
                 return Ok(repository);
             }
         }
-        // Ids of backups are random, so two repositories that know the same one are twins.
+        // Backup ids are random, so two repositories that share one are copies of each other.
         let ids = async |repository: &Self| -> Result<BTreeSet<_>> {
             let listed = repository.list(keys::CATALOG).await?.into_iter();
             Ok(listed
@@ -80,7 +80,8 @@ impl Repository {
         self.repair_with(mirror, None, context).await
     }
 
-    /// As [`repair`](Self::repair), with the checks of [`verify_with`](Self::verify_with), whose result it replaces.
+    /// As [`repair`](Self::repair), with the checks of [`verify_with`](Self::verify_with),
+    /// whose result it replaces.
     pub async fn repair_with(
         &self,
         mirror: Option<Arc<dyn Store>>,
@@ -104,7 +105,7 @@ impl Repository {
             let done = report.healed.len() + report.discarded.len();
             if round <= ROUNDS_MAX && !flaws.is_empty() {
                 context.phase("healing", 0);
-                // A mirror has the same documents.
+                // The mirror has the same documents, so it cannot repair a flaw in the content.
                 for flaw in flaws.iter().filter(|flaw| !flaw.is_in_content) {
                     self.heal(flaw, mirror.as_ref(), &survey, &flawed, &mut report, context).await?;
                 }
@@ -170,7 +171,7 @@ impl Repository {
                         .send_pack(self, &pack, twin.info.bytes, &context.budget().part(3, 4), context)
                         .await?;
                 }
-                // "Abandoned" in a mirror speaks only of a copy that was cut off.
+                // In a mirror, "abandoned" only means that a copy was interrupted.
                 Key::Outcome(id)
                     if mirror.outcome(id).await?.is_none_or(|outcome| outcome.published.is_none()) =>
                 {
@@ -192,7 +193,7 @@ impl Repository {
         }
     }
 
-    /// Writes an object anew whose key, or whose backup's manifest, says all that matters.
+    /// Rebuilds an object from its key, or from its backup's manifest.
     async fn remake(&self, flaw: &Flaw, survey: &Survey) -> Result<bool> {
         let document = match &flaw.key {
             Key::Tombstone(_)
@@ -227,8 +228,8 @@ impl Repository {
         self.replace_object(&flaw.key, content).await.map(|()| true)
     }
 
-    /// Fetches the mirror's segments of the same time, which may be merged otherwise. Returns
-    /// whether sound segments now hold all that the one at `key` should.
+    /// Fetches the mirror's segments for the same span, which may be merged differently. Returns whether
+    /// sound segments now hold all that the one at `key` should.
     async fn cover(
         &self,
         key: &Key,

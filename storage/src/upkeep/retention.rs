@@ -114,7 +114,8 @@ impl<'a> Retention<'a> {
                 timeline.backups().iter().rev().filter(|other| timeline.stands_in(other, members[0]));
             let (all, good): (Vec<_>, Vec<_>) =
                 (series.clone().collect(), series.filter(|other| timeline.is_good(other)).collect());
-            // Twice, so that a backup that failed a check never takes a good one's place.
+            // Apply the rules to all and then to the good ones, so that a failed backup
+            // never displaces a good one.
             for (newest_first, last_resort) in [(all, "the newest"), (good, "the last good one")] {
                 for (backup, reason) in by_rules(&newest_first, options) {
                     if ids.contains(&backup.id) {
@@ -130,7 +131,8 @@ impl<'a> Retention<'a> {
         }
     }
 
-    /// The shrunk one stays as long, since its time is when the grace began.
+    /// Keeps a backup whose successor shrank, and the successor too, since the grace
+    /// period counts from its time.
     fn keep_before_shrinking(&mut self) {
         let timeline = self.timeline;
         for backup in timeline.backups() {
@@ -182,7 +184,7 @@ impl<'a> Retention<'a> {
         self.options.keep_oplog.map(|age| point_at(earlier_by(self.now, age)))
     }
 
-    /// How much oplog goes that no kept backup leads to.
+    /// The point through which oplog that continues no kept backup is deleted. `None` keeps it all.
     fn given_up(&self, is_retired: bool) -> Option<Point> {
         (is_retired && self.options.has_rules()).then_some(Point::MAX)
     }
@@ -234,7 +236,7 @@ impl<'a> Retention<'a> {
         self.in_use.holes.iter().filter(|(_, hole)| hole.last.point > start).filter_map(base_of).collect()
     }
 
-    /// The fewest backups that saved oplog carries over all that it reaches from `start` on.
+    /// The fewest backups from which every point that saved oplog reaches from `start` on can be restored.
     fn fewest_bases(&self, all: &[Base<'a>], start: Point, only_good: bool) -> Vec<&'a BackupSummary> {
         let is_good = |base: &Base<'_>| self.timeline.is_good(base.backup);
         // Oplog that only leads up to a kept backup, as after a compaction, adds no point.
@@ -245,7 +247,7 @@ impl<'a> Retention<'a> {
         let mut bases: Vec<_> =
             all.iter().filter(|base| base.reach >= needed && (is_good(base) || !only_good)).collect();
         let early = bases.iter().filter(|base| base.backup.point <= Some(start));
-        // An idle deployment gives several backups one point. One that stays anyway will do.
+        // On an idle deployment several backups share a point. Prefer one that is kept anyway.
         let first = early.max_by_key(|base| (base.reach, base.backup.point, self.is_kept(base.backup)));
         if let Some(first) = first.map(|base| &base.backup.id) {
             bases.retain(|base| base.backup.id == *first || base.backup.point > Some(start));

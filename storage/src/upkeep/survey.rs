@@ -1,4 +1,4 @@
-//! One look at every object of a repository, and at the work that runs in it.
+//! A listing of every object of a repository, and of the work that runs in it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -11,9 +11,9 @@ use crate::format::keys::{self, Key};
 use crate::repository::{Listed, each};
 use crate::{BackupId, Repository, Timeline};
 
-/// Work that has missed this many beats is taken for dead.
+/// Work that has missed six heartbeats is considered dead.
 pub(super) const SILENCE_MAX: Duration = BEAT.saturating_mul(6);
-/// The work that removes objects. It uses none.
+/// The name recorded for work that removes objects. Unlike other work, it protects none.
 pub(super) const PRUNE: &str = "prune";
 
 pub(super) struct Survey {
@@ -35,10 +35,11 @@ pub(super) struct Work {
 
 impl Repository {
     pub(super) async fn survey(&self) -> Result<Survey> {
-        // Before and after, since work that starts or ends meanwhile may use what is listed.
+        // Running work is read before and after the listing, since work that starts or
+        // ends meanwhile may use it.
         let mut work = self.work().await?;
         let mut objects = Vec::new();
-        // Whatever an object names is written before it, and so is listed after it.
+        // An object is written after those that it refers to, so it is listed before them.
         for prefix in [
             keys::PASSWORDS,
             keys::SEEN,
@@ -87,7 +88,7 @@ impl Repository {
         Ok(read.await?.into_iter().flatten().collect())
     }
 
-    /// Whether a prune has given a sign of life lately. The caller must have recorded its own work.
+    /// Whether a prune has written a recent heartbeat. The caller must have recorded its own work.
     pub(super) async fn is_being_pruned(&self) -> Result<bool> {
         let work = self.work().await?;
         let now = store_time(&work);
@@ -146,7 +147,7 @@ impl Survey {
         unfinished
     }
 
-    /// The work, other than prunes, that has been heard from within `silence`.
+    /// The work, other than prunes, with a heartbeat within the last `silence`.
     pub fn live_work(&self, silence: Duration) -> impl Iterator<Item = &Running> {
         let live = self.work.iter().filter(move |work| !self.is_older(work.record.info.modified, silence));
         live.map(|work| &work.running).filter(|running| running.work != PRUNE)

@@ -50,7 +50,7 @@ struct GarbageRules<'a> {
     unfinished: BTreeSet<BackupId>,
     /// The backups whose packs a layer needs.
     needed: BTreeSet<&'a BackupId>,
-    /// Those whose packs wait as long as a deleted layer does.
+    /// The backups whose packs are needed by a deleted layer that cannot be removed yet.
     awaited: BTreeSet<&'a BackupId>,
     /// Whether damage hides a backup that may be a layer on any other.
     all_awaited: bool,
@@ -202,7 +202,8 @@ impl GarbageRules<'_> {
             Key::Password(name) => goes_if(survey.find(&Key::RemovedPassword(name.clone())).is_some()),
             Key::Running { .. } => {
                 let work = survey.work.iter().find(|work| work.record.key == *key)?;
-                // It shows that an unfinished backup was cut off, and did not lose its outcome.
+                // Keep the record: it shows that an unfinished backup was interrupted,
+                // and did not lose its outcome.
                 let is_witness = work.running.backups.iter().any(|id| self.unfinished.contains(id));
                 goes_if(
                     info.modified < survey.now

@@ -1,4 +1,4 @@
-//! Checking a repository, and saying what its damage costs.
+//! Checking a repository, and reporting which backups and points its damage affects.
 
 use std::collections::{BTreeSet, HashSet};
 use std::time::Instant;
@@ -14,7 +14,7 @@ use crate::repository::Listed;
 use crate::timeline::merged;
 use crate::{BackupId, Check, CheckKind, ObjectInfo, Range, Repository};
 
-/// A stored check keeps the words of this many problems.
+/// A stored check keeps the messages of this many problems.
 const PROBLEMS_RECORDED: usize = 100;
 
 /// Every point from `from` through `to`.
@@ -39,7 +39,7 @@ pub struct Problem {
     pub backups: Vec<BackupId>,
     /// The time that depends on it, and that no sound backup and oplog give.
     pub ranges: Vec<Period>,
-    /// Whether the backup was taken wrong, and is stored as it was taken. No mirror can heal that.
+    /// Whether the content was already wrong when the backup was taken. No mirror can repair that.
     pub is_in_content: bool,
 }
 
@@ -82,7 +82,7 @@ impl Repository {
             .fold((1, 0), |(count, bytes), object| (count + 1, bytes + object.info.bytes));
         let mut flaws = self.examine_with(&survey, &scope, inspector, context).await?;
         if !(flaws.is_empty() && survey.holes().is_empty()) {
-            // A prune does not know of work that may not write, and a listing can miss what is being written.
+            // Survey again: a prune cannot see read-only work, and a listing can miss what is being written.
             survey = self.survey().await?;
             flaws.retain_mut(|flaw| {
                 let is_of_no_backup = flaw.backups.is_empty();
@@ -103,7 +103,7 @@ impl Repository {
         Ok(Verified { problems, gaps, backups: scope.backups.len() as u64, objects, bytes })
     }
 
-    /// Records what is there, so that the next verification misses whatever of it is lost.
+    /// Writes `seen/` records for what exists, so that the next verification notices if any of it is lost.
     async fn note_all(&self, survey: &Survey) {
         for backup in survey.timeline.backups() {
             if survey.find(&Key::SeenBackup(backup.id.clone())).is_none() {

@@ -58,7 +58,7 @@ pub fn with_external_account(builder: GoogleCloudStorageBuilder) -> Result<Googl
         setting(GoogleConfigKey::ServiceAccount).or(setting(GoogleConfigKey::ServiceAccountKey)).is_some();
     let file = setting(GoogleConfigKey::ApplicationCredentials).filter(|_| !has_key);
     let login = file.and_then(|path| serde_json::from_slice::<Value>(&std::fs::read(path).ok()?).ok());
-    // What is wrong with any other file, the library says.
+    // The library reports what is wrong with any other file.
     let Some(login) = login.filter(|login| login["type"] == "external_account") else { return Ok(builder) };
     let unusable = |cause: &dyn std::fmt::Display| {
         Error::usage(format!("cannot use the external account in GOOGLE_APPLICATION_CREDENTIALS: {cause}"))
@@ -76,7 +76,7 @@ pub fn with_external_account(builder: GoogleCloudStorageBuilder) -> Result<Googl
 }
 
 impl Federation {
-    /// Posts `body`, or without one, gets.
+    /// Sends a POST with `body`, or a GET if there is none.
     async fn fetch(
         &self,
         url: &str,

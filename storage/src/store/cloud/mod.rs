@@ -26,9 +26,9 @@ use crate::repository::if_found;
 /// Above the 5 MiB that Google asks of every part but the last.
 const PIECE_BYTES: usize = 8 << 20;
 const PARTS_AT_ONCE: usize = 8;
-/// The library's own limit on a request is a deadline. `Link` watches for silence instead.
+/// The library's timeout covers a whole request, so it is set out of reach. `Link` detects stalls instead.
 const REQUEST_LIMIT: &str = "1day";
-/// The most that is allocated on the server's word alone.
+/// The most that is preallocated from the length that the server states.
 const RESERVED_BYTES_MAX: u64 = 72 << 20;
 
 trait Objects: ObjectStore + MultipartStore + PaginatedListStore {}
@@ -67,7 +67,8 @@ impl CloudStore {
         })
     }
 
-    /// `place` is `container/prefix?option=value`. `builder` has the account and login, and is usually made `from_env`.
+    /// `place` is `container/prefix?option=value`. `builder` has the account and login, and is
+    /// usually made `from_env`.
     #[cfg(feature = "azure")]
     pub fn azure(place: &str, builder: object_store::azure::MicrosoftAzureBuilder) -> Result<Self> {
         Self::new("az", place, "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY", |container| {
@@ -132,7 +133,7 @@ impl CloudStore {
     async fn put_pieces(&self, key: &str, mut pieces: Pieces) -> Result<()> {
         let first = pieces.try_next().await?.unwrap_or_default();
         if first.len() < PIECE_BYTES {
-            // It is the last piece, and only the stream's end says that the object is wanted.
+            // This is the last piece, but the stream may still end in an error, which must cancel the upload.
             pieces.try_next().await?;
             return self.put(key, first, PutMode::Overwrite).await;
         }
@@ -140,7 +141,7 @@ impl CloudStore {
         let id = self.send(0, || self.objects.create_multipart(&path)).await?;
         let outcome = self.put_parts(&path, &id, stream::iter([Ok(first)]).chain(pieces).boxed()).await;
         if outcome.is_err() {
-            // The server may be why it failed, so this gets little time. Parts that stay are in no listing.
+            // The server may be down, so the abort gets a short timeout. Leftover parts appear in no listing.
             let abort = self.objects.abort_multipart(&path, &id);
             let _ = tokio::time::timeout(self.link.limits.timeout / 4, abort).await;
         }
@@ -159,7 +160,8 @@ impl CloudStore {
         let length: u64 = sent.iter().map(|(_, length, _)| length).sum();
         let parts: Vec<PartId> = sent.into_iter().map(|(.., part)| part).collect();
         match self.send(0, || self.objects.complete_multipart(path, id, parts.clone())).await {
-            // A completion whose reply was lost finds its upload, or on Azure its blocks, gone when it is sent again.
+            // A completion whose reply was lost finds its upload, or on Azure its blocks, gone
+            // when it is sent again.
             Err(error)
                 if error.kind() == ErrorKind::NotFound || error.to_string().contains("InvalidBlockList") =>
             {
@@ -235,7 +237,7 @@ fn no_retries() -> RetryConfig {
     RetryConfig { max_retries: 0, ..RetryConfig::default() }
 }
 
-/// For any request but that for one object, it is the bucket that was not found.
+/// Unless a request is for one object, "not found" refers to the bucket.
 fn no_bucket(error: Error) -> Error {
     match error.kind() {
         ErrorKind::NotFound => {

@@ -7,11 +7,11 @@ use super::CloudStore;
 use crate::format::keys::Key;
 use crate::store::link::Attempts;
 
-/// Azure's deletes go in a batch, whose answer keeps the reason and drops the code.
+/// Signs of a retention lock. Azure's deletes are batched, and the reply has the reason text but no code.
 const RETAINED: [&str; 3] = ["is immutable", "RetentionPolicyNotMet", "ObjectUnderActiveHold"];
 
 impl CloudStore {
-    /// Sends a request that carries `sent_bytes` until it is answered for good.
+    /// Sends a request that carries `sent_bytes`, and retries temporary failures.
     pub(super) async fn send<T, F>(&self, sent_bytes: usize, request: impl Fn() -> F) -> Result<T>
     where
         F: Future<Output = object_store::Result<T>>,

@@ -88,7 +88,7 @@ impl Client {
         self.has_logged_in.store(true, Ordering::Relaxed);
     }
 
-    /// Whether the server has ever taken its credentials.
+    /// Whether the server has ever accepted its credentials.
     pub fn has_logged_in(&self) -> bool {
         self.has_logged_in.load(Ordering::Relaxed)
     }
@@ -112,7 +112,7 @@ impl Client {
 
 async fn load(mut settings: ConfigLoader, profile: Option<&str>, region: Option<Region>) -> SdkConfig {
     if let Some(profile) = profile {
-        // Named apart, since keys in the environment would win over the profile's.
+        // Use the profile's provider explicitly, since keys in the environment would override the profile's.
         let keys = ProfileFileCredentialsProvider::builder()
             .configure(&ProviderConfig::without_region().with_region(region.clone()))
             .profile_name(profile);

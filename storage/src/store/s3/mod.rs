@@ -27,7 +27,7 @@ use super::{ObjectInfo, Pieces, Store};
 use crate::buffers::Buffer;
 use crate::repository::if_found;
 
-/// The most that is allocated on the server's word alone.
+/// The most that is preallocated from the length that the server states.
 const RESERVED_BYTES_MAX: u64 = 72 << 20;
 
 /// Keeps objects under a prefix of a bucket. Clones share the connections.

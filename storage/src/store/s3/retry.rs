@@ -8,7 +8,7 @@ use super::S3Store;
 use crate::format::keys::Key;
 use crate::store::link::{Attempts, Link};
 
-/// The codes by which servers refuse a login, as against what it may do.
+/// The error codes for invalid credentials, as opposed to missing permissions.
 const BAD_CREDENTIALS: [&str; 6] = [
     "InvalidAccessKeyId",
     "SignatureDoesNotMatch",
@@ -20,7 +20,7 @@ const BAD_CREDENTIALS: [&str; 6] = [
 const CREDENTIALS_HINT: &str = "check the credentials: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, with AWS_SESSION_TOKEN for temporary ones, or the profile";
 
 impl S3Store {
-    /// Sends a request that carries `sent_bytes` until it is answered for good.
+    /// Sends a request that carries `sent_bytes`, and retries temporary failures.
     pub(super) async fn send<T, E, F>(&self, sent_bytes: usize, request: impl Fn() -> F) -> Result<T>
     where
         E: std::error::Error + ProvideErrorMetadata + 'static,
@@ -64,7 +64,7 @@ impl S3Store {
                 Err(refusal) => refusal,
             };
             let error = explain(&refusal, link);
-            // The answer to a HEAD has no code, so one try with fresh credentials has to tell.
+            // A reply to HEAD has no error code, so retry once with fresh credentials to find the cause.
             let is_unexplained =
                 matches!(status, Some(400 | 403)) && refusal.code().is_none() && attempts.is_first();
             let is_about_login = error.hint() == Some(CREDENTIALS_HINT) || is_unexplained;

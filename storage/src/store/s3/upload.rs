@@ -30,7 +30,8 @@ impl S3Store {
 
     async fn put_small(&self, key: &str, content: Bytes, only_if_absent: bool) -> Result<()> {
         let stored = self.put(key, content, only_if_absent).await;
-        // An outcome is the last object of a backup. One that exists may be this write's own first attempt.
+        // Renew the keys after an outcome, a backup's last object. `AlreadyExists` may
+        // come from a retry of this write.
         let may_have_versions =
             stored.as_ref().map_or_else(|error| error.kind() == ErrorKind::AlreadyExists, |&has| has);
         if may_have_versions
@@ -42,7 +43,7 @@ impl S3Store {
         stored.map(drop)
     }
 
-    /// Says whether the bucket keeps versions.
+    /// Returns whether the bucket keeps versions.
     pub(super) async fn put(&self, key: &str, content: Bytes, only_if_absent: bool) -> Result<bool> {
         let location = &self.0.location;
         let md5 = self.md5(&content).await?;
@@ -99,7 +100,7 @@ impl S3Store {
             self.send(0, begin).await?.upload_id.ok_or_else(|| Error::failed("S3 gave an upload no id"))?;
         let stored = self.put_parts(key, &id, first, pieces).await;
         if stored.is_err() {
-            // The server may be why it failed, so this gets little time. A prune clears what stays.
+            // The server may be down, so the abort gets a short timeout. A prune clears leftover parts.
             let _ = tokio::time::timeout(location.limits.timeout / 4, self.abort(&self.path(key), &id)).await;
         }
         stored
@@ -180,7 +181,7 @@ impl S3Store {
     pub(super) async fn abort_older(&self, before: Timestamp) -> Result<u64> {
         let (mut after_key, mut after_id, mut aborted) = (None, None, 0);
         loop {
-            // With no prefix, since MinIO takes one for a whole key.
+            // With no prefix, since MinIO treats a prefix as a whole key.
             let request = || {
                 let request = self.client().list_multipart_uploads().bucket(&self.0.location.bucket);
                 request.set_key_marker(after_key.clone()).set_upload_id_marker(after_id.clone()).send()

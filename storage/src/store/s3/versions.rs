@@ -12,11 +12,12 @@ use crate::Store;
 use crate::format::keys::{self, Key};
 use crate::repository::if_found;
 
-/// Far above a key file.
+/// Far larger than any key file.
 const RECORD_BYTES_MAX: i64 = 1 << 20;
 
 impl S3Store {
-    /// Writes them again, so that they are newer than every backup and stay locked for longer.
+    /// Rewrites the marker and key files, so that they are newer than every backup and
+    /// stay locked for longer.
     pub(super) async fn renew_keys(&self) -> Result<()> {
         let listed: Vec<_> = self.list(keys::PASSWORDS).try_collect().await?;
         for object in listed.iter().filter(|object| Key::parse(&object.key).is_some()) {
