@@ -8,6 +8,8 @@ use crate::{Error, Reservation, Result, raw};
 
 const CACHE_LINE_BYTES: usize = 64;
 const READ_AHEAD_BYTES: usize = 32 << 10;
+/// A smaller batch is likely to be in the cache already.
+const CACHED_BYTES_MAX: usize = 256 << 10;
 /// Beyond this, skipping to the next document is cheaper than reading up to it.
 const SMALL_DOCUMENT_BYTES_MAX: usize = 1 << 10;
 
@@ -88,7 +90,15 @@ impl Batch {
 
     pub fn documents(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = &self.bytes[..];
+        let reads_ahead =
+            rest.len() > CACHED_BYTES_MAX && rest.len() <= self.count * SMALL_DOCUMENT_BYTES_MAX;
+        let mut uncached_bytes = if reads_ahead { rest.len() } else { 0 };
         std::iter::from_fn(move || {
+            if rest.len() < uncached_bytes {
+                let ahead = &rest[..rest.len().min(READ_AHEAD_BYTES)];
+                pull_into_cache(ahead);
+                uncached_bytes = rest.len() - ahead.len();
+            }
             let start = if self.keyed { rest.iter().position(|&byte| byte == 0)? + 1 } else { 0 };
             let (document, after) = rest
                 .get(start..)

@@ -1,6 +1,7 @@
 //! The command line: it reads flags, calls the library and prints the result.
 
 mod agents;
+mod allocator;
 mod chart;
 mod commands;
 mod config;
@@ -26,10 +27,6 @@ use clap::{CommandFactory, FromArgMatches};
 use tidemark::{Error, Repository, Result};
 
 use crate::session::{Outcome, Session};
-
-/// glibc's allocator keeps freed buffers for each thread, which takes a long fold far past `--memory`.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Fast, exact backup and restore for MongoDB
 #[derive(clap::Parser)]
@@ -74,6 +71,7 @@ fn run(arguments: &[OsString]) -> Result<Outcome> {
     let cannot_start = |error| Error::failed(format!("cannot start: {error}"));
     let runtime = tokio::runtime::Runtime::new().map_err(cannot_start)?;
     signals::watch(session.context().clone()).map_err(cannot_start)?;
+    allocator::watch(session.context().budget().bytes()).map_err(cannot_start)?;
     let outcome = runtime.block_on(async {
         let outcome = cli.command.run(&session).await;
         tokio::join!(Repository::wait_for_background(), session.notify(&outcome));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use tidemark_model::{Error, Moment, Point, Result, Selection};
 
 use super::{Request, Timeline, Wanted, refusals};
-use crate::{BackupSummary, DeploymentRecord, Origin};
+use crate::{BackupSummary, DeploymentRecord, Group, Origin};
 
 impl Timeline {
     /// The base and the point of the wanted state of `needed`. Only a base with no point gives none.
@@ -45,7 +45,11 @@ impl Timeline {
         let stored: Vec<_> = self
             .deployments
             .iter()
-            .filter(|known| self.extent(&known.id).is_some() || self.lost_of(&known.id).next().is_some())
+            .filter(|known| {
+                self.extent(&known.id).is_some()
+                    || self.lost_of(&known.id).next().is_some()
+                    || self.groups_of(&known.id).any(|group| self.was_followed(group))
+            })
             .collect();
         let current: Vec<_> = stored.iter().copied().filter(|known| !known.retired).collect();
         let could_answer = |known: &&DeploymentRecord| {
@@ -91,8 +95,17 @@ impl Timeline {
         self.catalog.lost.is_empty() && others.iter().all(is_older)
     }
 
+    /// Whether the group has saved oplog, or had some that is lost and was not pruned.
+    fn was_followed(&self, group: &Group) -> bool {
+        let token = self.token(group);
+        self.has_oplog(group)
+            || self
+                .seen_ends()
+                .any(|(track, end)| track.group == token && !self.catalog.is_trimmed(&token, end.point))
+    }
+
     fn holds_some_of(&self, deployment: &str, needed: &Selection) -> bool {
-        let followed = self.groups_of(deployment).filter(|group| self.has_oplog(group));
+        let followed = self.groups_of(deployment).filter(|group| self.was_followed(group));
         let backups = self.backups_of(deployment).chain(self.lost_of(deployment));
         backups.map(|backup| &backup.group).chain(followed).any(|group| group.selection.overlaps(&[needed]))
     }

@@ -113,7 +113,9 @@ pub async fn lag(bench: &Bench) {
     }
     let rate = (LOAD_SECONDS * WRITES_A_SECOND) as f64 / started.elapsed().as_secs_f64();
     wait_until("the last write", || async { shown().await == last }).await;
-    assert_eq!(totals(&target).await, totals(&source).await, "documents and bytes on the standby");
+    // The clock can arrive before the orders of its round.
+    let expected = totals(&source).await;
+    wait_until("the end of that round", || async { totals(&target).await == expected }).await;
 
     let mut finding = Finding::new("standby: lag");
     finding.figure("Writes a second", format!("{rate:.0}, for {LOAD_SECONDS} s"));

@@ -74,6 +74,8 @@ impl Run<'_> {
         let reply = server.run("shop", doc! { "update": collection, "updates": [update] }).await;
         assert_eq!(reply.get_i32("nModified").unwrap() as usize, ids.len());
         let after = format_point(server.now().await);
+        // A mistake is not noticed while the server is still writing it out.
+        server.admin(doc! { "fsync": 1 }).await;
         let words = match command {
             "rewind" => vec!["rewind", "--to", &before],
             "undo" => vec!["undo", "--between", &before, &after],
