@@ -8,7 +8,8 @@ use bytes::Bytes;
 
 /// The allocator reuses smaller buffers well by itself.
 const POOLED_BYTES_MIN: usize = 128 << 10;
-const IDLE_BYTES_MAX: usize = 36 << 20;
+/// Idle buffers belong to no budget, so they count against the 64 MiB that a process may take beyond it.
+const IDLE_BYTES_MAX: usize = 12 << 20;
 
 static IDLE: Mutex<VecDeque<Vec<u8>>> = Mutex::new(VecDeque::new());
 
@@ -78,12 +79,12 @@ pub(crate) fn with_reservation(
 ) -> Bytes {
     struct Reserved<B, P> {
         bytes: B,
-        _payment: P,
+        _reservation: P,
     }
     impl<B: AsRef<[u8]>, P> AsRef<[u8]> for Reserved<B, P> {
         fn as_ref(&self) -> &[u8] {
             self.bytes.as_ref()
         }
     }
-    Bytes::from_owner(Reserved { bytes, _payment: reservation })
+    Bytes::from_owner(Reserved { bytes, _reservation: reservation })
 }
