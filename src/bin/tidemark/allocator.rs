@@ -6,13 +6,13 @@ use std::time::Duration;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const POLL: Duration = Duration::from_millis(20);
+const POLL: Duration = Duration::from_millis(10);
 
-/// mimalloc keeps freed pages for a few seconds, which spares a backup a third of its time in page
-/// faults. Once the process nears `memory_bytes`, this makes it return them at once.
+/// mimalloc keeps freed pages for a few seconds, which spares the commands many page
+/// faults. Once the process reaches `memory_bytes`, this makes it return them at once.
 pub fn watch(memory_bytes: usize) -> std::io::Result<()> {
     let watch = move || {
-        while resident_bytes().is_some_and(|bytes| bytes < memory_bytes / 4 * 3) {
+        while resident_bytes().is_some_and(|bytes| bytes < memory_bytes) {
             std::thread::sleep(POLL);
         }
         mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 0);
