@@ -157,10 +157,13 @@ async fn damage_leaves_nothing_behind(cli: &Cli) {
     for pack in files(&cli.repo()).into_iter().filter(|file| file.to_string_lossy().contains("/pack-")) {
         fs::write(&pack, vec![0; fs::metadata(&pack).unwrap().len() as usize]).unwrap();
     }
-    let before = files(cli.folder());
+    // Each attempt adds its audit records to the repository.
+    let exported =
+        || Vec::from_iter(files(cli.folder()).into_iter().filter(|file| !file.starts_with(cli.repo())));
+    let before = exported();
     for format in ["archive", "directory", "jsonl"] {
         cli.fails(3, &["export", "--format", format, "--out", "new"]).await;
-        assert_eq!(files(cli.folder()), before);
+        assert_eq!(exported(), before);
     }
 }
 
