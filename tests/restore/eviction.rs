@@ -60,7 +60,7 @@ async fn expiry_is_held_only_where_it_is_due(server: &Deployment) {
     );
     assert_says(&report["omissions"], &["the index ttl of app.old", "held off"]);
     assert_says(&report["expiry_commands"], &["expireAfterSeconds", "old"]);
-    assert_says(&report["warnings"], &["the index ttl of app.fresh deletes"]);
+    assert_says(&report["warnings"], &["the index ttl of app.fresh starts to delete"]);
     restore(&cli, 0, uri, &["--expire", "--rename", "app.*=expired.*"]).await;
     let_expiry_run(server).await;
     assert_eq!((count(server, "app.old").await, count(server, "expired.old").await), (2, 1));
