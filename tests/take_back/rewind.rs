@@ -102,7 +102,7 @@ async fn expiry_is_held_off(case: &Case<'_>) {
     };
     let done = case.report(0, &["rewind", "--to", &start]).await;
     assert_says(&done["omissions"], &["the index ttl of expiry.old", "held off"]);
-    assert_says(&done["expiry_commands"], &["collMod", "86400"]);
+    assert_says(&done["expiry_commands"], &["expireAfterSeconds", "86400"]);
     assert_eq!((seconds("old").await, seconds("fresh").await), (None, Some("86400".into())));
     assert_eq!((case.held("old").await.len(), case.held("fresh").await.len()), (1, 1));
     case.report(0, &["rewind", "--to", &start, "--expire"]).await;

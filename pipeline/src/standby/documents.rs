@@ -42,6 +42,8 @@ pub(super) struct Documents<'a> {
     appended: Vec<(usize, Vec<u8>)>,
     /// Whether updates or masks can make the documents larger than those that the source's cap admitted.
     may_outgrow_cap: bool,
+    /// Whether a document that the target holds is to be deleted.
+    pub has_deletes: bool,
     /// The documents that must be read from the repository, by their keys in the source.
     unknown: HashMap<Vec<u8>, Unknown<'a>>,
     /// Problems that stop the standby permanently.
@@ -72,6 +74,7 @@ impl<'a> Documents<'a> {
             versions: Versions::default(),
             counts: Counts::default(),
             appended: Vec::new(),
+            has_deletes: false,
             unknown: HashMap::new(),
             problems: Vec::new(),
         }
@@ -219,6 +222,7 @@ impl<'a> Documents<'a> {
             }
             (_, new) => new,
         };
+        self.has_deletes |= old.is_some() && new.is_none();
         match (old, new.as_deref()) {
             (old, new) if old == new => Ok(()),
             // The target's oplog would show a diff, which cannot be told from another client's write.

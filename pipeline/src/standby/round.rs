@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use tidemark_cluster::target::Destination;
 use tidemark_history::feed::{Feed, Reach, Stretch, Touched, touched_documents};
 use tidemark_history::masking::Rules;
-use tidemark_model::{CollectionId, Definition, Error, Layout, Namespace, Renames, Result};
+use tidemark_model::{CollectionId, Definition, Error, Layout, Namespace, Renames, Result, Version};
 use tidemark_storage::Plan;
 
 use super::StandbyReport;
@@ -191,7 +191,10 @@ impl<'a> Rounds<'a> {
             let mut documents =
                 Documents::new(kept, position, destination, self.rules.of(&kept.source)?, is_repeated);
             documents.work_out(target, touched, &mut spool, &reading).await?;
-            if documents.has_unknown() && kept.source.is_capped() {
+            // Before MongoDB 6.0, a client cannot delete from a capped collection.
+            let cannot_delete =
+                documents.has_deletes && target.connection().version() < Version::new(6, 0, 0);
+            if (documents.has_unknown() || cannot_delete) && kept.source.is_capped() {
                 // Only a reload keeps the order of a capped collection.
                 edits.reloads.insert(position);
                 continue;
