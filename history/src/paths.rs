@@ -20,9 +20,10 @@ impl PathChange<'_> {
         String::from_utf8_lossy(&self.path.join(&b'.')).into_owned()
     }
 
-    /// Whether its path is `dotted`, a descendant of it or an ancestor of it.
-    pub fn touches(&self, dotted: &str) -> bool {
-        overlap(&self.dotted(), dotted)
+    /// Whether it is at the dotted path `field`, below it or above it. A name that holds a dot never matches.
+    pub fn is_at(&self, field: &str) -> bool {
+        !self.path.is_empty()
+            && self.path.iter().zip(field.split('.')).all(|(own, name)| *own == name.as_bytes())
     }
 }
 

@@ -16,6 +16,12 @@ pub fn push_key(id: Element<'_>, out: &mut Vec<u8>) -> Result<()> {
     push_value(id, out, 0)
 }
 
+/// The key of `id`, in a buffer of its own.
+pub fn key_of(id: Element<'_>) -> Result<Vec<u8>> {
+    let mut key = Vec::new();
+    push_key(id, &mut key).map(|()| key)
+}
+
 fn push_value(value: Element<'_>, out: &mut Vec<u8>, depth: usize) -> Result<()> {
     let malformed = |_| Error::damaged("malformed BSON in an _id");
     match value.kind {

@@ -38,7 +38,7 @@ pub use definition::{Definition, Expiry, Index, Translation};
 pub use descent::{Descent, EntryDigest, KnownEntry};
 pub use duration::parse_duration;
 pub use error::{Cause, Error, ErrorKind, Result};
-pub use key::push_key;
+pub use key::{key_of, push_key};
 pub use layout::{Layout, SetRole};
 pub use namespace::{Namespace, Purpose, is_server_database};
 pub use point::{Break, Moment, OpTime, OplogSpan, Point};

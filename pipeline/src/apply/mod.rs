@@ -4,6 +4,7 @@
 //! readable before the first write, and come back with the deletes ahead of the rest.
 
 mod overwrite;
+pub(crate) mod renames;
 mod spool;
 mod writer;
 

@@ -8,8 +8,7 @@ use tidemark_cluster::Rights;
 use tidemark_cluster::target::{Insert, Target};
 use tidemark_history::encrypted;
 use tidemark_model::raw::{self, Element};
-use tidemark_model::{CollectionSpec, Error, Layout, Result};
-use tidemark_oplog::push_key;
+use tidemark_model::{CollectionSpec, Error, Layout, Result, key_of};
 
 use super::documents::Documents;
 use super::step::Step;
@@ -208,9 +207,4 @@ pub(super) async fn without_held(target: &Target, step: &Step, insert: &Insert) 
 
 fn ids_of<'a>(documents: impl Iterator<Item = &'a [u8]>) -> Result<Vec<Element<'a>>> {
     documents.filter_map(|document| raw::field(document, "_id").transpose()).collect()
-}
-
-fn key_of(id: Element<'_>) -> Result<Vec<u8>> {
-    let mut key = Vec::new();
-    push_key(id, &mut key).map(|()| key)
 }

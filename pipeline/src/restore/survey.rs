@@ -79,7 +79,7 @@ impl Survey {
         let verdicts: Vec<_> = steps
             .iter()
             .map(|step| {
-                self.read_ahead(target, documents, step, options, entries.get(step.namespace()).copied())
+                self.start_of(target, documents, step, options, entries.get(step.namespace()).copied())
             })
             .collect();
         // Checking a resumed collection keeps hashes and a reply outside the memory budget, so
@@ -148,7 +148,7 @@ impl Survey {
         Ok(())
     }
 
-    async fn read_ahead(
+    async fn start_of(
         &self,
         target: &Target,
         documents: &Documents,

@@ -7,6 +7,7 @@ use tidemark_history::between::{Between, ChangedCollection, End};
 use tidemark_history::encrypted;
 use tidemark_model::{Definition, Namespace, Result};
 
+use crate::apply::renames;
 use crate::in_place::InPlace;
 
 /// Once a validator has been changed, the server always lists two more options. A collection up to this size
@@ -73,9 +74,7 @@ impl Catalog {
     /// under a temporary name.
     fn order_renames(&mut self) {
         let mut waiting: Vec<_> = self.kept.iter().filter_map(Kept::rename).collect();
-        while let Some(next) = waiting.iter().position(|(_, to)| waiting.iter().all(|(from, _)| from != to)) {
-            self.renames.push(waiting.remove(next));
-        }
+        self.renames = renames::take_in_order(&mut waiting);
         self.kept.retain(|kept| kept.rename().is_none_or(|rename| !waiting.contains(&rename)));
         self.reloaded.extend(waiting.into_iter().map(|(_, to)| to));
     }

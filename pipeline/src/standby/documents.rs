@@ -10,8 +10,7 @@ use tidemark_cluster::target::{Destination, Target};
 use tidemark_history::feed::{Outcome, Touched};
 use tidemark_history::masking::{CollectionRules, Counts};
 use tidemark_model::raw::{self, Element};
-use tidemark_model::{Budget, Error, Result, json};
-use tidemark_oplog::push_key;
+use tidemark_model::{Budget, Error, Result, json, key_of};
 
 use super::catalog::Kept;
 use super::foreign::Versions;
@@ -319,9 +318,4 @@ impl<'a> Documents<'a> {
 
 fn id_of(document: &[u8]) -> Result<Element<'_>> {
     raw::field(document, "_id")?.ok_or_else(|| Error::failed("a document has no _id"))
-}
-
-fn key_of(id: Element<'_>) -> Result<Vec<u8>> {
-    let mut key = Vec::new();
-    push_key(id, &mut key).map(|()| key)
 }

@@ -9,6 +9,7 @@ use tidemark_history::masking::Rules;
 use tidemark_model::{CollectionId, CollectionSpec, Definition, Error, Namespace, Result};
 
 use super::catalog::{Changed, Kept};
+use crate::apply::renames;
 
 /// Numbers are positions in the new catalog.
 #[derive(Default)]
@@ -43,7 +44,7 @@ impl Edits {
     ) -> Result<Self> {
         let mut left: HashMap<_, _> = old.iter().map(|kept| (identity(kept), kept)).collect();
         let mut edits = Self::default();
-        let mut renames = Vec::new();
+        let mut waiting = Vec::new();
         for (position, now) in new.iter().enumerate() {
             let is_in = |ids: &HashSet<CollectionId>| now.source.id.is_some_and(|id| ids.contains(&id));
             let has_rules = rules.of(&now.source)?.is_some();
@@ -73,7 +74,7 @@ impl Edits {
                 continue;
             }
             if from != to {
-                renames.push((from.clone(), position));
+                waiting.push((from.clone(), to.clone()));
             }
             if before.target.options != now.target.options || before.target.indexes != now.target.indexes {
                 edits.redefined.push(position);
@@ -81,7 +82,12 @@ impl Edits {
         }
         edits.drops.extend(left.into_values().map(|gone| gone.target.namespace.clone()));
         edits.drops.extend(edits.creations.iter().map(|&position| new[position].target.namespace.clone()));
-        edits.order(renames, new);
+        edits.renames = renames::take_in_order(&mut waiting);
+        // Collections that trade names are loaded instead.
+        for (from, to) in waiting {
+            edits.drops.insert(from);
+            edits.reloads.extend(new.iter().position(|kept| kept.target.namespace == to));
+        }
         // A restore drops these itself, once it has read what replaces them.
         for &position in &edits.reloads {
             edits.drops.remove(&new[position].target.namespace);
@@ -89,21 +95,6 @@ impl Edits {
         // Do not drop a new collection's name while a collection that is to be renamed still has it.
         edits.drops.retain(|name| edits.renames.iter().all(|(from, _)| from != name));
         Ok(edits)
-    }
-
-    /// Collections that trade names are loaded instead.
-    fn order(&mut self, mut waiting: Vec<(Namespace, usize)>, new: &[Kept]) {
-        let name = |position: usize| &new[position].target.namespace;
-        while let Some(next) =
-            waiting.iter().position(|(_, to)| waiting.iter().all(|(from, _)| from != name(*to)))
-        {
-            let (from, to) = waiting.remove(next);
-            self.renames.push((from, name(to).clone()));
-        }
-        for (from, position) in waiting {
-            self.drops.insert(from);
-            self.reloads.insert(position);
-        }
     }
 
     /// The names, as users know them, whose definitions the round may change.

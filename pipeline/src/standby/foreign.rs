@@ -7,8 +7,8 @@ use std::collections::{HashMap, HashSet};
 use bson::{RawArrayBuf, RawDocumentBuf, Timestamp, rawdoc};
 use tidemark_cluster::{Connection, Source};
 use tidemark_model::raw::Element;
-use tidemark_model::{Error, ErrorKind, Layout, Namespace, OpTime, Point, Purpose, Result};
-use tidemark_oplog::{Action, Command, Entry, Operation, push_key};
+use tidemark_model::{Error, ErrorKind, Layout, Namespace, OpTime, Point, Purpose, Result, key_of};
+use tidemark_oplog::{Action, Command, Entry, Operation};
 use xxhash_rust::xxh3::xxh3_64;
 
 /// The primary of each replica set of the target, by name. A standalone has no oplog.
@@ -187,8 +187,7 @@ impl Expected {
         id: Element<'_>,
         at: Point,
     ) -> Result<bool> {
-        let mut key = Vec::new();
-        push_key(id, &mut key)?;
+        let key = key_of(id)?;
         let Some(version) = self.documents.get_mut(name).and_then(|versions| versions.0.get_mut(&key)) else {
             return Ok(false);
         };

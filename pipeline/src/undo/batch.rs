@@ -8,8 +8,7 @@ use bson::RawDocumentBuf;
 use tidemark_cluster::code;
 use tidemark_cluster::target::{Destination, Exchanged, Inserted, Target, Written};
 use tidemark_model::raw::{self, Element};
-use tidemark_model::{Batch, Error, Result};
-use tidemark_oplog::push_key;
+use tidemark_model::{Batch, Error, Result, key_of};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::buckets;
@@ -389,9 +388,4 @@ fn outcome_of(error: &Error) -> Outcome {
 fn id_of(document: Option<&[u8]>) -> Result<Element<'_>> {
     raw::field(document.unwrap_or_default(), "_id")?
         .ok_or_else(|| Error::failed("a changed document has no _id"))
-}
-
-fn key_of(id: Element<'_>) -> Result<Vec<u8>> {
-    let mut key = Vec::new();
-    push_key(id, &mut key).map(|()| key)
 }

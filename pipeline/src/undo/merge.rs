@@ -51,20 +51,13 @@ impl Scope {
             }]);
         };
         let mut paths = changed_paths(before, after)?;
-        paths.retain(|change| fields.is_empty() || fields.iter().any(|field| is_at(change, field)));
+        paths.retain(|change| fields.is_empty() || fields.iter().any(|field| change.is_at(field)));
         Ok(paths)
     }
 
     fn is_narrowed(&self) -> bool {
         matches!(self, Self::Paths(fields) if !fields.is_empty())
     }
-}
-
-/// Whether the change is at the dotted path `field`, below it or above it. A name that holds a
-/// dot never matches.
-pub(super) fn is_at(change: &PathChange<'_>, field: &str) -> bool {
-    !change.path.is_empty()
-        && change.path.iter().zip(field.split('.')).all(|(own, name)| *own == name.as_bytes())
 }
 
 pub(super) fn merge<'a>(versions: Versions<'a>, scope: &Scope) -> Result<Merged<'a>> {

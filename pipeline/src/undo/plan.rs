@@ -13,7 +13,7 @@ use tidemark_storage::Wanted;
 use super::batch::{EXAMPLES_MAX, Merger, Tally};
 use super::catalog::{Catalog, Merged, refusal};
 use super::conflicts::ConflictsFile;
-use super::merge::{Scope, is_at};
+use super::merge::Scope;
 use super::{UndoOptions, UndoReport, UndoneCollection, documents};
 use crate::apply::{Counts, Spool, Spooled, Writer};
 use crate::in_place::{
@@ -360,7 +360,7 @@ async fn spool(
             _ if options.fields.is_empty() => options.wants(ChangeKind::Update),
             (Some(before), Some(after)) => {
                 let paths = scope_of(merged, options).paths(before, after)?;
-                unmet.retain(|field| !paths.iter().any(|change| is_at(change, field)));
+                unmet.retain(|field| !paths.iter().any(|change| change.is_at(field)));
                 !paths.is_empty()
             }
         };
