@@ -19,6 +19,8 @@ async fn a_standby_keeps_up_or_says_why_not() {
     cases.masked_filtered_and_renamed().await;
     cases.capped_collections().await;
     cases.masks_hold_through_renames_and_promotion().await;
+    cases.traded_names().await;
+    cases.a_half_restored_source().await;
     cases.other_writers().await;
     cases.gaps_and_forks().await;
 }
@@ -278,6 +280,35 @@ impl Cases<'_> {
                     && masked.iter().all(|user| user.get_str("mail.work").unwrap() != "secret")
             );
         }
+    }
+
+    async fn traded_names(&self) {
+        let (Self { source, target }, cli) = (self, self.begin().await);
+        for name in ["d.a", "d.b", "d.c", "d.d"] {
+            source.insert(name, [rawdoc! { "_id": name }]).await;
+        }
+        self.back_up(&cli).await;
+        self.run(&cli, 0, &["--once"]).await;
+        for (from, to) in [("d.a", "d.x"), ("d.b", "d.a"), ("d.x", "d.b"), ("d.d", "d.e"), ("d.c", "d.d")] {
+            source.admin(doc! { "renameCollection": from, "to": to }).await;
+        }
+        let report = self.run(&cli, 0, &["--once"]).await;
+        assert_eq!(report["reloaded"].as_array().unwrap().len(), 2, "{report}");
+        assert_same(source, target).await;
+    }
+
+    async fn a_half_restored_source(&self) {
+        let (Self { source, target }, cli) = (self, self.begin().await);
+        source.insert("d.c", (0..5).map(|n| rawdoc! { "_id": n })).await;
+        self.back_up(&cli).await;
+        self.run(&cli, 0, &["--once"]).await;
+        cli.json(&["restore", "--uri", source.uri(), "--rename", "d.c=d.copy"]).await;
+        catch_up(&cli, source).await;
+        let inserts = cli.json(&["log", "--include", "d.copy", "--op", "insert"]).await;
+        let inside = inserts[0]["before"].as_str().unwrap();
+        assert_says(&self.run(&cli, 3, &["--once", "--to", inside]).await["problems"], "d.copy");
+        assert_eq!(self.run(&cli, 0, &["--once"]).await["problems"], json!([]));
+        assert_same(source, target).await;
     }
 
     async fn other_writers(&self) {

@@ -97,9 +97,16 @@ pub struct StandbyReport {
     pub altered: Vec<AlteredCollection>,
     /// What the source had and the target does not get, or gets in another form.
     pub omissions: Vec<String>,
+    /// What is wrong with the state that it ended at.
+    pub problems: Vec<String>,
 }
 
 impl StandbyReport {
+    /// Whether the target has a whole state, and not one that a restore or a rewind had half written.
+    pub fn is_complete(&self) -> bool {
+        self.problems.is_empty()
+    }
+
     pub(super) fn count(&mut self, source: &Namespace, counts: Counts) {
         match self.altered.iter_mut().find(|known| known.namespace == source.logical()) {
             Some(known) => known.counts += counts,

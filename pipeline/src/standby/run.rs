@@ -260,12 +260,10 @@ impl Run<'_> {
         if !options.is_once() && !has_arrived {
             return Ok(Progress::Idle);
         }
-        // Only warn: the source did hold this half-written state, and a standby cannot go back
-        // to an earlier one.
+        // Not a refusal: a standby cannot go back, and after a disaster this state must still be promoted.
         let Position { deployment, point, .. } = &rounds.position;
         if let Err(error) = timeline.check_not_half_written(deployment, Some(*point), &options.selection) {
-            context.warn(&error);
-            self.report.omissions.push(format!("the rest of an unfinished change on the source: {error}"));
+            self.report.problems.push(error.to_string());
         }
         if options.promote {
             let wanted = here.wanted_at(rounds.position.point);

@@ -64,7 +64,8 @@ impl Args {
         options.validate()?;
         let target = session.target().await?;
         let report = session.repository().await?.standby(&target, &options, session.context()).await?;
-        session.print(&report, || text(&report))
+        session.print(&report, || text(&report))?;
+        Ok(if report.is_complete() { Outcome::Done } else { Outcome::Problems })
     }
 }
 
@@ -83,5 +84,6 @@ fn text(report: &StandbyReport) -> String {
     text += &format::labelled("Loaded again ", &report.reloaded);
     let counts = report.altered.iter().map(|collection| (&collection.namespace, collection.counts));
     text += &format::labelled("Altered      ", counts.filter_map(masking::describe));
-    text + &format::labelled("Left out     ", &report.omissions)
+    text += &format::labelled("Left out     ", &report.omissions);
+    text + &format::labelled("Problem      ", &report.problems)
 }
