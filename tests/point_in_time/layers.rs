@@ -126,7 +126,10 @@ async fn a_full_backup_takes_over_where_the_chain_must_end(
 
 async fn layers_under_traffic_outlive_their_parents(source: &Deployment, target: &Deployment, cli: &Cli) {
     traffic::prepare(source).await;
-    let running = traffic::start(source, &[Kind::Transfers, Kind::Edits, Kind::Readings, Kind::Ddl]);
+    let mut kinds = vec![Kind::Transfers, Kind::Edits, Kind::Readings];
+    // Older servers cannot read a collection as it was before its last DDL.
+    kinds.extend((source.version() >= (7, 0)).then_some(Kind::Ddl));
+    let running = traffic::start(source, &kinds);
     let mut backups = vec![incremental(cli, source).await];
     for round in 0..3 {
         running.advance(5).await;
