@@ -129,6 +129,11 @@ impl Context {
         self.emit(Event::Warning(escaped(text) + &hint));
     }
 
+    /// A context that is not cancelled with this one.
+    pub fn detached(&self) -> Self {
+        Self { cancellation: CancellationToken::new(), ..self.clone() }
+    }
+
     pub fn is_cancelled(&self) -> bool {
         self.cancellation.is_cancelled()
     }

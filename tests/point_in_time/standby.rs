@@ -15,6 +15,7 @@ async fn a_standby_keeps_up_or_says_why_not() {
     let (source, target) = tokio::join!(Deployment::replica_set(1), Deployment::replica_set(1));
     let cases = Cases { source: &source, target: &target };
     cases.busy_through_kills_backups_and_prunes().await;
+    cases.a_stop_lets_the_round_finish().await;
     cases.rounds_that_are_cut_off().await;
     cases.masked_filtered_and_renamed().await;
     cases.capped_collections().await;
@@ -116,6 +117,11 @@ impl Cases<'_> {
         writes.stop().await;
         source.create_user("app", "a password", &["readAnyDatabase"]).await;
         self.wait_for_a_write(&mut standby).await;
+        let written = source.now().await;
+        wait_until("the standby to finish its round", || async {
+            parse_point(&cli.json(&["status"]).await["standbys"][0]["point"]) >= written
+        })
+        .await;
         standby.signal(Signal::TERM);
         assert_eq!(standby.wait().await.status, Some(0));
 
@@ -124,6 +130,28 @@ impl Cases<'_> {
         assert_eq!(target.admin(doc! { "usersInfo": "app" }).await.get_array("users").unwrap().len(), 1);
         assert_says(&self.run_alone(&cli, 4, &["--once"]).await, "promoted");
         assert_eq!(cli.json(&["status"]).await["standbys"], json!([]));
+    }
+
+    async fn a_stop_lets_the_round_finish(&self) {
+        let (Self { source, target }, cli) = (self, self.begin().await);
+        source.insert("d.c", (0..2).map(|n| rawdoc! { "_id": n })).await;
+        self.back_up(&cli).await;
+        self.run(&cli, 0, &["--once"]).await;
+        // The round deletes first, and is held there with an update and an insert still to send.
+        collection(source, "d.c").delete_one(doc! { "_id": 0 }).await.unwrap();
+        self.update("d.c", doc! {}, doc! { "$set": { "a": 1 } }).await;
+        source.insert("d.c", [rawdoc! { "_id": 2 }]).await;
+        catch_up(&cli, source).await;
+        let hold = "waitAfterCommandFinishesExecution";
+        let entered = target.fail_point(hold, "alwaysOn", doc! { "ns": "d.c", "commands": ["delete"] }).await;
+        let mut standby = cli.spawn(&["standby", "--uri", target.uri()]);
+        target
+            .admin(doc! { "waitForFailPoint": hold, "timesEntered": entered + 1, "maxTimeMS": 120_000 })
+            .await;
+        standby.signal(Signal::TERM);
+        target.fail_point(hold, "off", doc! {}).await;
+        assert_eq!(standby.wait().await.status, Some(0));
+        assert_same(source, target).await;
     }
 
     /// A failing command ends a run at that step. The next must repeat the round over what it left.
@@ -170,7 +198,12 @@ impl Cases<'_> {
         source.run("e", doc! { "create": "series", "timeseries": { "timeField": "at" } }).await;
         source.insert("e.series", [rawdoc! { "at": bson::DateTime::now() }]).await;
         source.admin(doc! { "renameCollection": "d.n0", "to": "e.moved" }).await;
-        assert_eq!(self.run(&cli, 0, &["--once"]).await["reloaded"], json!([]));
+        let reloaded = &self.run(&cli, 0, &["--once"]).await["reloaded"];
+        // Older servers replace the empty timestamp.
+        assert!(
+            *reloaded == json!([]) || (target.version() < (8, 0) && *reloaded == json!(["d.users"])),
+            "{reloaded}"
+        );
         assert_same(source, target).await;
         source.run("e", doc! { "dropDatabase": 1 }).await;
         source.run("d", doc! { "collMod": "view", "viewOn": "log", "pipeline": [] }).await;

@@ -216,13 +216,7 @@ impl Target {
         if self.keeps_empty_timestamps() {
             return Ok(());
         }
-        for document in documents {
-            let is_empty = |field: raw::Element| {
-                field.kind == kind::TIMESTAMP && field.value == [0; 8] && field.name != b"_id"
-            };
-            if !raw::elements(document).flatten().any(is_empty) {
-                continue;
-            }
+        for document in documents.filter(|document| has_empty_timestamp(document)) {
             let id = raw::field(document, "_id")?.map(|id| Ok(raw::Element { name: b"$eq", ..id }));
             let update = rawdoc! {
                 "update": namespace.collection(),
@@ -249,10 +243,17 @@ impl Target {
         Ok(())
     }
 
-    fn keeps_empty_timestamps(&self) -> bool {
+    pub fn keeps_empty_timestamps(&self) -> bool {
         let Version { major, minor, patch } = self.connection.version();
         matches!((major, minor, patch), (5, 0, 29..) | (6, 0, 17..) | (7, 0, 13..) | (8.., _, _))
     }
+}
+
+/// Whether the document has a field that older servers fill with the time of the write.
+pub fn has_empty_timestamp(document: &[u8]) -> bool {
+    raw::elements(document)
+        .flatten()
+        .any(|field| field.kind == kind::TIMESTAMP && field.value == [0; 8] && field.name != b"_id")
 }
 
 fn read_reply(reply: &RawDocumentBuf, sent: usize) -> Result<Inserted> {

@@ -20,7 +20,7 @@ use tidemark_model::{Definition, Error, ErrorKind, Index, Layout, Namespace, Res
 
 pub use alter::{Alteration, differing_fields, is_modifiable};
 pub use control::{Control, Lease};
-pub use insert::{Insert, InsertBuilder, Inserted};
+pub use insert::{Insert, InsertBuilder, Inserted, has_empty_timestamp};
 pub use standing::Standing;
 pub use statement::{Destination, Edit};
 pub use trial::{Refused, Trials, Tried, explain_missing_majority};

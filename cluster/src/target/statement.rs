@@ -7,6 +7,8 @@ use bson::{RawArrayBuf, RawBson, RawDocumentBuf, rawdoc};
 use tidemark_model::raw::{self, Element, kind};
 use tidemark_model::{CollectionSpec, Namespace, Result, order};
 
+use super::has_empty_timestamp;
+
 /// Each name of a path nests the pipeline two levels deeper, and a server accepts at most 200 levels.
 const EDITED_NAMES_MAX: usize = 32;
 const ROOT: &str = "$$ROOT";
@@ -56,9 +58,8 @@ impl Destination {
 
     /// A plain replacement refuses a name with a `$`, and puts the time in place of an empty timestamp.
     pub fn replaces_by_pipeline(document: &[u8]) -> bool {
-        raw::elements(document).flatten().any(|field| {
-            field.name.starts_with(b"$") || (field.kind == kind::TIMESTAMP && field.value == [0; 8])
-        })
+        raw::elements(document).flatten().any(|field| field.name.starts_with(b"$"))
+            || has_empty_timestamp(document)
     }
 
     /// Replaces the document that has the `_id` and the shard key of `document`.

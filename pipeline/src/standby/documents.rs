@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bson::RawDocumentBuf;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
-use tidemark_cluster::target::{Destination, Target};
+use tidemark_cluster::target::{Destination, Target, has_empty_timestamp};
 use tidemark_history::feed::{Outcome, Touched};
 use tidemark_history::masking::{CollectionRules, Counts};
 use tidemark_model::raw::{self, Element};
@@ -43,6 +43,8 @@ pub(super) struct Documents<'a> {
     may_outgrow_cap: bool,
     /// Whether a document that the target holds is to be deleted.
     pub has_deletes: bool,
+    /// Whether a document to store has a top-level `Timestamp(0, 0)`.
+    pub has_empty_timestamps: bool,
     /// The documents that must be read from the repository, by their keys in the source.
     unknown: HashMap<Vec<u8>, Unknown<'a>>,
     /// Problems that stop the standby permanently.
@@ -74,6 +76,7 @@ impl<'a> Documents<'a> {
             counts: Counts::default(),
             appended: Vec::new(),
             has_deletes: false,
+            has_empty_timestamps: false,
             unknown: HashMap::new(),
             problems: Vec::new(),
         }
@@ -213,6 +216,7 @@ impl<'a> Documents<'a> {
         spool: &mut Spool,
     ) -> Result<()> {
         self.versions.add(key, new.as_deref());
+        self.has_empty_timestamps |= new.as_deref().is_some_and(has_empty_timestamp);
         let old = old.as_ref().map(|old| old.as_bytes());
         let new = match (place, new) {
             (Some(place), Some(new)) => {

@@ -113,6 +113,7 @@ impl<'a> Rounds<'a> {
         let mut expected =
             Expected { own: self.own_names(catalog), redefined: edits.names(catalog), ..Expected::default() };
         let has_work = is_repeated || changed.is_some() || stretch.operations().next().is_some();
+        let _writing = context.interruptible(async { Ok(self.setting.round.lock().await) }).await?;
         if has_work {
             if !is_repeated {
                 self.check(&mut Expected { own: self.own_names(&[]), ..Expected::default() }).await?;
@@ -200,6 +201,11 @@ impl<'a> Rounds<'a> {
                 continue;
             } else if documents.has_unknown() {
                 documents.look_up_unknown(source, &mut spool, &reading).await?;
+            }
+            if documents.has_empty_timestamps && !target.keeps_empty_timestamps() {
+                // Such a server logs writes that cannot be told from another client's.
+                edits.reloads.insert(position);
+                continue;
             }
             collections.push(documents);
         }

@@ -9,6 +9,7 @@ use tidemark_history::feed::Reach;
 use tidemark_history::masking::new_salt;
 use tidemark_model::{Backoff, Context, Error, ErrorKind, Point, Result};
 use tidemark_storage::{BackupId, Repository, StandbyRecord, TimelineWatch, Wanted};
+use tokio::sync::Mutex;
 
 use super::foreign::Oplogs;
 use super::lifecycle::{FirstLoad, first_state, promote};
@@ -24,6 +25,8 @@ const REPORT_MOVING: Duration = Duration::from_secs(2);
 const REPORT_IDLE: Duration = Duration::from_secs(30);
 /// A running `follow` saves every 10 seconds by default.
 const FOLLOWER_WAIT: Duration = Duration::from_secs(15);
+/// How long a stop waits for the round that is writing, so that the target is left at a point.
+const ROUND_LIMIT: Duration = Duration::from_secs(5);
 /// A target that does not answer must not hold up the end. The lease lapses by itself.
 const LEAVE_LIMIT: Duration = Duration::from_secs(3);
 
@@ -60,6 +63,7 @@ pub async fn standby(
     context: &Context,
 ) -> Result<StandbyReport> {
     options.validate()?;
+    let (stop, context) = (context, &context.detached());
     let open = async {
         let target = Target::new(&deployment.connection().on_primary()).await?;
         let control = Control::new(&target, control_database, new_salt()?);
@@ -82,11 +86,12 @@ pub async fn standby(
                 oplogs,
                 options,
                 context,
+                round: Mutex::new(()),
             },
             lease,
         ))
     };
-    let (setting, lease) = context.interruptible(Box::pin(open)).await?;
+    let (setting, lease) = stop.interruptible(Box::pin(open)).await?;
     let mut run = Run {
         setting: &setting,
         watch: None,
@@ -104,7 +109,16 @@ pub async fn standby(
         context.warn(format!("this standby goes without {words}"));
         run.report.omissions.push(words.into());
     }
-    let outcome = Box::pin(run.keep_up()).await;
+    let pass_stop_on = async {
+        stop.cancelled().await;
+        let _no_new_round = tokio::time::timeout(ROUND_LIMIT, setting.round.lock()).await;
+        context.cancel();
+        std::future::pending().await
+    };
+    let outcome = tokio::select! {
+        outcome = Box::pin(run.keep_up()) => outcome,
+        never = pass_stop_on => never,
+    };
     let leave = async { tokio::join!(run.leave(outcome.as_ref().err()), setting.control.release(lease)) };
     let _ = tokio::time::timeout(LEAVE_LIMIT, leave).await;
     match outcome {

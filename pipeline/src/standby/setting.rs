@@ -7,6 +7,7 @@ use tidemark_cluster::target::{Control, Target};
 use tidemark_history::state::State;
 use tidemark_model::{Context, Error, Namespace, Point, Result};
 use tidemark_storage::{Plan, Repository};
+use tokio::sync::Mutex;
 
 use super::foreign::Oplogs;
 use super::{StandbyOptions, StandbyReport};
@@ -25,6 +26,8 @@ pub(super) struct Setting<'a> {
     pub oplogs: Oplogs,
     pub options: &'a StandbyOptions,
     pub context: &'a Context,
+    /// Held while a round writes. A stop waits a little for it before it cancels `context`.
+    pub round: Mutex<()>,
 }
 
 impl Setting<'_> {
