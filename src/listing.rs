@@ -210,9 +210,9 @@ impl Repository {
             backup: BackupReport::of(&manifest, &timeline),
             shards: shards.collect(),
             contents: contents(&manifest),
-            source: manifest.label,
-            layout: manifest.layout,
-            server_version: manifest.server_version,
+            source: manifest.head.label,
+            layout: manifest.head.layout,
+            server_version: manifest.head.server_version,
         })
     }
 }

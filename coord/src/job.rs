@@ -46,17 +46,6 @@ pub struct Plan {
     pub detail: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    /// The only cause that is worth another attempt.
-    Failed,
-    Usage,
-    Damaged,
-    Refused,
-    NotFound,
-}
-
 /// One attempt at one job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Run {
@@ -67,7 +56,8 @@ pub struct Run {
 /// An [`Error`] as it is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Failure {
-    pub cause: Cause,
+    /// `Failed` stands for every kind that is worth another attempt.
+    pub cause: ErrorKind,
     pub message: String,
     pub hint: Option<String>,
 }
@@ -75,11 +65,8 @@ pub struct Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let cause = match error.kind() {
-            ErrorKind::Usage => Cause::Usage,
-            ErrorKind::Damaged => Cause::Damaged,
-            ErrorKind::Refused => Cause::Refused,
-            ErrorKind::NotFound => Cause::NotFound,
-            _ => Cause::Failed,
+            kind @ (ErrorKind::Usage | ErrorKind::Damaged | ErrorKind::Refused | ErrorKind::NotFound) => kind,
+            _ => ErrorKind::Failed,
         };
         Self { cause, message: error.to_string(), hint: error.hint().map(Into::into) }
     }
@@ -87,14 +74,7 @@ impl From<Error> for Failure {
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
-        let kind = match failure.cause {
-            Cause::Failed => ErrorKind::Failed,
-            Cause::Usage => ErrorKind::Usage,
-            Cause::Damaged => ErrorKind::Damaged,
-            Cause::Refused => ErrorKind::Refused,
-            Cause::NotFound => ErrorKind::NotFound,
-        };
-        failure.hint.into_iter().fold(Self::new(kind, failure.message), Self::with_hint)
+        failure.hint.into_iter().fold(Self::new(failure.cause, failure.message), Self::with_hint)
     }
 }
 
@@ -246,7 +226,7 @@ impl Job {
         let Stop::Failed(failure) = stop else {
             return self.end(JobState::Cancelled, None, now);
         };
-        let worth_retrying = failure.cause == Cause::Failed
+        let worth_retrying = failure.cause == ErrorKind::Failed
             && self.spec.style != Style::Once
             && self.stop != Some(Stop::Cancelled);
         if !worth_retrying || self.attempt >= ATTEMPTS_MAX {

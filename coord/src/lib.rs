@@ -17,7 +17,7 @@ mod view;
 pub use agent::{Agent, Clocks, Command, Done, Fitness, Task, TaskEvent};
 pub use agreement::{Agreement, Proposal};
 pub use control_db::{ControlDb, Registration};
-pub use job::{Cause, Failure, Finding, Job, JobState, Plan, Run, Spec, Stop, Style};
+pub use job::{Failure, Finding, Job, JobState, Plan, Run, Spec, Stop, Style};
 pub use lock::{Lane, Lock, LockKey, Progress, Report};
 pub use one_shot_lock::OneShotLock;
 pub use schedule::{Schedule, Slot};

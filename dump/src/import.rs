@@ -10,8 +10,8 @@ use tidemark_history::state::State;
 use tidemark_model::priority::spawn_bulk;
 use tidemark_model::{Context, Error, ErrorKind, Layout, Result, SetRole};
 use tidemark_storage::{
-    BackupId, CollectionCopy, Consistency, FrameRef, Group, Manifest, Origin, PendingFrame, Repository,
-    SetCopy, SetOplog, checked_label,
+    BackupHead, BackupId, CollectionCopy, Consistency, FrameRef, Group, Manifest, Origin, PendingFrame,
+    Repository, SetCopy, SetOplog, checked_label,
 };
 use tokio::sync::mpsc;
 
@@ -132,19 +132,21 @@ async fn store(
     // for no other backup.
     let deployment = format!("{:032x}", rand::random::<u128>());
     Ok(Manifest {
-        id: id.clone(),
-        group: Group { deployment, selection: options.selection.clone() },
-        label,
-        layout: if oplog.is_some() { Layout::ReplicaSet } else { Layout::Standalone },
+        head: BackupHead {
+            id: id.clone(),
+            group: Group { deployment, selection: options.selection.clone() },
+            label,
+            layout: if oplog.is_some() { Layout::ReplicaSet } else { Layout::Standalone },
+            consistency: if oplog.is_some() { Consistency::Oplog } else { Consistency::None },
+            server_version: server_version.unwrap_or_else(|| "unknown".into()),
+            started,
+            taken: options.taken,
+            order: None,
+            note: checked_label(options.label.as_deref())?,
+        },
         origin: Origin::Import,
-        consistency: if oplog.is_some() { Consistency::Oplog } else { Consistency::None },
         point: oplog.as_ref().map(|oplog| oplog.span.last.point),
-        server_version: server_version.unwrap_or_else(|| "unknown".into()),
-        started,
         finished: jiff::Timestamp::now(),
-        taken: options.taken,
-        order: None,
-        note: checked_label(options.label.as_deref())?,
         sets: vec![SetCopy { name: "dump".into(), role: SetRole::Whole, collections, oplog }],
         omissions,
         layer: None,

@@ -162,7 +162,7 @@ impl Worker {
 }
 
 pub(super) fn backup_of(plan: &Plan) -> Result<BackupId> {
-    Ok(decode::<BackupJob>(&plan.detail)?.plan.id)
+    Ok(decode::<BackupJob>(&plan.detail)?.plan.head.id)
 }
 
 /// Reports it as `Failed`: what ends one backup, such as an oplog that has rolled over, does

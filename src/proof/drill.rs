@@ -108,7 +108,7 @@ impl Repository {
         let report = DrillReport {
             ok: false,
             deployment: plan.deployment,
-            backup: plan.base.id,
+            backup: plan.base.head.id,
             point: plan.point,
             collections: 0,
             documents: 0,

@@ -44,7 +44,7 @@ pub use format::cipher::SpillKey;
 pub use frames::{FrameRef, FrameWriter, PendingFrame};
 pub use id::BackupId;
 pub use manifest::{
-    CollectionCopy, Consistency, Group, Layer, Manifest, Origin, SetCopy, SetOplog, checked_label,
+    BackupHead, CollectionCopy, Consistency, Group, Layer, Manifest, Origin, SetCopy, SetOplog, checked_label,
 };
 pub use open::OpenOptions;
 pub use passwords::{Password, PasswordInfo};

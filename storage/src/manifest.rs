@@ -1,6 +1,7 @@
 //! What a backup consists of.
 
 use std::collections::BTreeSet;
+use std::ops::Deref;
 
 use bson::RawDocumentBuf;
 use serde::{Deserialize, Serialize};
@@ -68,26 +69,33 @@ impl Group {
     }
 }
 
+/// What is fixed when a backup begins. Its plan, its manifest and its summary all hold it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Manifest {
+pub struct BackupHead {
     pub id: BackupId,
     pub group: Group,
     /// For people: the replica set's name, or the first host.
     pub label: String,
     pub layout: Layout,
-    pub origin: Origin,
     pub consistency: Consistency,
-    /// `None` with [`Consistency::None`].
-    pub point: Option<Point>,
     pub server_version: String,
     pub started: jiff::Timestamp,
-    pub finished: jiff::Timestamp,
     /// When the data was read, by the server's clock, where no point says it; or an import's date.
     pub taken: Option<jiff::Timestamp>,
     /// For a backup with no point, its position in the order of its deployment's states.
     pub order: Option<Point>,
     /// What the user gave as `--label`.
     pub note: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    #[serde(flatten)]
+    pub head: BackupHead,
+    pub origin: Origin,
+    /// `None` with [`Consistency::None`].
+    pub point: Option<Point>,
+    pub finished: jiff::Timestamp,
     /// One for each replica set that was read directly; one in all for a read through mongos.
     pub sets: Vec<SetCopy>,
     /// What could not be saved, in words for the user.
@@ -95,6 +103,14 @@ pub struct Manifest {
     /// Set for an incremental backup, the only kind that names frames of other backups.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub layer: Option<Layer>,
+}
+
+impl Deref for Manifest {
+    type Target = BackupHead;
+
+    fn deref(&self) -> &BackupHead {
+        &self.head
+    }
 }
 
 /// An incremental backup's position in its chain, which begins with a full backup.

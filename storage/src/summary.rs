@@ -1,28 +1,21 @@
 //! What a listing needs to know of a backup, without its manifest.
 
 use std::collections::BTreeSet;
+use std::ops::Deref;
 
 use serde::{Deserialize, Serialize};
-use tidemark_model::{Layout, OplogSpan, Point, Purpose, SetRole};
+use tidemark_model::{OplogSpan, Point, Purpose, SetRole};
 
-use crate::{BackupId, Consistency, Group, Layer, Manifest, Origin};
+use crate::{BackupHead, BackupId, Layer, Manifest, Origin};
 
 /// The head of a [`Manifest`], and its totals.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BackupSummary {
-    pub id: BackupId,
-    pub group: Group,
-    pub label: String,
-    pub layout: Layout,
+    #[serde(flatten)]
+    pub head: BackupHead,
     pub origin: Origin,
-    pub consistency: Consistency,
     pub point: Option<Point>,
-    pub server_version: String,
-    pub started: jiff::Timestamp,
     pub finished: jiff::Timestamp,
-    pub taken: Option<jiff::Timestamp>,
-    pub order: Option<Point>,
-    pub note: Option<String>,
     /// Whether it holds a user or a role of the deployment's.
     #[serde(default)]
     pub has_users: bool,
@@ -45,6 +38,14 @@ pub struct BackupSummary {
     pub needs: BTreeSet<BackupId>,
 }
 
+impl Deref for BackupSummary {
+    type Target = BackupHead;
+
+    fn deref(&self) -> &BackupHead {
+        &self.head
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SetSummary {
     pub name: String,
@@ -62,19 +63,10 @@ impl Manifest {
             span: set.oplog.as_ref().map(|oplog| oplog.span),
         };
         BackupSummary {
-            id: self.id.clone(),
-            group: self.group.canonical(),
-            label: self.label.clone(),
-            layout: self.layout,
+            head: BackupHead { group: self.group.canonical(), ..self.head.clone() },
             origin: self.origin,
-            consistency: self.consistency,
             point: self.point,
-            server_version: self.server_version.clone(),
-            started: self.started,
             finished: self.finished,
-            taken: self.taken,
-            order: self.order,
-            note: self.note.clone(),
             has_users: (self.sets.iter().filter(|set| set.role != SetRole::Shard))
                 .flat_map(|set| &set.collections)
                 .any(|copy| copy.spec.purpose() == Purpose::Auth && !copy.frames.is_empty()),

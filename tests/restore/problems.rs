@@ -63,7 +63,7 @@ async fn a_repeated_id_in_a_backup_of_one_point(server: &Deployment) {
     let cli = cli();
     dump(&cli, "d.c", json!({}), numbered(100).chain(numbered(8).skip(7)));
     let id = import_changed(&cli, |manifest| {
-        (manifest.origin, manifest.consistency) = (Origin::Server, Consistency::Snapshot);
+        (manifest.origin, manifest.head.consistency) = (Origin::Server, Consistency::Snapshot);
         manifest.point = Some(Point::new(1, 1));
     })
     .await;

@@ -4,7 +4,7 @@ use bson::{RawDocumentBuf, doc, rawdoc};
 use serde_json::json;
 use tidemark::Context;
 use tidemark_model::Batch;
-use tidemark_storage::{BackupId, Manifest, OpenOptions, Repository};
+use tidemark_storage::{BackupId, OpenOptions, Repository};
 use tidemark_testbed::{Cli, Deployment, Finished, wait_until};
 
 use crate::{cli, items};
@@ -16,8 +16,8 @@ fn report_of(failed: Finished) -> serde_json::Value {
 /// Publishes the backup `of` again under a new id, with `frames` as the documents of `shop.items` and no others.
 async fn publish_variant(cli: &Cli, of: &str, frames: Vec<Vec<RawDocumentBuf>>) -> String {
     let storage = Repository::open(cli.repo().to_str().unwrap(), &OpenOptions::default()).await.unwrap();
-    let manifest = storage.manifest(&of.parse().unwrap()).await.unwrap();
-    let mut manifest = Manifest { id: BackupId::generate(), ..manifest };
+    let mut manifest = storage.manifest(&of.parse().unwrap()).await.unwrap();
+    manifest.head.id = BackupId::generate();
     let writer = storage.frame_writer(&manifest.id, Context::default().budget());
     let set = &mut manifest.sets[0];
     set.oplog.as_mut().unwrap().frames.clear();

@@ -6,7 +6,7 @@ use tidemark_model::{
     Sharding,
 };
 use tidemark_storage::{
-    CollectionCopy, Consistency, FrameRef, Group, Manifest, Origin, SetCopy, SetOplog,
+    BackupHead, CollectionCopy, Consistency, FrameRef, Group, Manifest, Origin, SetCopy, SetOplog,
     format::{keys::Key, object},
 };
 
@@ -36,19 +36,21 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let time = OpTime::default();
     let span = OplogSpan { after: time, last: time, settled: time };
     let manifest = Manifest {
-        id: id.parse().unwrap(),
-        group: Group { deployment: token.into(), selection: Selection::new(&["d.*"], &["d.x"]).unwrap() },
-        label: "rs0".into(),
-        layout: Layout::Sharded,
+        head: BackupHead {
+            id: id.parse().unwrap(),
+            group: Group { deployment: token.into(), selection: Selection::new(&["d.*"], &["d.x"]).unwrap() },
+            label: "rs0".into(),
+            layout: Layout::Sharded,
+            consistency: Consistency::Oplog,
+            server_version: "8.0.0".into(),
+            started: Default::default(),
+            taken: None,
+            order: None,
+            note: None,
+        },
         origin: Origin::Server,
-        consistency: Consistency::Oplog,
         point: Some(point),
-        server_version: "8.0.0".into(),
-        started: Default::default(),
         finished: Default::default(),
-        taken: None,
-        order: None,
-        note: None,
         sets: vec![SetCopy {
             name: "a".into(),
             role: SetRole::Shard,

@@ -8,7 +8,7 @@ mod layer;
 mod write;
 
 use tidemark_model::{Context, Error, Result, Selection};
-use tidemark_storage::{BackupId, Manifest, Origin, Repository, Wanted};
+use tidemark_storage::{BackupHead, BackupId, Manifest, Origin, Repository, Wanted};
 
 pub use self::layer::complete_layer;
 use self::write::{Extent, write_sets};
@@ -52,19 +52,10 @@ pub async fn compact(repository: &Repository, wanted: &Wanted, context: &Context
     }
     let base = &sets.manifest;
     let manifest = Manifest {
-        id,
-        group: base.group.clone(),
-        label: base.label.clone(),
-        layout: base.layout,
+        head: BackupHead { id, started, taken: None, order: None, note: None, ..base.head.clone() },
         origin: Origin::Compaction,
-        consistency: base.consistency,
         point: Some(point),
-        server_version: base.server_version.clone(),
-        started,
         finished: jiff::Timestamp::now(),
-        taken: None,
-        order: None,
-        note: None,
         sets: written?,
         omissions: base.omissions.clone(),
         layer: None,

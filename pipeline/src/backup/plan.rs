@@ -1,9 +1,13 @@
 //! What a backup will copy, and with which consistency.
 
+use std::ops::Deref;
+
 use serde::{Deserialize, Serialize};
 use tidemark_cluster::{Source, SourceSet, catalog};
 use tidemark_model::{Context, Error, ErrorKind, Layout, Point, Result, Selection, is_server_database};
-use tidemark_storage::{BackupId, Consistency, Enrolled, Group, Repository, Timeline, checked_label};
+use tidemark_storage::{
+    BackupHead, BackupId, Consistency, Enrolled, Group, Repository, Timeline, checked_label,
+};
 
 use super::parent::Parent;
 use super::{BackupOptions, listing};
@@ -14,22 +18,21 @@ const CHECKPOINT_NAME: &str = "plan";
 /// All that the sets of one backup must have in common.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BackupPlan {
-    pub id: BackupId,
-    pub group: Group,
-    pub label: String,
-    pub layout: Layout,
-    pub consistency: Consistency,
-    pub server_version: String,
-    pub started: jiff::Timestamp,
-    /// As in the manifest.
-    pub taken: Option<jiff::Timestamp>,
-    pub order: Option<Point>,
-    pub note: Option<String>,
+    #[serde(flatten)]
+    pub head: BackupHead,
     /// The config servers come first. Without the oplog there is one set, even through mongos.
     pub sets: Vec<String>,
     /// Set for an incremental backup, which copies no collection.
     #[serde(default)]
     pub(super) parent: Option<Parent>,
+}
+
+impl Deref for BackupPlan {
+    type Target = BackupHead;
+
+    fn deref(&self) -> &BackupHead {
+        &self.head
+    }
 }
 
 impl BackupPlan {
@@ -71,7 +74,7 @@ impl BackupPlan {
                 _ => context.notice("taking a full backup, since an incremental one needs the oplog"),
             }
         }
-        let plan = Self {
+        let head = BackupHead {
             id: BackupId::generate(),
             group,
             label: connection.label().to_owned(),
@@ -82,9 +85,8 @@ impl BackupPlan {
             taken,
             order,
             note,
-            sets: sets.into_iter().map(|set| set.name).collect(),
-            parent,
         };
+        let plan = Self { head, sets: sets.into_iter().map(|set| set.name).collect(), parent };
         Ok((plan, enrolled.timeline))
     }
 

@@ -279,5 +279,5 @@ fn saved_selection(timeline: &Timeline, earlier: &Wanted, needed: &Selection) ->
     let plan =
         timeline.plan(&latest, needed).or_else(|error| timeline.plan(earlier, needed).map_err(|_| error))?;
     let followed = plan.selections.into_iter().find(|saved| saved.covers(needed));
-    Ok(followed.unwrap_or(plan.base.group.selection))
+    Ok(followed.unwrap_or(plan.base.head.group.selection))
 }

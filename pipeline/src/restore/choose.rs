@@ -127,7 +127,7 @@ async fn save_recent_deletes(
     if saved >= needed {
         return Ok(());
     }
-    let selection = selections.into_iter().next().unwrap_or(base.group.selection);
+    let selection = selections.into_iter().next().unwrap_or(base.head.group.selection);
     let once = FollowOptions { deployment: None, selection, interval: FOLLOWER_WAIT, once: true };
     let cause = follow(repository, target, &once, context).await.err();
     let deadline = Instant::now() + FOLLOWER_WAIT;

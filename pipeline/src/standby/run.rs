@@ -262,7 +262,7 @@ impl Run<'_> {
             self.report.point = rounds.position.point;
             // A newer backup may lead to the new point, and then the old one can go.
             let reached = Wanted::at(rounds.position.point).of(Some(here.deployment.clone()));
-            let base = timeline.plan(&reached, &options.selection)?.base.id;
+            let base = timeline.plan(&reached, &options.selection)?.base.head.id;
             self.record = Some(record_of(self.setting, &rounds.position, &base));
             if !is_last || next.is_some() {
                 return Ok(Progress::Moved);

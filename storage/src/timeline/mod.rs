@@ -117,14 +117,14 @@ fn in_order(catalog: &Catalog) -> Vec<BackupSummary> {
     let stored = |backup: &BackupSummary| catalog.stored.get(&backup.id).copied();
     for backup in &mut backups {
         let is_ahead = |stored: &jiff::Timestamp| backup.time().duration_since(*stored) > CLOCK_SKEW_MAX;
-        backup.taken = stored(backup).filter(is_ahead).or(backup.taken);
+        backup.head.taken = stored(backup).filter(is_ahead).or(backup.taken);
     }
     backups.sort_by(|a, b| a.rank().cmp(&b.rank()));
     let mut previous = BTreeMap::new();
     for backup in backups.iter_mut().filter(|backup| backup.order.is_some()) {
         let before = previous.insert(backup.group.deployment.clone(), backup.time());
         if before.is_some_and(|before| before.duration_since(backup.time()) > CLOCK_SKEW_MAX) {
-            backup.taken = stored(backup).or(backup.taken);
+            backup.head.taken = stored(backup).or(backup.taken);
             previous.insert(backup.group.deployment.clone(), backup.time());
         }
     }

@@ -26,8 +26,8 @@ fn now() -> u32 {
 }
 
 fn without_a_point(manifest: &mut Manifest) {
-    (manifest.point, manifest.consistency, manifest.sets[0].oplog) = (None, Consistency::None, None);
-    manifest.layout = Layout::Standalone;
+    (manifest.point, manifest.head.consistency, manifest.sets[0].oplog) = (None, Consistency::None, None);
+    manifest.head.layout = Layout::Standalone;
 }
 
 fn empty(manifest: &mut Manifest) {
@@ -126,7 +126,7 @@ async fn a_standalones_backups_keep_their_order_and_their_days_under_a_wrong_clo
         let order = Some(repository.timeline().await.unwrap().position_after(&group().deployment, time));
         let dated = |manifest: &mut Manifest| {
             without_a_point(manifest);
-            (manifest.taken, manifest.order) = (Some(time), order);
+            (manifest.head.taken, manifest.head.order) = (Some(time), order);
         };
         taken.push(backup_with(&repository, second, dated).await);
         assert_eq!(Some(&latest(&repository).await.unwrap().base.id), taken.last());
@@ -162,7 +162,7 @@ async fn the_backup_before_a_shrunk_one_stays_for_30_days_and_no_longer() {
 #[tokio::test]
 async fn imports_and_retired_deployments_age_out_and_take_no_place() {
     let ((repository, _), today) = (in_memory(None).await, now());
-    let of = |name: &'static str| move |manifest: &mut Manifest| manifest.group.deployment = name.into();
+    let of = |name: &'static str| move |manifest: &mut Manifest| manifest.head.group.deployment = name.into();
     let import = |name| {
         move |manifest: &mut Manifest| {
             of(name)(manifest);
@@ -191,7 +191,7 @@ async fn imports_and_retired_deployments_age_out_and_take_no_place() {
     assert_eq!((report.removed.len(), report.expired_segments), (1, 1));
     // The names outlast the backups that they were worked out from.
     let plan = latest(&repository).await.unwrap();
-    assert_eq!((plan.base.id, &*plan.deployment), (live, "rs0-2"));
+    assert_eq!((plan.base.head.id, &*plan.deployment), (live, "rs0-2"));
 }
 
 #[tokio::test]
@@ -214,8 +214,9 @@ async fn a_time_that_a_listing_prints_means_its_backup_and_a_point_only_itself()
     let (repository, _) = in_memory(None).await;
     let (exact, loose) = (backup(&repository, 10).await, backup_with(&repository, 20, without_a_point).await);
     let timeline = repository.timeline().await.unwrap();
-    let base =
-        |to| timeline.plan(&Wanted::new(None, Some(to)), &Selection::default()).ok().map(|plan| plan.base.id);
+    let base = |to| {
+        timeline.plan(&Wanted::new(None, Some(to)), &Selection::default()).ok().map(|plan| plan.base.head.id)
+    };
     assert_eq!([Moment::Second(10), Moment::Second(20)].map(base), [Some(exact), Some(loose)]);
     assert_eq!([Moment::Second(9), Moment::At(Point::new(10, 0))].map(base), [None, None]);
 }
@@ -288,7 +289,7 @@ async fn an_import_gives_way_only_to_one_with_its_databases() {
     let (repository, _) = in_memory(None).await;
     for (second, database) in [(10, "billing"), (20, "crm"), (30, "crm")] {
         backup_with(&repository, second, |manifest| {
-            (manifest.origin, manifest.group.deployment) = (Origin::Import, format!("dump{second}"));
+            (manifest.origin, manifest.head.group.deployment) = (Origin::Import, format!("dump{second}"));
             manifest.sets[0].collections[0].spec.namespace = Namespace::new(database, "c");
         })
         .await;

@@ -160,6 +160,7 @@ async fn a_chain_ends_when_it_is_deep_or_mostly_superseded() {
     manifest.layer.as_mut().unwrap().depth = 60;
     assert!(manifest.next_layer().unwrap_err().contains("limit of 60"));
 
-    let borrower = Manifest { id: BackupId::generate(), layer: None, ..manifest };
+    let mut borrower = Manifest { layer: None, ..manifest };
+    borrower.head.id = BackupId::generate();
     assert!(repository.publish(&borrower).await.unwrap_err().to_string().contains("a frame of another"));
 }

@@ -93,18 +93,18 @@ async fn nothing_stands_in_for_a_pinned_a_good_or_a_complete_backup() {
     backup(&repository, 30).await;
     let damaged = backup(&repository, 40).await;
     backup_with(&repository, 50, |manifest| {
-        manifest.group.selection = Selection::new(&["shop"], &[]).unwrap()
+        manifest.head.group.selection = Selection::new(&["shop"], &[]).unwrap()
     })
     .await;
     backup_with(&repository, 60, |manifest| {
-        (manifest.origin, manifest.group.deployment) = (Origin::Import, "dump".into())
+        (manifest.origin, manifest.head.group.deployment) = (Origin::Import, "dump".into())
     })
     .await;
     backup_with(&repository, 70, |manifest| {
-        (manifest.point, manifest.consistency, manifest.sets[0].oplog) = (None, Consistency::None, None)
+        (manifest.point, manifest.head.consistency, manifest.sets[0].oplog) = (None, Consistency::None, None)
     })
     .await;
-    backup_with(&repository, 80, |manifest| manifest.group.deployment = "d2".into()).await;
+    backup_with(&repository, 80, |manifest| manifest.head.group.deployment = "d2".into()).await;
     repository.set_pinned(&pinned, true, &context).await.unwrap();
     flip(&store, &keys(&store, &format!("backups/{damaged}/")).await[1], |_| 20).await;
     repository.verify(None, &context).await.unwrap();

@@ -120,19 +120,21 @@ pub async fn manifest(repository: &Repository, second: u32) -> Manifest {
     };
     let time = jiff::Timestamp::from_second(second.into()).unwrap();
     Manifest {
-        id,
-        group: group(),
-        label: SET.into(),
-        layout: Layout::ReplicaSet,
+        head: BackupHead {
+            id,
+            group: group(),
+            label: SET.into(),
+            layout: Layout::ReplicaSet,
+            consistency: Consistency::Oplog,
+            server_version: "8.0.0".into(),
+            started: time,
+            taken: None,
+            order: None,
+            note: None,
+        },
         origin: Origin::Server,
-        consistency: Consistency::Oplog,
         point: Some(point(second)),
-        server_version: "8.0.0".into(),
-        started: time,
         finished: time,
-        taken: None,
-        order: None,
-        note: None,
         sets: vec![SetCopy {
             name: SET.into(),
             role: SetRole::Whole,
@@ -156,7 +158,7 @@ pub async fn backup_with(
     let mut manifest = manifest(repository, second).await;
     change(&mut manifest);
     repository.publish(&manifest).await.unwrap();
-    manifest.id
+    manifest.head.id
 }
 
 pub async fn backup(repository: &Repository, second: u32) -> BackupId {

@@ -151,19 +151,21 @@ impl World {
             *[now, now, now, now - 20_000 * HOUR, now + 20_000 * HOUR].choose(&mut self.random).unwrap(),
         );
         Manifest {
-            id,
-            group,
-            label: SET.into(),
-            layout: Layout::ReplicaSet,
+            head: BackupHead {
+                id,
+                group,
+                label: SET.into(),
+                layout: Layout::ReplicaSet,
+                consistency: Consistency::Oplog,
+                server_version: "8.0.0".into(),
+                started,
+                taken: None,
+                order: None,
+                note: None,
+            },
             origin: Origin::Server,
-            consistency: Consistency::Oplog,
             point: Some(last.time.point),
-            server_version: "8.0.0".into(),
-            started,
             finished: started,
-            taken: None,
-            order: None,
-            note: None,
             sets: vec![SetCopy { name: SET.into(), role: SetRole::Whole, collections, oplog }],
             omissions: vec![],
             layer: None,
@@ -188,9 +190,9 @@ impl World {
         self.needs.insert(manifest.id.clone(), manifest.summary().needs);
         self.stored.push(Stored {
             position: manifest.summary().position(),
-            deployment: manifest.group.deployment,
-            selection: manifest.group.selection,
-            backup: Some((manifest.id, manifest.consistency)),
+            deployment: manifest.head.group.deployment,
+            selection: manifest.head.group.selection,
+            backup: Some((manifest.head.id, manifest.head.consistency)),
         });
     }
 
@@ -202,10 +204,12 @@ impl World {
     ) -> Result<(), String> {
         self.log(format!("backup of {selection} on server {at}, {consistency:?}"));
         let group = Group::of(&self.enrol(at).await, &selection);
-        let mut manifest = Manifest { consistency, ..self.manifest_of(at, group.clone()).await };
+        let mut manifest = self.manifest_of(at, group.clone()).await;
+        manifest.head.consistency = consistency;
         manifest.sets[0].oplog.take_if(|_| consistency != Consistency::Oplog);
         if consistency == Consistency::None {
-            (manifest.order, manifest.taken) = (manifest.point.take(), Some(time(self.main.store.now())));
+            (manifest.head.order, manifest.head.taken) =
+                (manifest.point.take(), Some(time(self.main.store.now())));
         }
         self.publish(manifest).await;
         if consistency == Consistency::None || self.rules != Rules::Current {
@@ -263,10 +267,9 @@ impl World {
         let manifest = self.manifest_of(0, group).await;
         let taken = Some(time(self.main.store.now() - self.random.random_range(0..1000) * HOUR));
         let mut manifest = Manifest {
+            head: BackupHead { consistency: Consistency::None, taken, ..manifest.head },
             origin: Origin::Import,
-            consistency: Consistency::None,
             point: None,
-            taken,
             ..manifest
         };
         manifest.sets[0].oplog = None;
@@ -324,7 +327,7 @@ impl World {
         let last = writes.find(|write| Some(write.time.point) == plan.point).copied();
         if let Some(last) = last.filter(|_| plan.base.is_base() && plan.point != plan.base.point) {
             let documents = plan.base.documents as usize / contents.len();
-            let manifest = self.manifest(plan.base.group, contents, documents, last).await;
+            let manifest = self.manifest(plan.base.head.group, contents, documents, last).await;
             self.publish(Manifest { origin: Origin::Compaction, ..manifest }).await;
         }
         Ok(())
