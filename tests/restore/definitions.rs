@@ -67,6 +67,17 @@ async fn old_forms_are_translated_and_listed(server: &Deployment) {
     let options = json!({ "recordPreImages": true, "autoIndexId": true });
     dump(&cli, "d.old", json!({ "options": options, "indexes": indexes }), numbered(3));
     cli.json(&["import", "dump"]).await;
+    if server.version() < (6, 0) {
+        // An early 5.0 allows no expiry that reaches back before 1970.
+        let ttl = doc! { "name": "never", "key": { "d": 1 }, "expireAfterSeconds": i32::MAX };
+        let tried =
+            server.client().database("d").run_command(doc! { "createIndexes": "c", "indexes": [ttl] }).await;
+        server.wipe().await;
+        if tried.is_err() {
+            assert_says(&restore(&cli, 4, server.uri(), &[]).await, &["the index never of d.old"]);
+            return;
+        }
+    }
     assert_eq!(cli.json(&["drill", "--uri", server.uri()]).await["ok"], true);
 
     let report = restore(&cli, 0, server.uri(), &[]).await;

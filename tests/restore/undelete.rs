@@ -10,7 +10,8 @@ async fn what_cannot_come_back_is_refused() {
     let (server, cli) = (Deployment::replica_set(1).await, cli());
     let uri = server.uri();
     let measurements = |range: std::ops::Range<i64>| {
-        range.map(|n| rawdoc! { "at": DateTime::from_millis(n * 1000), "n": n })
+        // A query of MongoDB 5.0 misses the first hour of 1970.
+        range.map(|n| rawdoc! { "at": DateTime::from_millis((86_400 + n) * 1000), "n": n })
     };
     server.run("d", doc! { "create": "capped", "capped": true, "size": 100_000, "max": 10 }).await;
     for name in ["growing", "thinned"] {

@@ -60,7 +60,7 @@ async fn a_scan_outlives_crashes_while_it_runs_and_before_it_resumes() {
     crash(&source).await;
     // From here it reads by `_id`, and so goes on after a crash.
     wait_for_words(&mut second, AGAIN, rescans).await;
-    wait_for_words(&mut second, "large collections", 2).await;
+    wait_for_words(&mut second, "large collections", 1 + rescans / 2).await;
     crash(&source).await;
     wait_until("the end", || ready(!second.is_running())).await;
     assert_eq!(second.stderr().matches(AGAIN).count(), rescans, "{}", second.stderr());

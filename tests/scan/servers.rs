@@ -198,6 +198,10 @@ async fn search_indexes_are_saved_and_follow_their_collection() {
     ];
     assert_eq!(saved, [("goods", expected), ("plain", Vec::new())]);
 
+    if source.version() < (6, 0) {
+        // It rejects the stage before it reaches the fail point.
+        return;
+    }
     let down = doc! { "failCommands": ["aggregate"], "errorCode": 125, "appName": "tidemark" };
     source.fail_point("failCommand", "alwaysOn", down).await;
     let backup = cli.json(&["backup", "--uri", source.uri(), "--include", "shop"]).await;

@@ -75,7 +75,8 @@ impl Destination {
         let mut filter = self.filter(live)?;
         let mut tests = RawArrayBuf::new();
         self.push_tests(ROOT, Some(whole(live)), &mut tests)?;
-        filter.append(bson::raw::cstr!("$expr"), rawdoc! { "$and": tests });
+        // `$cond` hides the tests from the optimiser of MongoDB 5.0, which fails on `$$ROOT` in an `$eq`.
+        filter.append(bson::raw::cstr!("$expr"), rawdoc! { "$cond": [{ "$and": tests }, true, false] });
         Ok(rawdoc! { "q": filter, "limit": 1 })
     }
 
