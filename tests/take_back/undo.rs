@@ -279,10 +279,12 @@ async fn capped_collections_and_time_series(case: &Case<'_>) {
     assert_says(&case.report(4, &undo).await, &["kinds.full", "capped", "--exclude"]);
     let undo = [&undo[..], &["--exclude", "kinds.full"]].concat();
     assert_says(&case.report(4, &[&undo[..], &["--op", "insert"]].concat()).await, &["time series"]);
-    case.report(0, &undo).await;
+    // MongoDB 5.0 deletes nothing from a capped collection.
+    let (status, left) = if case.server.version() >= (6, 0) { (0, 5) } else { (3, 7) };
+    assert_eq!(case.report(status, &undo).await["conflicts"], left - 5);
     assert_eq!(
         (case.held("roomy").await, case.held("series").await),
-        (sorted(numbered(5).collect()), series)
+        (sorted(numbered(left).collect()), series)
     );
 
     // The server must not go on filling the buckets that it had in memory.
