@@ -187,6 +187,11 @@ pub fn field<'a>(document: &'a [u8], name: &str) -> Result<Option<Element<'a>>> 
     Ok(None)
 }
 
+/// The `_id` of a document that must have one.
+pub fn id(document: &[u8]) -> Result<Element<'_>> {
+    field(document, "_id")?.ok_or_else(|| Error::failed("a document has no _id"))
+}
+
 /// The value at a dotted path.
 pub fn path<'a>(document: &'a [u8], dotted: &str) -> Result<Option<Element<'a>>> {
     let mut found = Element { kind: kind::DOCUMENT, name: b"", value: document };

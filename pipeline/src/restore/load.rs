@@ -16,6 +16,7 @@ use super::journal::{Position, Stage};
 use super::merge;
 use super::step::{Start, Step};
 use super::tuning::INSERT_DOCUMENTS_MAX;
+use crate::apply::describe_id;
 
 const EXAMPLES_MAX: usize = 10;
 /// Bounds the memory of `_id`s that wait to be looked up in the backup.
@@ -184,7 +185,7 @@ impl Load {
             for document in batch.documents() {
                 let position = raw::field(document, "_id")?.and_then(|id| ids.position(id));
                 if position.is_some_and(|position| std::mem::replace(&mut is_seen[position], true)) {
-                    self.repeated = Some(id_of(document));
+                    self.repeated = Some(describe_id(document));
                     return Ok(());
                 }
             }
@@ -261,7 +262,7 @@ async fn send(
             match (words(&clashes), words(&refused)) {
                 (Some(words), _) if step.merges => sent.loaded.clashes.note(|| words),
                 (Some(words), _) | (_, Some(words)) => {
-                    sent.refused.note(|| format!("the _id {}: {words}", id_of(document)))
+                    sent.refused.note(|| format!("the _id {}: {words}", describe_id(document)))
                 }
                 _ if present.binary_search(&position).is_err() => continue,
                 _ if step.merges => sent.loaded.already_present += 1,
@@ -271,7 +272,7 @@ async fn send(
                     if was_repeated || step.resumed().is_some() {
                         continue;
                     }
-                    sent.doubled.note(|| id_of(document));
+                    sent.doubled.note(|| describe_id(document));
                 }
             }
             left_out.push(position);
@@ -290,13 +291,6 @@ async fn send(
         .await?;
     work.context.progress(count, bytes);
     Ok(sent)
-}
-
-fn id_of(document: &[u8]) -> String {
-    let id =
-        bson::RawDocument::from_bytes(document).ok().and_then(|document| document.get("_id").ok().flatten());
-    let id = id.and_then(|id| bson::Bson::try_from(id).ok()).map(|id| id.into_relaxed_extjson().to_string());
-    id.unwrap_or_default().chars().take(200).collect()
 }
 
 impl Loaded {

@@ -98,7 +98,7 @@ impl<'a> Documents<'a> {
             let holders = next.iter().map(|one| self.masked_id(one.id)).collect::<Result<Vec<_>>>()?;
             let mut ids = Vec::with_capacity(next.len());
             for (one, holder) in next.iter().zip(&holders) {
-                ids.push(holder.as_deref().map_or(Ok(one.id), id_of)?);
+                ids.push(holder.as_deref().map_or(Ok(one.id), raw::id)?);
             }
             let may_be_held = |one: &Touched<'_>| self.is_repeated || !one.is_new();
             let asked: Vec<_> =
@@ -109,7 +109,7 @@ impl<'a> Documents<'a> {
             let mut held = HashMap::new();
             for document in try_join_all(reads).await?.into_iter().flatten() {
                 largest = largest.max(document.as_bytes().len());
-                let id = id_of(document.as_bytes())?;
+                let id = raw::id(document.as_bytes())?;
                 // Under a collation, two reads can find one document.
                 if held.insert(key_of(id)?, document.clone()).is_some_and(|other| other != document) {
                     self.note_repeat(id);
@@ -258,7 +258,7 @@ impl<'a> Documents<'a> {
             let mut batches = state.read(index, budget.clone());
             while let Some(batch) = batches.try_next().await? {
                 for document in batch.documents() {
-                    if let Some(one) = unknown.remove(&key_of(id_of(document)?)?) {
+                    if let Some(one) = unknown.remove(&key_of(raw::id(document)?)?) {
                         let new = self.copy_of(Some(document.to_vec()))?;
                         self.store(one.target_key, one.old, new, None, spool)?;
                     }
@@ -318,8 +318,4 @@ impl<'a> Documents<'a> {
         }
         Ok(())
     }
-}
-
-fn id_of(document: &[u8]) -> Result<Element<'_>> {
-    raw::field(document, "_id")?.ok_or_else(|| Error::failed("a document has no _id"))
 }

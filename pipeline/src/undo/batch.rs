@@ -145,7 +145,7 @@ impl Merger {
     ) -> Result<Vec<Planned<'a, 'live>>> {
         let mut by_key = HashMap::<Vec<u8>, Vec<&[u8]>>::new();
         for document in found.iter().map(|document| document.as_bytes()) {
-            by_key.entry(key_of(id_of(Some(document))?)?).or_default().push(document);
+            by_key.entry(key_of(raw::id(document)?)?).or_default().push(document);
         }
         let mut planned = Vec::new();
         for change in changes {
@@ -350,7 +350,7 @@ impl<T> Queue<T> {
 
 impl<'a> Change<'a> {
     fn id(self) -> Result<Element<'a>> {
-        id_of(self.after.or(self.before))
+        raw::id(self.after.or(self.before).unwrap_or_default())
     }
 }
 
@@ -383,9 +383,4 @@ fn outcome_of(error: &Error) -> Outcome {
         Some(code::DUPLICATE_KEY) => Outcome::Clash(error.to_string()),
         _ => Outcome::Refused(error.to_string()),
     }
-}
-
-fn id_of(document: Option<&[u8]>) -> Result<Element<'_>> {
-    raw::field(document.unwrap_or_default(), "_id")?
-        .ok_or_else(|| Error::failed("a changed document has no _id"))
 }
