@@ -30,7 +30,7 @@ async fn refused_documents_and_indexes(server: &Deployment) {
     dump(&cli, "d.twice", json!({ "indexes": indexes }), numbered(2));
     cli.json(&["import", "dump"]).await;
     let report = restore(&cli, 3, server.uri(), &[]).await;
-    assert_says(&report["problems"], &["huge", "deep", "[1,2]", "cannot build one on d.twice"]);
+    assert_says(&report["problems"], &["huge", "deep", "of type array", "cannot build one on d.twice"]);
     assert_eq!((&report["documents"], count(server, "d.mixed").await), (&json!(102), 100));
     assert!(definition(server, "d.twice").await.contains_key("index fine key"));
     assert_says(&restore(&cli, 3, server.uri(), &["--resume"]).await["problems"], &["huge"]);

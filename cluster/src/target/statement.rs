@@ -62,6 +62,23 @@ impl Destination {
             || has_empty_timestamp(document)
     }
 
+    /// Whether a pipeline can produce `document`. It numbers each array's items anew, though an insert
+    /// stores any names there.
+    pub fn pipeline_can_produce(document: &[u8]) -> bool {
+        let mut pending = vec![whole(document)];
+        while let Some(parent) = pending.pop() {
+            for (position, child) in raw::elements(parent.value).flatten().enumerate() {
+                if parent.kind == kind::ARRAY && child.name != position.to_string().as_bytes() {
+                    return false;
+                }
+                if matches!(child.kind, kind::DOCUMENT | kind::ARRAY) {
+                    pending.push(child);
+                }
+            }
+        }
+        true
+    }
+
     /// Replaces the document that has the `_id` and the shard key of `document`.
     pub fn replace(&self, document: &[u8]) -> Result<RawDocumentBuf> {
         let filter = self.filter(document)?;

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use bson::{Document, RawDocumentBuf, doc};
 use rand::RngExt;
 use rand::rngs::StdRng;
-use tidemark_model::{CollectionId, CollectionSpec, Namespace, Point, raw};
+use tidemark_model::{CollectionId, CollectionSpec, Namespace, Point, key_of, raw};
 use tidemark_testbed::{Deployment, documents};
 
 use crate::workload::DATABASES;
@@ -80,8 +80,8 @@ pub fn smeared_copy(
             .map(|then| then.find(id).map_or(&[][..], |it| &it.documents))
             .collect();
         let (mut seen, mut found) = (BTreeSet::new(), Vec::new());
-        for key in versions.iter().copied().flatten().map(id_of).filter(|key| seen.insert(*key)) {
-            let at = |moment: usize| versions[moment].iter().find(|document| id_of(document) == key);
+        for id in versions.iter().copied().flatten().map(key).filter(|id| seen.insert(id.clone())) {
+            let at = |moment: usize| versions[moment].iter().find(|document| key(document) == id);
             let moment = random.random_range(0..versions.len());
             found.extend(at(moment).cloned());
             // Deleted and inserted again, a document can lie in the path of the scan once more.
@@ -92,7 +92,7 @@ pub fn smeared_copy(
     copy
 }
 
-fn id_of(document: &RawDocumentBuf) -> (u8, &[u8]) {
-    let id = raw::field(document.as_bytes(), "_id").unwrap().unwrap();
-    (id.kind, id.value)
+/// A replacement can give a document an equal `_id` of another type, and it stays the same record.
+fn key(document: &RawDocumentBuf) -> Vec<u8> {
+    key_of(raw::id(document.as_bytes()).unwrap()).unwrap()
 }

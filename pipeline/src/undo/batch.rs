@@ -231,7 +231,9 @@ impl Merger {
                         edits.as_ref().map(|edits| destination.edit_if_unchanged(live, edits)).transpose()?;
                     let statement =
                         by_edits.flatten().map_or_else(|| destination.replace_if_unchanged(live, new), Ok)?;
-                    let is_plain = destination.can_update(live, new)? && Target::can_send(&statement);
+                    let is_plain = destination.can_update(live, new)?
+                        && Destination::pipeline_can_produce(new)
+                        && Target::can_send(&statement);
                     if self.has_transactions && (!is_plain || pass == Pass::Together) {
                         exchanges.push((position, (live, &new[..])));
                     } else {
