@@ -20,8 +20,8 @@ async fn a_real_server() {
     locked_objects_stay_and_are_reported(&server).await;
     keys_are_locked_as_long_as_any_backup_and_come_back_from_a_delete(&server).await;
     a_reader_without_other_rights_can_list_verify_and_read(&server).await;
-    // The marker, the oplog, the catalog and its index, and up to seven records that are newer than that.
-    assert!(requests_to_list(&server, 100, 1).await <= 4 + 7);
+    // The marker, three listings, the catalog's index, and up to seven records that are newer than that.
+    assert!(requests_to_list(&server, 100, 1).await <= 5 + 7);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -29,7 +29,8 @@ async fn a_real_server() {
 async fn ten_thousand_backups_and_a_month_of_oplog_are_listed_in_few_requests() {
     let requests = requests_to_list(&S3Server::start().await, 10_000, 30).await;
     println!("{requests} requests");
-    assert!(requests <= 14);
+    // The marker, the index, the oplog, and eleven pages each of the catalog and of `seen/`.
+    assert!(requests <= 3 + 2 * 11);
 }
 
 async fn locked_objects_stay_and_are_reported(server: &S3Server) {
@@ -158,7 +159,7 @@ async fn requests_to_list(server: &S3Server, backups: u32, days: u32) -> usize {
         let twin: Arc<dyn Store> = Arc::new(tidemark_storage::MemoryStore::default());
         twin.create("tidemark", marker.clone()).await.unwrap();
         backup(&rig::open(&twin, None).await, DAY + number * (days * DAY / backups)).await;
-        for key in keys(&twin, "catalog/").await {
+        for key in [keys(&twin, "catalog/").await, keys(&twin, "seen/").await].concat() {
             memory.create(&key, twin.read(&key, None).await.unwrap()).await.unwrap();
         }
     }
