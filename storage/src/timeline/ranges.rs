@@ -155,6 +155,14 @@ impl Timeline {
         let own_end = backup.own_oplog_end().filter(|_| backup.origin == Origin::Server).max(backup.point);
         self.range_for(backup, need).map(|range| range.to).filter(|&to| Some(to) > own_end)
     }
+
+    /// The point that a base must reach for the group's oplog to go on from it as it does from `backup`.
+    pub(crate) fn continued_from(&self, backup: &BackupSummary, group: &Group) -> Option<Point> {
+        let (token, need) = (self.token(group), [&backup.group.selection, &group.selection]);
+        // Pruned oplog is never saved again, so a base that ends inside it cannot be continued.
+        let saved = self.catalog.trims.get(&token).copied().max(self.oplog_end(&[token], Some(backup)));
+        self.followed_to(backup, &need).or(saved.min(backup.point).filter(|_| backup.is_base()))
+    }
 }
 
 /// Joins the ranges of a group that overlap.

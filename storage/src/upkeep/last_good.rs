@@ -144,12 +144,13 @@ pub(super) fn replacement<'a>(
         return Err(format!("no other good backup of {name} holds {selection} and is as strong"));
     }
     let followed = timeline.groups_of(&backup.group.deployment).filter(|_| timeline.is_current(backup));
-    let needs = followed
-        .map(|group| [&backup.group.selection, &group.selection])
-        .filter(|[own, part]| own.overlaps(&[part]));
-    let ends: Vec<_> = needs.filter_map(|need| Some((timeline.followed_to(backup, &need)?, need))).collect();
+    let own = &backup.group.selection;
+    let ends: Vec<_> = followed
+        .filter(|group| own.overlaps(&[&group.selection]))
+        .filter_map(|group| Some((timeline.continued_from(backup, group)?, [own, &group.selection])))
+        .collect();
     let reaches_as_far = |other: &&BackupSummary| {
         ends.iter().all(|(end, need)| timeline.range_for(other, need).is_some_and(|range| range.to >= *end))
     };
-    others.into_iter().rfind(reaches_as_far).ok_or_else(|| "the newest saved oplog has no other base".into())
+    others.into_iter().rfind(reaches_as_far).ok_or_else(|| "the saved oplog has no other base".into())
 }

@@ -195,6 +195,31 @@ async fn imports_and_retired_deployments_age_out_and_take_no_place() {
 }
 
 #[tokio::test]
+async fn a_backup_stays_if_the_one_before_it_cannot_be_continued() {
+    let ((repository, _), context) = (in_memory(None).await, Context::default());
+    let (oldest, refuses) = (backup(&repository, 10).await, async |id| {
+        let refusal = repository.delete(id, false, &context).await.unwrap_err();
+        assert!(refusal.to_string().contains("no other base"), "{refusal}");
+    });
+    follow(&repository, 10, 20).await;
+    let spare = backup(&repository, 25).await;
+    repository.delete(&spare, false, &context).await.unwrap();
+
+    // The oplog after the oldest backup is pruned.
+    let newest = backup(&repository, 30).await;
+    let report = prune(&repository, |options| options.keep_oplog = Some(Duration::ZERO)).await;
+    assert_eq!(report.expired_segments, 1);
+    refuses(&newest).await;
+
+    // The oplog before the newest backup has lost its base.
+    follow(&repository, 30, 40).await;
+    let last = backup(&repository, 50).await;
+    repository.delete(&newest, false, &context).await.unwrap();
+    refuses(&last).await;
+    repository.delete(&oldest, false, &context).await.unwrap();
+}
+
+#[tokio::test]
 async fn the_only_base_of_the_newest_oplog_and_of_an_unfinished_restore_are_not_deleted() {
     let ((repository, _), context) = (in_memory(None).await, Context::default());
     let (before_gap, base) = (backup(&repository, 10).await, backup(&repository, 20).await);

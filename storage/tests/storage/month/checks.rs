@@ -113,7 +113,9 @@ impl World {
             self.stored.iter().filter(is_needed).partition(|stored| stored.deployment == *own);
         let is_meant = match &wanted.deployment {
             Some(name) => timeline.name_of(own) == name,
-            None if plan.base.origin == Origin::Import => others.is_empty(),
+            None if plan.base.origin == Origin::Import => others.iter().all(|other| {
+                !self.histories.contains_key(&other.deployment) && other.position < plan.base.position()
+            }),
             None => {
                 let is_current = |id: &str| timeline.deployment(id).is_some_and(|known| !known.retired);
                 is_current(own) && !others.iter().any(|other| is_current(&other.deployment))
