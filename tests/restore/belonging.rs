@@ -13,7 +13,8 @@ async fn what_belongs_together_comes_together() {
     if server.version() >= (7, 0) {
         encrypted_collections_take_their_state(&server).await;
     }
-    if server.version() >= (7, 0) {
+    // An older server lacks the command, so no fail point can answer for it.
+    if server.version() >= (8, 0) {
         search_indexes_are_made_or_listed(&server).await;
     }
     the_submitter_hears_of_omissions(&server).await;

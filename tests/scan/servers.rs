@@ -198,7 +198,7 @@ async fn search_indexes_are_saved_and_follow_their_collection() {
     ];
     assert_eq!(saved, [("goods", expected), ("plain", Vec::new())]);
 
-    if source.version() < (7, 0) {
+    if source.version() < (8, 0) {
         // It rejects the stage before it reaches the fail point.
         return;
     }
