@@ -5,7 +5,7 @@ mod rewind;
 mod sharded;
 mod undo;
 
-use bson::{Document, RawDocumentBuf, doc, rawdoc};
+use bson::{Document, RawDocumentBuf, Timestamp, doc, rawdoc};
 use serde_json::Value;
 use tidemark_testbed::{Cli, Deployment, Process, documents, format_point};
 
@@ -42,6 +42,12 @@ impl<'a> Case<'a> {
     async fn update(&self, name: &str, filter: Document, change: impl Into<bson::Bson>) {
         self.run(doc! { "update": name, "updates": [{ "q": filter, "u": change.into(), "multi": true }] })
             .await;
+    }
+
+    /// An insert would store the current time instead.
+    async fn set_empty_timestamp(&self, name: &str, filter: Document) {
+        let empty = Timestamp { time: 0, increment: 0 };
+        self.update(name, filter, vec![doc! { "$set": { "empty": { "$literal": empty } } }]).await;
     }
 
     async fn delete(&self, name: &str, filter: Document) {

@@ -12,6 +12,8 @@ async fn a_replica_set_goes_back_and_forward() {
     documents_and_definitions(&Case::new(&server, "all")).await;
     expiry_is_held_off(&Case::new(&server, "expiry")).await;
     other_writers_are_noticed(&Case::new(&server, "others")).await;
+    a_point_inside_an_eviction(&Case::new(&server, "evicting")).await;
+    empty_timestamps_come_back(&Case::new(&server, "empty")).await;
     a_killed_rewind_is_run_again(&Case::new(&server, "killed")).await;
     a_restore_is_marked(&Case::new(&server, "restored")).await;
 }
@@ -146,6 +148,34 @@ async fn other_writers_are_noticed(case: &Case<'_>) {
         &serde_json::from_str::<Value>(&ended.stdout).unwrap()["problems"],
         &["others.items", "others.new"],
     );
+}
+
+/// The reload makes the server delete a document, which is no other client's write.
+async fn a_point_inside_an_eviction(case: &Case<'_>) {
+    case.run(doc! { "create": "ring", "capped": true, "size": 100_000, "max": 5 }).await;
+    case.insert("ring", numbered(5)).await;
+    case.back_up().await;
+    case.insert("ring", numbered(6).skip(5)).await;
+    case.cli.json(&["follow", "--once", "--uri", case.server.uri(), "--include", case.database]).await;
+    let insert = &case.cli.json(&["log", "--op", "insert"]).await[0];
+    case.insert("ring", numbered(9).skip(6)).await;
+
+    let done = case.report(0, &["rewind", "--to", insert["point"].as_str().unwrap()]).await;
+    assert_says(&done["omissions"], &["the oldest document of evicting.ring"]);
+    assert_eq!(case.held("ring").await, sorted(numbered(6).skip(1).collect()));
+}
+
+/// On older servers each of these inserts needs an update, which is no other client's write.
+async fn empty_timestamps_come_back(case: &Case<'_>) {
+    for name in ["kept", "gone"] {
+        case.insert(name, numbered(3)).await;
+        case.set_empty_timestamp(name, doc! { "_id": { "$gt": 0 } }).await;
+    }
+    let (start, first) = (case.back_up().await, case.contents().await);
+    case.delete("kept", doc! {}).await;
+    case.run(doc! { "drop": "gone" }).await;
+    case.report(0, &["rewind", "--to", &start]).await;
+    assert_eq!(case.contents().await, first);
 }
 
 async fn a_killed_rewind_is_run_again(case: &Case<'_>) {

@@ -22,6 +22,7 @@ async fn documents_go_back_to_their_shards() {
     let order = |id: i32, region: i32| rawdoc! { "_id": id, "at": { "region": region }, "total": 1 };
     case.insert("orders", (0..20).map(|n| order(n, n)).chain([order(0, 15), rawdoc! { "_id": "no key" }]))
         .await;
+    case.set_empty_timestamp("orders", doc! { "_id": 12 }).await;
     case.insert("gone", numbered(3)).await;
     let (start, first) = (case.back_up().await, case.contents().await);
 

@@ -206,17 +206,15 @@ impl Target {
     }
 
     /// Older servers turn a top-level `Timestamp(0, 0)` into the time of the insert. This puts
-    /// back the ones of `documents`, which have been inserted.
+    /// back the ones of `documents`, which have been inserted. Returns how many it updated.
     pub async fn restore_empty_timestamps(
         &self,
         namespace: &Namespace,
         documents: impl Iterator<Item = &[u8]>,
         bypass_validation: bool,
-    ) -> Result<()> {
-        if self.keeps_empty_timestamps() {
-            return Ok(());
-        }
-        for document in documents.filter(|document| has_empty_timestamp(document)) {
+    ) -> Result<u64> {
+        let mut updated = 0;
+        for document in documents.filter(|document| self.insert_alters(document)) {
             let id = raw::field(document, "_id")?.map(|id| Ok(raw::Element { name: b"$eq", ..id }));
             let update = rawdoc! {
                 "update": namespace.collection(),
@@ -239,8 +237,14 @@ impl Target {
                 }
                 error.with_hint("grant the action update too and run again with --resume, or use MongoDB 5.0.29, 6.0.17, 7.0.13, 8.0 or later")
             })?;
+            updated += 1;
         }
-        Ok(())
+        Ok(updated)
+    }
+
+    /// Whether an insert of `document` needs an update after it, to put back an empty timestamp.
+    pub fn insert_alters(&self, document: &[u8]) -> bool {
+        !self.keeps_empty_timestamps() && has_empty_timestamp(document)
     }
 
     pub fn keeps_empty_timestamps(&self) -> bool {

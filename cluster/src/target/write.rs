@@ -128,30 +128,39 @@ impl Target {
         let mut insert = self.begin_insert(&destination.namespace, destination.bypass_validation, 0);
         pairs.iter().for_each(|(_, new)| insert.push(new));
         let insert = insert.finish()?.for_transaction()?;
+        // Each command, with the position of the pair that each of its statements is for.
+        let all = Vec::from_iter(0..pairs.len());
+        let mut commands = vec![(delete, all.clone()), (insert, all)];
+        for (position, (_, new)) in pairs.iter().enumerate().filter(|(_, (_, new))| self.insert_alters(new)) {
+            let update = self.command_of(Verb::Update, destination, &[destination.replace(new)?]);
+            commands.push((update, vec![position]));
+        }
 
         let client = self.connection.client();
-        let count = pairs.len() as u64;
         let database = client.database(destination.namespace.database());
         let transaction = async move {
             let mut session = client.start_session().await?;
             session.start_transaction().write_concern(WriteConcern::majority()).await?;
-            for command in [delete, insert] {
+            for (command, positions) in commands {
                 let reply = database.run_raw_command(command).session(&mut session).as_raw().await?;
                 let has_errors = raw::field(reply.as_bytes(), "writeErrors").is_ok_and(|list| list.is_some());
-                if has_errors || count_in(&reply, "n").ok() != Some(count) {
+                if has_errors || count_in(&reply, "n").ok() != Some(positions.len() as u64) {
                     session.abort_transaction().await?;
-                    return Ok(Some(reply));
+                    return Ok(Some((reply, positions)));
                 }
             }
             session.commit_transaction().await.map(|()| None)
         };
         let outcome = self.connection.in_time(Box::pin(transaction)).await.map_err(mark_passing);
-        match outcome.and_then(|reply| reply.as_ref().map(refusals_in).transpose()) {
-            Ok(None) => Ok(Exchanged::Done),
-            Ok(Some(refused)) => Ok(match refused.into_iter().next() {
-                Some((position, error)) => Exchanged::Refused(position, error),
-                None => Exchanged::Missed,
-            }),
+        let exchanged = |aborted: Option<(RawDocumentBuf, Vec<usize>)>| {
+            let Some((reply, positions)) = aborted else { return Ok(Exchanged::Done) };
+            let Some((statement, error)) = refusals_in(&reply)?.into_iter().next() else {
+                return Ok(Exchanged::Missed);
+            };
+            Ok(Exchanged::Refused(*positions.get(statement).ok_or_else(|| error.clone())?, error))
+        };
+        match outcome.and_then(exchanged) {
+            Ok(exchanged) => Ok(exchanged),
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(Exchanged::Missed),
             Err(error) if error.server_code().is_some_and(|code| ABORTED.contains(&code)) => {
                 Ok(Exchanged::Missed)

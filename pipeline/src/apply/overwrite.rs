@@ -128,6 +128,12 @@ async fn send(writer: Writer, destination: Destination, kind: Kind, batch: Batch
         }
     };
     (refused.len()..documents.len()).for_each(|_| sent.counts.count(kind));
+    if kind == Kind::Insert {
+        let is_stored = |position: &usize| refused.iter().all(|(other, _)| other != position);
+        let altered =
+            (0..documents.len()).filter(|&position| writer.target.insert_alters(documents[position]));
+        sent.counts.updated += altered.filter(is_stored).count() as u64;
+    }
     for (position, error) in refused {
         let document = documents.get(position).ok_or_else(|| error.clone())?;
         sent.note_refused(&destination, (document, document), &error);
@@ -145,14 +151,17 @@ async fn move_all(
     moves: &[Move<'_>],
     sent: &mut Sent,
 ) -> Result<()> {
-    let moved = |count: usize| Counts { inserted: count as u64, updated: 0, deleted: count as u64 };
+    let moved = |moves: &[Move<'_>]| {
+        let altered = moves.iter().filter(|(_, new)| writer.target.insert_alters(new));
+        Counts { inserted: moves.len() as u64, updated: altered.count() as u64, deleted: moves.len() as u64 }
+    };
     if moves.len() > 1 && matches!(writer.target.exchange(destination, moves).await?, Exchanged::Done) {
-        sent.counts += moved(moves.len());
+        sent.counts += moved(moves);
         return Ok(());
     }
     for &one in moves {
         match move_one(writer, destination, one).await? {
-            None => sent.counts += moved(1),
+            None => sent.counts += moved(&[one]),
             Some(error) => sent.note_refused(destination, one, &error),
         }
     }

@@ -27,6 +27,10 @@ const UNPROVED_IDS_MAX: usize = 200_000;
 pub(super) struct Loaded {
     pub documents: u64,
     pub bytes: u64,
+    /// The updates that put back empty timestamps.
+    pub updated: u64,
+    /// The documents that a cap's `max` pushed out again.
+    pub evicted: u64,
     pub already_present: u64,
     pub clashes: LeftOut,
     pub problems: Vec<String>,
@@ -120,6 +124,8 @@ impl Load {
                 (entry.stage, entry.position) = (Stage::Indexing, position)
             });
         }
+        let max = self.step.cap.and_then(|cap| cap.documents);
+        self.all.loaded.evicted = max.map_or(0, |max| self.all.loaded.documents.saturating_sub(max));
         self.all.loaded.problems = self.problems();
         Ok(self.all.loaded)
     }
@@ -282,7 +288,8 @@ async fn send(
     }
     let stored =
         insert.documents().enumerate().filter(|(position, _)| left_out.binary_search(position).is_err());
-    work.target
+    sent.loaded.updated = work
+        .target
         .restore_empty_timestamps(
             step.namespace(),
             stored.map(|(_, document)| document),
@@ -297,6 +304,8 @@ impl Loaded {
     pub fn add(&mut self, other: Self) {
         self.documents += other.documents;
         self.bytes += other.bytes;
+        self.updated += other.updated;
+        self.evicted += other.evicted;
         self.already_present += other.already_present;
         self.clashes.add(other.clashes);
         self.problems.extend(other.problems);

@@ -7,6 +7,7 @@ use tidemark_model::{Expiry, Namespace, Point, Result, Version};
 use tidemark_storage::{BackupId, Consistency};
 
 use super::step::{Start, Step};
+use crate::apply;
 
 /// The result of a restore. In a plan, the counts of collections that the oplog changed can be estimates.
 #[derive(Clone, Debug, Serialize)]
@@ -111,6 +112,7 @@ impl RestoreReport {
                 documents,
                 bytes,
                 counts: step.counts,
+                writes: apply::Counts::default(),
             });
             self.documents += documents;
             self.bytes += bytes;
@@ -150,6 +152,9 @@ pub struct RestoredCollection {
     /// What queries and masks did to it, in all parts together.
     #[serde(flatten)]
     pub counts: Counts,
+    /// What the load wrote to the target's oplog.
+    #[serde(skip)]
+    pub(crate) writes: apply::Counts,
 }
 
 /// A collection or view of the target that is replaced.

@@ -27,6 +27,7 @@ use super::step::{Start, Step};
 use super::stretch::Stretch;
 use super::tuning::{BUILDS_AT_ONCE, COLLECTIONS_AT_ONCE, NAMES_PER_LISTING, creations_per_record};
 use super::{Restore, RestoreReport};
+use crate::apply::Counts;
 use crate::presplit::Presplitter;
 
 /// What the tasks of one restore share.
@@ -239,9 +240,11 @@ impl Work {
         for collection in &mut report.collections {
             let loaded = loaded.remove(&collection.namespace).unwrap_or_default();
             (collection.documents, collection.bytes) = (loaded.documents, loaded.bytes);
+            collection.writes =
+                Counts { inserted: loaded.documents, updated: loaded.updated, deleted: loaded.evicted };
             total.add(loaded);
         }
-        let Loaded { documents, bytes, already_present, clashes, problems } = total;
+        let Loaded { documents, bytes, already_present, clashes, problems, .. } = total;
         report.problems.extend(problems);
         (report.clashes, report.clash_examples) = (clashes.count, clashes.examples);
         RestoreReport { dry_run: false, documents, bytes, already_present, ..report }

@@ -75,7 +75,7 @@ impl Rewind {
             let report = &mut self.report;
             let loaded = Box::pin(reload.run(context)).await?;
             for collection in loaded.collections {
-                own.entry(collection.namespace).or_default().documents.inserted = collection.documents;
+                own.entry(collection.namespace).or_default().documents = collection.writes;
             }
             report.problems.extend(loaded.problems);
             add_new(&mut report.omissions, loaded.omissions);
