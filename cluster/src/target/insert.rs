@@ -213,8 +213,11 @@ impl Target {
         documents: impl Iterator<Item = &[u8]>,
         bypass_validation: bool,
     ) -> Result<u64> {
+        if self.keeps_empty_timestamps() {
+            return Ok(0);
+        }
         let mut updated = 0;
-        for document in documents.filter(|document| self.insert_alters(document)) {
+        for document in documents.filter(|document| has_empty_timestamp(document)) {
             let id = raw::field(document, "_id")?.map(|id| Ok(raw::Element { name: b"$eq", ..id }));
             let update = rawdoc! {
                 "update": namespace.collection(),
